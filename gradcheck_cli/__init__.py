@@ -1,0 +1,12 @@
+"""A gradient debugger and CI gate for PyTorch. Importing this package does not import torch."""
+
+import os
+
+from ._case import Case
+from ._records import Result
+
+__all__ = ["Case", "Result"]
+
+# In a checkout, `ops` and `cases` lie beside this package; a wheel puts them inside it.
+if not os.path.isdir(os.path.join(__path__[0], "ops")):
+    __path__.append(os.path.dirname(__path__[0]))
