@@ -1,0 +1,111 @@
+"""Cross-entropy for semantic scene completion, where nearly every voxel is empty."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ._arguments import check_floating, check_same_device, check_tensor, widen
+
+
+def sampled_cross_entropy3d(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = 255,
+    empty_ratio: float = 2.0,
+    reduction: str = "mean",
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """`F.cross_entropy` on every occupied voxel and on a random sample of the empty ones (label 0).
+
+    Args:
+        logits: `(N, C, D, H, W)`.
+        target: `(N, D, H, W)`, uint8 or int64.
+        weight: a weight for each of the C classes.
+        ignore_index: the label of voxels that take no part.
+        empty_ratio: the most empty voxels to keep for each occupied one.
+        reduction: "mean" divides by the kept voxels' total weight, and gives 0 if that is 0. "sum" adds.
+            "none" gives each voxel's loss in the shape of `target`, with 0 where the voxel was not kept.
+        generator: a CPU generator. The sample is drawn on the CPU, so it is the same on every device.
+    """
+    _check_tensors(logits, target, weight)
+    _check_options(empty_ratio, reduction, generator)
+    labels = target.flatten().long()
+    occupied = ((labels != 0) & (labels != ignore_index)).nonzero().flatten()
+    _check_labels(labels, occupied, target.shape, logits.shape[1])
+    empty = (labels == 0).nonzero().flatten() if ignore_index != 0 else occupied[:0]
+    kept = torch.cat((occupied, _sample(empty, empty_ratio * len(occupied), generator)))
+
+    labels = labels[kept]
+    samples, depths, rows, columns = _unravel(kept, target.shape)
+    losses = torch.nn.functional.cross_entropy(
+        widen(logits[samples, :, depths, rows, columns]), labels, reduction="none"
+    )
+    weights = torch.ones_like(losses) if weight is None else weight.to(losses.dtype)[labels]
+    loss = _reduce(losses * weights, weights, kept, target.shape, reduction)
+    return loss if _autocasting(logits.device) else loss.to(logits.dtype)
+
+
+def _check_tensors(logits: Tensor, target: Tensor, weight: Tensor | None) -> None:
+    check_tensor("logits", logits, "(N, C, D, H, W)")
+    check_floating("logits", logits)
+    check_tensor("target", target, "(N, D, H, W)")
+    check_same_device("target", target, "logits", logits)
+    samples, classes, *grid = logits.shape
+    if classes == 0:
+        raise ValueError(f"logits must have at least one class, but its shape is {tuple(logits.shape)}")
+    if target.shape != (samples, *grid):
+        raise ValueError(f"target must have shape {(samples, *grid)} to match logits, not {tuple(target.shape)}")
+    if target.dtype not in (torch.uint8, torch.int64):
+        raise ValueError(f"target must be uint8 or int64, not {target.dtype}")
+    if weight is not None:
+        check_tensor("weight", weight, "(C)")
+        check_same_device("weight", weight, "logits", logits)
+        if len(weight) != classes:
+            raise ValueError(f"weight must have one entry for each of the {classes} classes, not {len(weight)}")
+
+
+def _check_options(empty_ratio: float, reduction: str, generator: torch.Generator | None) -> None:
+    if not 0 <= empty_ratio < math.inf:
+        raise ValueError(f"empty_ratio must be finite and at least 0, not {empty_ratio!r}")
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    if generator is not None and generator.device.type != "cpu":
+        raise ValueError(f"generator must be a CPU generator, but it is on {generator.device}")
+
+
+def _check_labels(labels: Tensor, occupied: Tensor, shape: torch.Size, classes: int) -> None:
+    present = labels[occupied]
+    invalid = (present < 0) | (present >= classes)
+    if invalid.any():
+        voxel = occupied[invalid][0]
+        place = [int(coordinate) for coordinate in _unravel(voxel, shape)]
+        raise IndexError(
+            f"target{place} is {int(labels[voxel])}, which is neither a class from 0 to {classes - 1} nor ignore_index"
+        )
+
+
+def _sample(voxels: Tensor, quota: float, generator: torch.Generator | None) -> Tensor:
+    order = torch.randperm(len(voxels), generator=generator, device="cpu")
+    return voxels[order[: math.floor(min(quota, len(voxels)))].to(voxels.device)]
+
+
+def _unravel(voxels: Tensor, shape: torch.Size) -> list[Tensor]:
+    """`torch.unravel_index`, without the import of sympy that its argument checks bring."""
+    return [voxels // max(math.prod(shape[dim + 1 :]), 1) % max(size, 1) for dim, size in enumerate(shape)]
+
+
+def _reduce(losses: Tensor, weights: Tensor, kept: Tensor, shape: torch.Size, reduction: str) -> Tensor:
+    if reduction == "none":
+        return losses.new_zeros(shape.numel()).scatter(0, kept, losses).view(shape)
+    if reduction == "sum":
+        return losses.sum()
+    total = weights.sum()
+    return losses.sum() / total.masked_fill(total == 0, 1)
+
+
+def _autocasting(device: torch.device) -> bool:
+    """Under autocast a loss stays in float32, as `F.cross_entropy` does."""
+    return torch.amp.autocast_mode.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)

@@ -1,0 +1,114 @@
+"""Max pooling in which the last of equal maxima wins."""
+
+import math
+from typing import Literal, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from ._arguments import PairLike, as_pair, check_has_pixels, check_real, check_tensor
+from ._winners import read_winners
+
+
+class _Axis(NamedTuple):
+    """Along one axis, window `i` reads `i * stride - padding + tap * dilation` for each `tap < kernel`."""
+
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+    windows: int
+
+
+@overload
+def last_index_max_pool2d(
+    input: Tensor,
+    kernel_size: PairLike,
+    stride: PairLike | None = None,
+    padding: PairLike = 0,
+    dilation: PairLike = 1,
+    ceil_mode: bool = False,
+    return_indices: Literal[False] = False,
+) -> Tensor: ...
+
+
+@overload
+def last_index_max_pool2d(
+    input: Tensor,
+    kernel_size: PairLike,
+    stride: PairLike | None = None,
+    padding: PairLike = 0,
+    dilation: PairLike = 1,
+    ceil_mode: bool = False,
+    *,
+    return_indices: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+
+
+def last_index_max_pool2d(
+    input: Tensor,
+    kernel_size: PairLike,
+    stride: PairLike | None = None,
+    padding: PairLike = 0,
+    dilation: PairLike = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`F.max_pool2d`, except that among equal maxima the last in row-major order gets the index and the gradient.
+
+    The last NaN beats every number. Padding never wins: a dilated window that holds nothing else gives the
+    dtype's lowest value and the index -1. `input` is `(N, C, H, W)` or `(C, H, W)`, floating or integer.
+    """
+    check_tensor("input", input, "(N, C, H, W)", "(C, H, W)")
+    check_real("input", input)
+    check_has_pixels("input", input)
+    kernel = as_pair("kernel_size", kernel_size)
+    steps = kernel if stride is None else as_pair("stride", stride)
+    pads, gaps = as_pair("padding", padding, minimum=0), as_pair("dilation", dilation)
+    down, across = (_axis(input.shape[i - 2], kernel[i], steps[i], pads[i], gaps[i], ceil_mode) for i in (0, 1))
+
+    batch = input if input.dim() == 4 else input[None]
+    output, winners = _pool_portably(batch, down, across)
+    if input.dim() == 3:
+        output, winners = output.squeeze(0), winners.squeeze(0)
+    return (output, winners.long()) if return_indices else output
+
+
+def _axis(size: int, kernel: int, stride: int, padding: int, dilation: int, ceil_mode: bool) -> _Axis:
+    if padding > kernel // 2:
+        raise ValueError(f"padding must be at most half of kernel_size {kernel}, not {padding}")
+    span = (kernel - 1) * dilation + 1
+    windows = (size + 2 * padding - span + (stride - 1 if ceil_mode else 0)) // stride + 1
+    if ceil_mode and (windows - 1) * stride >= size + padding:
+        windows -= 1  # As in torch, no window starts beyond the input.
+    if windows < 1:
+        raise ValueError(f"kernel_size spans {span} pixels, but input has only {size + 2 * padding} with its padding")
+    return _Axis(kernel, stride, padding, dilation, windows)
+
+
+def _pool_portably(input: Tensor, down: _Axis, across: _Axis) -> tuple[Tensor, Tensor]:
+    """The last maximum of a window is the last among its rows' last maxima, so the axes are reduced in turn."""
+    count, _, height, width = input.shape
+    lowest = -math.inf if input.is_floating_point() else torch.iinfo(input.dtype).min
+    positions = torch.arange(height * width, device=input.device).view(1, 1, height, width)
+    values, positions = _last_maxima(input.detach(), positions, 3, across, lowest)
+    _, winners = _last_maxima(values, positions, 2, down, lowest)
+    return read_winners(input, torch.arange(count, device=input.device), winners, lowest), winners
+
+
+def _last_maxima(values: Tensor, positions: Tensor, dim: int, axis: _Axis, lowest: float) -> tuple[Tensor, Tensor]:
+    windows = _windows(values, dim, axis, lowest)
+    maxima = windows.amax(dim=0)
+    tied = (windows == maxima) | windows.isnan()
+    return maxima, torch.where(tied, _windows(positions, dim, axis, -1), -1).amax(dim=0)
+
+
+def _windows(values: Tensor, dim: int, axis: _Axis, filler: float) -> Tensor:
+    """The windows along `dim`, with their taps as a new first dimension, over which reductions vectorise."""
+    span = (axis.kernel - 1) * axis.dilation + 1
+    shape = list(values.shape)
+    shape[dim] = max((axis.windows - 1) * axis.stride + span, axis.padding + values.shape[dim])
+    padded = values.new_full(shape, filler)
+    padded.narrow(dim, axis.padding, values.shape[dim]).copy_(values)
+    windows = padded.unfold(dim, span, axis.stride).narrow(dim, 0, axis.windows)
+    return windows[..., :: axis.dilation].movedim(-1, 0).contiguous()
