@@ -19,8 +19,9 @@ Size = int | Sequence[int]
 def roi_pool(input: Tensor, rois: Tensor | Sequence[Tensor], output_size: Size, spatial_scale: float = 1.0) -> Tensor:
     bins_y, bins_x = _pair(output_size)
     _, channels, height, width = input.shape
-    # torchvision finds the bins in the input's precision, and a rounding error there can move an edge.
-    real = np.float64 if input.dtype == torch.float64 else np.float32
+    # torchvision finds the bins in its arguments' precision, and a rounding error there can move an edge.
+    tensors = (input, rois) if isinstance(rois, Tensor) else (input, *rois)
+    real = np.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else np.float32
     lowest = float(np.finfo(np.float32).min)
     pixels, source = _numbers(input), _wide(input)
     cells = []

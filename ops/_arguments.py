@@ -10,11 +10,16 @@ from torch import Tensor
 Pair: TypeAlias = tuple[int, int]
 PairLike: TypeAlias = int | Sequence[int]
 
+# As in torch's own pooling ops. The product of two sizes then fits in 64 bits.
+MAX_INTEGER = 2**31 - 1
+
 
 def check_tensor(name: str, value: object, *layouts: str) -> None:
     """Require a tensor with as many dimensions as one of `layouts`, each written like "(N, C, H, W)"."""
     if not isinstance(value, Tensor):
         raise ValueError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise ValueError(f"{name} must be a dense tensor, not a sparse or nested one")
     if value.dim() not in [layout.count(",") + 1 for layout in layouts]:
         raise ValueError(f"{name} must have shape {' or '.join(layouts)}, not {tuple(value.shape)}")
 
@@ -42,6 +47,8 @@ def check_same_device(name: str, value: Tensor, other_name: str, other: Tensor) 
 def as_integer(name: str, value: object, minimum: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
+    if int(value) > MAX_INTEGER:
+        raise ValueError(f"{name} must be at most {MAX_INTEGER}, not {value!r}")
     return int(value)
 
 

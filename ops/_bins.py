@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import Pair, check_floating, check_has_pixels, check_real, check_tensor
+from ._native import check_operand
 from ._registry import define
 
 Rois: TypeAlias = Tensor | Sequence[Tensor]
@@ -42,6 +43,14 @@ def roi_bins(input: Tensor, rois: Rois, size: Pair, scale: float) -> Bins:
 def psroi_bins(input: Tensor, rois: Rois, size: Pair, scale: float) -> Bins:
     boxes = _checked_boxes(input, rois, scale).double()
     return Bins(*torch.ops.gradcheck_cli.psroi_bins(boxes, input.shape, size, float(scale)))
+
+
+def checked_operands(images: Tensor, rows: Tensor, columns: Tensor) -> Bins:
+    """Bins in the form that the native kernels read. The kernels check the values."""
+    check_operand("images", images, (None,), torch.int64)
+    check_operand("rows", rows, (len(images), None, 2), torch.int64)
+    check_operand("columns", columns, (len(images), None, 2), torch.int64)
+    return Bins(images.contiguous(), rows.contiguous(), columns.contiguous())
 
 
 def _checked_boxes(input: Tensor, rois: Rois, scale: float) -> Tensor:

@@ -1,13 +1,15 @@
 """Max pooling in which the last of equal maxima wins."""
 
 import math
-from typing import Literal, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
-from ._arguments import PairLike, as_pair, check_has_pixels, check_real, check_tensor
-from ._winners import read_winners
+from ._arguments import MAX_INTEGER, PairLike, as_pair, check_has_pixels, check_real, check_tensor
+from ._native import call, check_maps_shape, check_operand, runs_natively
+from ._registry import define
+from ._winners import input_gradient, is_channels_last, memory_format, read_winners, save_winners
 
 
 class _Axis(NamedTuple):
@@ -68,7 +70,12 @@ def last_index_max_pool2d(
     down, across = (_axis(input.shape[i - 2], kernel[i], steps[i], pads[i], gaps[i], ceil_mode) for i in (0, 1))
 
     batch = input if input.dim() == 4 else input[None]
-    output, winners = _pool_portably(batch, down, across)
+    channels_last = input.dim() == 4 and is_channels_last(input)
+    if runs_natively(input):
+        output, winners = torch.ops.gradcheck_cli.maxpool(batch, list(down), list(across), channels_last)
+    else:
+        layout = memory_format(channels_last)
+        output, winners = (part.contiguous(memory_format=layout) for part in _pool_portably(batch, down, across))
     if input.dim() == 3:
         output, winners = output.squeeze(0), winners.squeeze(0)
     return (output, winners.long()) if return_indices else output
@@ -112,3 +119,39 @@ def _windows(values: Tensor, dim: int, axis: _Axis, filler: float) -> Tensor:
     padded.narrow(dim, axis.padding, values.shape[dim]).copy_(values)
     windows = padded.unfold(dim, span, axis.stride).narrow(dim, 0, axis.windows)
     return windows[..., :: axis.dilation].movedim(-1, 0).contiguous()
+
+
+def _pool_natively(input: Tensor, down: list[int], across: list[int], channels_last: bool) -> tuple[Tensor, Tensor]:
+    check_maps_shape(input.shape)
+    check_operand("input", input, (None,) * 4)
+    for name, axis in (("down", down), ("across", across)):
+        if len(axis) != 5 or min(*axis[:2], axis[2] + 1, *axis[3:]) < 1 or max(axis) > MAX_INTEGER:
+            raise ValueError(f"{name} must be a valid kernel, stride, padding, dilation and window count, not {axis}")
+    output, winners = _empty_results(input, down, across, channels_last)
+    source = input.contiguous(memory_format=torch.channels_last) if channels_last else input
+    call("maxpool", source, (*down[:4], *across[:4]), channels_last, output, winners)
+    return output, winners
+
+
+def _empty_results(input: Tensor, down: list[int], across: list[int], channels_last: bool) -> tuple[Tensor, Tensor]:
+    shape = (*input.shape[:2], down[4], across[4])
+    output = torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=memory_format(channels_last))
+    return output, torch.empty_like(output, dtype=torch.int32)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    input = inputs[0]
+    save_winners(ctx, input, torch.arange(input.shape[0], device=input.device), output[1])
+
+
+def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    return input_gradient(ctx, upstream), None, None, None
+
+
+define(
+    "maxpool(Tensor input, SymInt[] down, SymInt[] across, bool channels_last) -> (Tensor, Tensor)",
+    _pool_natively,
+    _empty_results,
+    save=_save,
+    backward=_backward,
+)

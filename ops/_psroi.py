@@ -1,10 +1,15 @@
 """R-FCN's position-sensitive ROI average pooling."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ._arguments import Pair, PairLike, as_pair, widen
-from ._bins import Bins, Rois, psroi_bins
+from ._bins import Bins, Rois, checked_operands, psroi_bins
+from ._native import call, check_maps_shape, check_operand, runs_natively
+from ._registry import define
 
 
 def psroi_pool(
@@ -37,7 +42,10 @@ def psroi_pool(
             f"input has {input.shape[1]} channels, which is not a multiple of the {groups[0]}×{groups[1]} maps "
             f"that {'output_size' if group_size is None else 'group_size'} asks for"
         )
-    return _pool_portably(input, Bins(*(part.to(input.device) for part in bins)), groups)
+    if not runs_natively(input):
+        return _pool_portably(input, Bins(*(part.to(input.device) for part in bins)), groups)
+    output: Tensor = torch.ops.gradcheck_cli.psroi_pool(input, *bins, groups)
+    return output
 
 
 def _pool_portably(input: Tensor, bins: Bins, groups: Pair) -> Tensor:
@@ -70,3 +78,70 @@ def _list_pixels(corners: Tensor, widths: Tensor, areas: Tensor, row_stride: int
     offsets = torch.arange(len(owners), device=areas.device) - (areas.cumsum(0) - areas)[owners]
     widths = widths[owners]
     return owners, corners[owners] + offsets // widths * row_stride + offsets % widths
+
+
+def _pool_natively(input: Tensor, images: Tensor, rows: Tensor, columns: Tensor, groups: list[int]) -> Tensor:
+    _check_stacks(input.shape, groups)
+    check_operand("input", input, (None,) * 4)
+    bins = checked_operands(images, rows, columns)
+    output = _empty_output(input, *bins, groups)
+    call("psroi_pool", input.contiguous(), *bins, groups, output)
+    return output
+
+
+def _spread_natively(
+    upstream: Tensor, images: Tensor, rows: Tensor, columns: Tensor, groups: list[int], shape: list[int]
+) -> Tensor:
+    """The adjoint of pooling. Both are linear, so each is the other's backward."""
+    _check_stacks(shape, groups)
+    bins = checked_operands(images, rows, columns)
+    check_operand("upstream", upstream, _output_shape(shape, bins, groups))
+    gradient = upstream.new_empty(shape)
+    call("psroi_spread", upstream.contiguous(), *bins, groups, gradient)
+    return gradient
+
+
+def _check_stacks(shape: Sequence[int], groups: list[int]) -> None:
+    check_maps_shape(shape)
+    if len(groups) != 2 or min(groups) < 1 or shape[1] % (groups[0] * groups[1]):
+        raise ValueError(f"groups must be two positive integers whose product divides {shape[1]}, not {groups}")
+
+
+def _output_shape(shape: Sequence[int], bins: Bins, groups: list[int]) -> tuple[int, ...]:
+    return bins.images.shape[0], shape[1] // (groups[0] * groups[1]), bins.rows.shape[1], bins.columns.shape[1]
+
+
+def _empty_output(input: Tensor, images: Tensor, rows: Tensor, columns: Tensor, groups: list[int]) -> Tensor:
+    return input.new_empty(_output_shape(input.shape, Bins(images, rows, columns), groups))
+
+
+def _empty_gradient(
+    upstream: Tensor, images: Tensor, rows: Tensor, columns: Tensor, groups: list[int], shape: list[int]
+) -> Tensor:
+    return upstream.new_empty(shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:4])
+    ctx.shape, ctx.groups = inputs[0].shape, inputs[4]
+
+
+def _pool_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    return torch.ops.gradcheck_cli.psroi_spread(upstream, *ctx.saved_tensors, ctx.groups, ctx.shape), *[None] * 4
+
+
+def _spread_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    return torch.ops.gradcheck_cli.psroi_pool(upstream, *ctx.saved_tensors, ctx.groups), *[None] * 5
+
+
+_BINS = "Tensor images, Tensor rows, Tensor columns, SymInt[] groups"
+define(
+    f"psroi_pool(Tensor input, {_BINS}) -> Tensor", _pool_natively, _empty_output, save=_save, backward=_pool_backward
+)
+define(
+    f"psroi_spread(Tensor upstream, {_BINS}, SymInt[] shape) -> Tensor",
+    _spread_natively,
+    _empty_gradient,
+    save=_save,
+    backward=_spread_backward,
+)

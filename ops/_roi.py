@@ -1,13 +1,16 @@
 """Fast R-CNN's ROI max pooling."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._arguments import PairLike, as_pair, widen
-from ._bins import Bins, Rois, roi_bins
-from ._winners import read_winners
+from ._bins import Bins, Rois, checked_operands, roi_bins
+from ._native import call, check_maps_shape, check_operand, runs_natively
+from ._registry import define
+from ._winners import input_gradient, read_winners, save_winners
 
 # torchvision's running maximum starts here in every dtype, so NaN and -inf never win.
 _LOWEST = torch.finfo(torch.float32).min
@@ -28,7 +31,10 @@ def roi_pool(input: Tensor, rois: Rois, output_size: PairLike, spatial_scale: fl
         `(K, C, height, width)`.
     """
     bins = roi_bins(input, rois, as_pair("output_size", output_size), spatial_scale)
-    return _pool_portably(input, bins)
+    if not runs_natively(input):
+        return _pool_portably(input, bins)
+    output: Tensor = torch.ops.gradcheck_cli.roi_pool(input, *bins)[0]
+    return output
 
 
 def _pool_portably(input: Tensor, bins: Bins) -> Tensor:
@@ -81,3 +87,34 @@ def _double_blocks(table: Tensor, dim: int, side: int) -> Tensor:
         return table
     length = table.shape[dim] - side // 2
     return torch.minimum(table.narrow(dim, 0, length), table.narrow(dim, side // 2, length))
+
+
+def _pool_natively(input: Tensor, images: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    check_maps_shape(input.shape)
+    check_operand("input", input, (None,) * 4)
+    bins = checked_operands(images, rows, columns)
+    output, winners = _empty_results(input, *bins)
+    call("roi_pool", input, *bins, output, winners)
+    return output, winners
+
+
+def _empty_results(input: Tensor, images: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    shape = (images.shape[0], input.shape[1], rows.shape[1], columns.shape[1])
+    return input.new_empty(shape), input.new_empty(shape, dtype=torch.int32)
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
+    save_winners(ctx, inputs[0], inputs[1], output[1])
+
+
+def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    return input_gradient(ctx, upstream), None, None, None
+
+
+define(
+    "roi_pool(Tensor input, Tensor images, Tensor rows, Tensor columns) -> (Tensor, Tensor)",
+    _pool_natively,
+    _empty_results,
+    save=_save,
+    backward=_backward,
+)

@@ -1,0 +1,143 @@
+"""Forward plus backward of each op beside its peer: `python -m benchmarks.ops [--repeats N]`.
+
+The two sides take turns, so that a busy machine slows both alike, and each pair of turns gives one ratio.
+"""
+
+import argparse
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from gradcheck_cli import ops
+
+THREADS = 2
+WARM_UPS = 2
+IGNORED = 255
+
+
+@dataclass(frozen=True)
+class Contest:
+    name: str
+    ours: Callable[..., Any]
+    peer: Callable[..., Any]
+    peer_name: str
+    arguments: tuple[Any, ...]
+    target: float | None
+
+
+def main(repeats: int = 21) -> None:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(THREADS)
+    path, instructions = ops.kernel_path("cpu", torch.float32), torch.backends.cpu.get_cpu_capability()
+    print(f"torch {torch.__version__}, {path} kernels, {instructions}, {THREADS} threads, medians of {repeats}\n")
+    print("| Op | Peer | Ours, ms | Peer, ms | Ratio (quartiles) | Target |\n|---|---|--:|--:|--:|--:|")
+    try:
+        for contest in _contests():
+            print(_row(contest, repeats), flush=True)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _row(contest: Contest, repeats: int) -> str:
+    sides = [_step(function, contest.arguments) for function in (contest.ours, contest.peer)]
+    turns = [[_milliseconds(side) for side in sides] for _ in range(WARM_UPS + repeats)][WARM_UPS:]
+    ours, peer = (statistics.median(times) for times in zip(*turns, strict=True))
+    low, ratio, high = statistics.quantiles([theirs / mine for mine, theirs in turns], n=4)
+    target = "" if contest.target is None else f"{contest.target:g}×{'' if ratio >= contest.target else ', missed'}"
+    cells = (contest.name, contest.peer_name, f"{ours:.1f}", f"{peer:.1f}", f"{ratio:.1f}× ({low:.1f}–{high:.1f})")
+    return f"| {' | '.join(cells)} | {target} |"
+
+
+def _step(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Callable[[], object]:
+    inputs = [each for each in arguments if isinstance(each, Tensor) and each.requires_grad]
+    outputs = function(*arguments)
+    upstream = [torch.randn_like(each) for each in (outputs if isinstance(outputs, tuple) else (outputs,))]
+    return lambda: torch.autograd.grad(function(*arguments), inputs, upstream)
+
+
+def _milliseconds(step: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    step()
+    return (time.perf_counter() - start) * 1e3
+
+
+def _contests() -> Iterator[Contest]:
+    torch.manual_seed(0)
+    yield from _pooling(torch.contiguous_format)
+    masks = [torch.randn(8, 63 * 63, 25, 25, requires_grad=True) for _ in range(2)]
+    sides = (masks[0], _positives(), masks[1], _positives())
+    yield Contest("mask-pair", ops.select_mask_pairs, _looped_mask_pairs, "permute, then a loop", sides, 5)
+    logits = torch.randn(2, 12, 60, 36, 60, requires_grad=True)
+    target = torch.randint(1, 12, (2, 60, 36, 60)) * (torch.rand(2, 60, 36, 60) < 0.02)
+    yield Contest("ce3d", ops.sampled_cross_entropy3d, _dense_cross_entropy, "`F.cross_entropy`", (logits, target), 1.2)
+    yield from _pooling(torch.channels_last)
+
+
+def _pooling(layout: torch.memory_format) -> Iterator[Contest]:
+    suffix, target = (", channels-last", None) if layout == torch.channels_last else ("", 2)
+
+    def maps(*shape: int) -> Tensor:
+        return torch.randn(shape).contiguous(memory_format=layout).requires_grad_()
+
+    windows = (maps(16, 64, 112, 112), 3, 2, 1)
+    yield Contest(f"maxpool{suffix}", ops.last_index_max_pool2d, F.max_pool2d, "`F.max_pool2d`", windows, target)
+    try:
+        from torchvision.ops import ps_roi_pool, roi_pool  # type: ignore[import-untyped]
+    except ImportError:
+        print(f"| roi and psroi{suffix} | not run: torchvision is not installed | | | | |")
+        return
+    boxes = _boxes(300, 38, 50)
+    yield Contest(f"roi{suffix}", ops.roi_pool, roi_pool, "`roi_pool`", (maps(1, 256, 38, 50), boxes, 7), target)
+    # torchvision leaves a box's ends out, so it needs them one further on to pool the same pixels.
+    peer = functools.partial(_with_boxes, ps_roi_pool, boxes + torch.tensor([0, 0, 0, 1, 1]))
+    yield Contest(f"psroi{suffix}", ops.psroi_pool, peer, "`ps_roi_pool`", (maps(1, 1029, 38, 50), boxes, 7), target)
+
+
+def _with_boxes(pool: Callable[..., Tensor], boxes: Tensor, input: Tensor, _: Tensor, size: int) -> Tensor:
+    return pool(input, boxes, size)
+
+
+def _boxes(count: int, height: int, width: int) -> Tensor:
+    """Boxes between two pixels drawn uniformly from the map."""
+    xs, ys = (torch.randint(limit, (count, 2)).sort(dim=1).values for limit in (width, height))
+    return torch.stack((torch.zeros(count), xs[:, 0], ys[:, 0], xs[:, 1], ys[:, 1]), dim=1)
+
+
+def _positives() -> Tensor:
+    positions = torch.rand(8, 625).argsort(dim=1)[:, :8]
+    return torch.zeros(8, 625).scatter(1, positions, 1.0).view(8, 1, 25, 25)
+
+
+def _looped_mask_pairs(mask_1: Tensor, weight_1: Tensor, mask_2: Tensor, weight_2: Tensor) -> tuple[Tensor, ...]:
+    """The usual way: move the channels last, and then select sample by sample."""
+    masks = [mask.permute(0, 2, 3, 1).contiguous().view(len(mask), -1, 1, 63, 63) for mask in (mask_1, mask_2)]
+    selected: tuple[list[Tensor], list[Tensor]] = ([], [])
+    for sample in range(len(mask_1)):
+        positions = [(weight[sample].flatten() == 1).nonzero().flatten() for weight in (weight_1, weight_2)]
+        count = min(map(len, positions))
+        for side in range(2):
+            selected[side].append(masks[side][sample].index_select(0, positions[side][:count]))
+    return tuple(F.interpolate(torch.cat(side), 127, mode="bilinear", align_corners=True)[:, 0] for side in selected)
+
+
+def _dense_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    """Draw the same sample, and relabel the empty voxels that it leaves out."""
+    labels = target.flatten().clone()
+    empty = (labels == 0).nonzero().flatten()
+    quota = math.floor(2.0 * int(((labels > 0) & (labels != IGNORED)).sum()))
+    labels[empty[torch.randperm(len(empty))[quota:]]] = IGNORED
+    return F.cross_entropy(logits, labels.view_as(target), ignore_index=IGNORED)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=21, choices=range(2, 1001), metavar="N")
+    main(parser.parse_args().repeats)
