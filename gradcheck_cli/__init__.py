@@ -2,10 +2,11 @@
 
 import os
 
+from ._api import assert_gradients, check
 from ._case import Case
 from ._records import Result
 
-__all__ = ["Case", "Result"]
+__all__ = ["Case", "Result", "assert_gradients", "check"]
 
 # In a checkout, `ops` and `cases` lie beside this package; a wheel puts them inside it.
 if not os.path.isdir(os.path.join(__path__[0], "ops")):

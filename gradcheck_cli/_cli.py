@@ -1,0 +1,197 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import os
+import signal
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+from ._settings import UsageError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Exit status: 0 passed, 1 failed, 2 could not run, 3 inconclusive, 4 a fault of gradcheck-cli itself.",
+)
+
+Targets = Annotated[list[str] | None, typer.Argument(metavar="[TARGET]...", show_default=False)]
+Device = Annotated[
+    str | None,
+    typer.Option(
+        "--device", metavar="NAME", help="cpu (default), cuda[:N], mps, or sim: a simulated device that needs no GPU."
+    ),
+]
+Seed = Annotated[int | None, typer.Option(metavar="N", help="The same seed gives the same report. Default: 0.")]
+Keyword = Annotated[str | None, typer.Option("-k", metavar="TEXT", help="Only cases whose id contains TEXT.")]
+Format = Annotated[
+    str | None, typer.Option("--format", metavar="NAME", help="text (default), json, junit, github or html.")
+]
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option(metavar="[FORMAT:]PATH", help="Write a report there, or to stdout for -. May be repeated."),
+]
+Ignore = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="CODE[:NAME]", help="Waive a code, everywhere or for one case, Function or parameter. May be repeated."
+    ),
+]
+Strict = Annotated[bool | None, typer.Option("--strict/--no-strict", help="Warnings fail too.", show_default=False)]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Leave nothing out of the text report.")]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from ._front.commands import version
+
+        typer.echo(f"gradcheck-cli {version()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Is this PyTorch gradient right? If not, why, and on which line?
+
+    Try `gradcheck-cli run psroi`, then `gradcheck-cli run psroi-faults`.
+    """
+
+
+@app.command()
+def run(
+    targets: Targets = None,
+    device: Device = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Cast floating inputs and parameters first.")
+    ] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--input",
+            metavar="SPEC",
+            help="One argument of a bare callable: 2x3x8x8, 4x10:float64, a .npy or .pt file, or =LITERAL. "
+            "End it in :const to leave it undifferentiated.",
+        ),
+    ] = None,
+    order: Annotated[int | None, typer.Option(metavar="N", help="2 checks second derivatives too.")] = None,
+    seed: Seed = None,
+    keyword: Keyword = None,
+    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="For each case. Default: 300.")] = None,
+    max_memory: Annotated[
+        float | None, typer.Option(metavar="GIB", help="For each case. Default: 75% of the machine's.")
+    ] = None,
+    format: Format = None,
+    output: Outputs = None,
+    ignore: Ignore = None,
+    strict: Strict = None,
+    jobs: Annotated[int | None, typer.Option(metavar="N", help="Worker processes. Default: 1.")] = None,
+    shard: Annotated[str | None, typer.Option(metavar="I/N", help="Run the I-th of N shares of the cases.")] = None,
+    verbose: Verbose = False,
+) -> None:
+    """Check the gradients of ops and cases.
+
+    \b
+    A TARGET is one of:
+      psroi, all, psroi-faults     bundled ops; see `gradcheck-cli list`
+      file.py, file.py::case_name  your case_* functions
+      a folder                     every case_*.py and *_cases.py below it
+      file.py::name, module:name   a bare callable, with --input
+
+    Defaults come from [tool.gradcheck-cli] in pyproject.toml.
+    """
+    from ._front import commands
+
+    flags = dict(targets=targets, device=device, dtype=dtype, order=order, seed=seed, keyword=keyword)  # noqa: C408
+    limits = {"timeout": timeout, "max_memory": max_memory, "jobs": jobs, "shard": shard}
+    reports = {"format": format, "output": output, "ignore": ignore, "strict": strict}
+    raise typer.Exit(commands.run({**flags, **limits, **reports}, inputs or (), verbose=verbose))
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def diagnose(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", show_default=False)],
+    args: Annotated[list[str] | None, typer.Argument(metavar="[ARG]...", show_default=False)] = None,
+    steps: Annotated[int | None, typer.Option(metavar="N", help="Stop after N optimiser steps.")] = None,
+    save: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Write a failing custom-op call there as a case file.")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="sim sends the script's .cuda() to a simulated device.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="For the probes, not the script. Default: 0.")] = None,
+    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="Off unless given.")] = None,
+    max_memory: Annotated[float | None, typer.Option(metavar="GIB", help="Off unless given.")] = None,
+    format: Format = None,
+    output: Outputs = None,
+    ignore: Ignore = None,
+    strict: Strict = None,
+    verbose: Verbose = False,
+) -> None:
+    """Watch an unmodified training script for faults.
+
+    It runs as under `python SCRIPT ARG...`. Options go before SCRIPT; what follows it is the script's own.
+    """
+    from ._front import commands
+
+    flags = {"steps": steps, "save": save, "device": device, "seed": seed, "timeout": timeout, "max_memory": max_memory}
+    reports = {"format": format, "output": output, "ignore": ignore, "strict": strict}
+    raise typer.Exit(commands.diagnose(script, args or [], {**flags, **reports}, verbose=verbose))
+
+
+@app.command("list")
+def list_(targets: Targets = None, keyword: Keyword = None) -> None:
+    """Show the bundled targets, or the cases that targets hold."""
+    from ._front import commands, reference
+
+    if targets:
+        raise typer.Exit(commands.list_cases(targets, keyword))
+    reference.bundled_targets()
+
+
+@app.command()
+def explain(code: Annotated[str | None, typer.Argument(metavar="[CODE]", show_default=False)] = None) -> None:
+    """Say what a finding means, with a faulty and a mended example."""
+    from ._front import reference
+
+    reference.explain(code)
+
+
+def main() -> None:
+    if os.name != "posix":
+        print("error: the command needs Linux or macOS; on Windows use WSL, or check() from Python", file=sys.stderr)
+        sys.exit(2)
+    _reopen_closed_streams()
+    try:
+        app(prog_name="gradcheck-cli")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except Exception as error:
+        sys.exit(_explain_failure(error))
+
+
+def _reopen_closed_streams() -> None:
+    """Under `>&-` the next pipe would take the place of stdout."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
+
+
+def _explain_failure(error: Exception) -> int:
+    from ._front import commands, terminal
+    from ._front.process import InternalError
+
+    # An OSError here is the machine's refusal: a full disk, no more processes, a working folder that is gone.
+    if isinstance(error, UsageError | OSError):
+        terminal.complain(str(error))
+        return commands.COULD_NOT_RUN
+    return commands.confess(str(error) if isinstance(error, InternalError) else traceback.format_exc())

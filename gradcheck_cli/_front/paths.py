@@ -1,0 +1,16 @@
+"""Paths as the user knows them."""
+
+import os
+
+
+def shown(path: str) -> str:
+    """Relative to the working folder if it lies below it, and otherwise as it is."""
+    folder = os.path.join(os.getcwd(), "")
+    for form in (path, os.path.realpath(path)) if os.path.isabs(path) else ():
+        if form.startswith(folder):
+            return form[len(folder) :]
+    return path
+
+
+def absolute(path: str, folder: str | os.PathLike[str]) -> str:
+    return os.path.abspath(os.path.join(folder, os.path.expanduser(path)))

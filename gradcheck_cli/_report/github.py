@@ -1,0 +1,55 @@
+"""GitHub Actions workflow commands, which put each finding on its line in a pull request."""
+
+import os
+
+from .._records import Finding, Result
+from . import inert, values
+from .record import INCOMPLETE, Report
+
+
+def render(report: Report) -> str:
+    lines = []
+    for result in report.results:
+        lines += [_annotation(finding, result, report) for finding in result.findings]
+        if result.verdict == "inconclusive":
+            title = f"inconclusive: {result.id}"
+            lines.append(_command("warning", result.reason or "", file=_path(result.file), title=title))
+    lines += [_annotation(finding, None, report) for finding in report.findings]
+    problems = (*report.errors, *[INCOMPLETE] * report.incomplete)
+    lines += [_command("error", message, title="gradcheck-cli") for message in problems]
+    return "".join(f"{line}\n" for line in (*lines, f"gradcheck-cli: {report.summary}"))
+
+
+def _annotation(finding: Finding, result: Result | None, report: Report) -> str:
+    level = "error" if report.fails_on(finding) else "notice" if finding.severity == "waived" else "warning"
+    properties = {"file": _path(result.file)} if result else {}
+    # A line outside the repository cannot be annotated, so the first one inside it stands in.
+    places = sorted(finding.locations, key=lambda place: os.path.isabs(_path(place.file)))
+    if places:
+        properties = {"file": _path(places[0].file), "line": str(places[0].line)}
+    waived = " (waived)" if finding.severity == "waived" else ""
+    properties["title"] = f"{finding.code}{waived}: {result.id}" if result else f"{finding.code}{waived}"
+    body = [
+        finding.message,
+        *(f"{_path(place.file)}:{place.line}: {place.role}" for place in finding.locations),
+        "; ".join(f"{key}: {text}" for key, text in values.evidence(finding.evidence)),
+        finding.hint,
+    ]
+    return _command(level, "\n".join(filter(None, body)), **properties)
+
+
+def _path(file: str) -> str:
+    """GitHub resolves paths from the root of the checkout, wherever the step ran."""
+    root = os.environ.get("GITHUB_WORKSPACE")
+    if root and (real := os.path.realpath(file)).startswith(inside := os.path.join(os.path.realpath(root), "")):
+        return real[len(inside) :]
+    return file
+
+
+def _command(level: str, message: str, **properties: str) -> str:
+    fields = (f"{key}={_escape(value).replace(':', '%3A').replace(',', '%2C')}" for key, value in properties.items())
+    return f"::{level} {','.join(fields)}::{_escape(message)}"
+
+
+def _escape(text: str) -> str:
+    return inert.for_log(inert.printable(text)).replace("%", "%25").replace("\n", "%0A")

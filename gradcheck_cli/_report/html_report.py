@@ -1,0 +1,91 @@
+"""One self-contained page: no scripts, no fonts, and nothing to fetch."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from importlib.resources import files
+
+from .._records import Finding, Location, Result
+from . import inert, pictures, values
+from .pictures import escape
+from .record import INCOMPLETE, VERDICT_WORDS, Report
+
+ORDER = tuple(VERDICT_WORDS)
+OPEN_CASES = 20  # a browser lays out only what is open, which keeps a report of thousands of failures quick
+POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+
+
+def render(report: Report) -> str:
+    results = sorted(report.results, key=lambda result: (ORDER.index(result.verdict), not result.findings))
+    notable = [result for result in results if result.findings or result.verdict == "inconclusive"]
+    opened = {result.id for result in (notable or results[:1])[:OPEN_CASES]}
+    problems = (*[INCOMPLETE] * report.incomplete, *report.errors)
+    tone = ("pass", "fail", "fail", "inconclusive")[report.status]
+    style = files(__package__).joinpath("report.css").read_text(encoding="utf-8")
+    parts = [
+        '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
+        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>gradcheck-cli: {escape(report.summary)}</title>\n<style>\n{style}</style>\n</head>\n<body>",
+        f'<header><h1>gradcheck-cli <span class="{tone}">{escape(report.summary)}</span></h1>',
+        f'<p class="quiet">{escape(values.environment(report.environment))}</p></header>\n<main>',
+        *(f'<p class="problem">{escape(text)}</p>' for text in problems),
+        *map(_finding, report.findings),
+        *(_case(result, result.id in opened) for result in results),
+        "</main>\n</body>\n</html>\n",
+    ]
+    return inert.for_markup("\n".join(parts))
+
+
+def _case(result: Result, opened: bool) -> str:
+    codes = ", ".join(dict.fromkeys(finding.code for finding in result.findings))
+    facts = values.checks(result.checks) + [("note", note) for note in result.notes]
+    if result.verdict == "skipped":
+        facts = [("skipped", result.reason or "no reason given")]
+    parts = [
+        f'<details class="case"{" open" * opened}><summary>',
+        f'<span class="badge {result.verdict}">{result.verdict}</span>',
+        f'<code>{escape(result.id)}</code> <span class="codes">{escape(codes)}</span>',
+        f'<span class="quiet time">{values.seconds(result.seconds)}</span></summary>',
+        *map(_finding, result.findings),
+        _pairs(facts, "checks"),
+        _table(values.tensor_table(result.tensors)),
+        _table(values.comparison_table(result.comparisons)),
+        f'<h3>It printed</h3><pre class="output">{escape(result.output)}</pre>' if result.output.strip() else "",
+        "</details>",
+    ]
+    return "\n".join(filter(None, parts))
+
+
+def _finding(finding: Finding) -> str:
+    facts = values.evidence(finding.evidence) + ([("cause", finding.cause)] if finding.cause else [])
+    parts = [
+        f'<section class="finding {finding.severity}">',
+        f"<h2><code>{finding.severity}[{escape(finding.code)}]</code> {escape(finding.message)}</h2>",
+        *map(_location, finding.locations),
+        _pairs(facts, "evidence"),
+        pictures.render(finding.picture) if finding.picture else "",
+        f'<p class="hint"><b>Next step.</b> {escape(finding.hint)}</p>' if finding.hint else "",
+        "</section>",
+    ]
+    return "\n".join(filter(None, parts))
+
+
+def _location(location: Location) -> str:
+    lines = textwrap.dedent(location.source).split("\n") if location.source.strip() else []
+    rows = "\n".join(f"<i>{number}</i>{escape(line)}" for number, line in enumerate(lines, location.line))
+    place = f"<code>{escape(location.file)}:{location.line}</code> {escape(location.role)}"
+    return f'<div class="location"><p>{place}</p>{f"<pre>{rows}</pre>" if rows else ""}</div>'
+
+
+def _pairs(pairs: Iterable[tuple[str, str]], kind: str) -> str:
+    items = "".join(f"<div><dt>{escape(key)}</dt><dd>{escape(text)}</dd></div>" for key, text in pairs)
+    return f'<dl class="{kind}">{items}</dl>' if items else ""
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    header, *body = rows
+    if not body:
+        return ""
+    head = "".join(f"<th>{escape(cell)}</th>" for cell in header)
+    lines = "".join(f"<tr>{''.join(f'<td>{escape(cell)}</td>' for cell in row)}</tr>" for row in body)
+    return f'<div class="scroll"><table><tr>{head}</tr>{lines}</table></div>'

@@ -1,0 +1,33 @@
+"""Users' text stays text: it cannot move a terminal's cursor, break a document or command a CI runner."""
+
+import re
+
+# Control characters, those that reorder or split a line, and those that XML forbids.
+UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+# GitHub obeys `::` at the start of a line, however far indented. It and Azure obey `##[` and `##vso[` anywhere.
+COMMAND = re.compile(r"(?m)(?P<indent>^[^\S\n]*:)(?P<colon>:)|#(?=#(?:vso)?\[)")
+
+
+def printable(text: str) -> str:
+    """Write every unsafe character as its escape. Newlines stay."""
+    text = text.replace("\r\n", "\n").expandtabs(4)
+    return UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def for_log(text: str) -> str:
+    """Break up with a backslash what a CI runner would take for a command."""
+    return COMMAND.sub(lambda match: f"{match['indent']}\\:" if match["colon"] else "#\\", text)
+
+
+def for_markup(document: str) -> str:
+    """The same for XML and HTML, where a character reference keeps the text as it was."""
+    return COMMAND.sub(lambda match: f"{match['indent']}&#58;" if match["colon"] else "&#35;", document)
+
+
+def for_json(document: str) -> str:
+    """The same for JSON, where no line starts with a colon and `#` occurs only inside strings."""
+    return COMMAND.sub(lambda match: "\\u0023", document)

@@ -1,0 +1,72 @@
+"""Numbers, shapes and tables as people read them. The text and HTML reports share these words."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from .._records import Check, Comparison, TensorSummary
+
+DIGITS = 6
+
+
+def value(item: object, digits: int = DIGITS) -> str:
+    if isinstance(item, float):
+        return f"{item:.{digits}g}"
+    if isinstance(item, list | tuple):
+        return f"[{', '.join(value(part, digits) for part in item)}]"
+    return str(item)
+
+
+def evidence(facts: Mapping[str, object]) -> list[tuple[str, str]]:
+    """Two different numbers get as many digits as it takes to tell them apart."""
+    numbers = {item for item in facts.values() if isinstance(item, float) and math.isfinite(item)}
+    digits = next(n for n in range(DIGITS, 18) if len({value(item, n) for item in numbers}) == len(numbers))
+    return [(key.replace("_", " "), value(item, 2 if key == "bound" else digits)) for key, item in facts.items()]
+
+
+def seconds(duration: float) -> str:
+    return f"{duration:.2f}s" if duration < 10 else f"{duration:.0f}s"
+
+
+def tensor_table(tensors: Sequence[TensorSummary]) -> list[list[str]]:
+    rows = [["", "name", "shape", "dtype", "device", "range"]]
+    for tensor in tensors:
+        shape = "x".join(map(str, tensor.shape)) or "scalar"
+        span = "empty" if tensor.low is None else f"{value(tensor.low, 3)} to {value(tensor.high, 3)}"
+        rows.append([tensor.role, tensor.name, shape, tensor.dtype, tensor.device, span])
+    return rows
+
+
+def comparison_table(comparisons: Sequence[Comparison]) -> list[list[str]]:
+    rows = [["against CPU", "name", "absolute", "relative", "largest at"]]
+    for item in comparisons:
+        place = value(item.index) if item.absolute and item.index else "-"
+        rows.append([item.role, item.name, value(item.absolute, 2), value(item.relative, 2), place])
+    return rows
+
+
+def checks(done: Sequence[Check]) -> list[tuple[str, str]]:
+    """What was checked and how closely, then what was not and why, each under a label."""
+    passed = [check for check in done if check.status == "pass"]
+    rows = [("checked", _measured(check)) for check in passed if check.dtype or check.sensitivity or check.reason]
+    if plain := [check.name for check in passed if not (check.dtype or check.sensitivity or check.reason)]:
+        rows.append(("checked", ", ".join(plain)))
+    if failed := [check.name for check in done if check.status == "fail"]:
+        rows.append(("failed", ", ".join(failed)))
+    for status, label in (("inconclusive", "unsure"), ("skipped", "skipped")):
+        by_reason: dict[str | None, list[str]] = {}
+        for check in done:
+            if check.status == status:
+                by_reason.setdefault(check.reason, []).append(check.name)
+        rows += [(label, ", ".join(names) + (f": {why}" if why else "")) for why, names in by_reason.items()]
+    return rows
+
+
+def _measured(check: Check) -> str:
+    text = f"{check.name} in {check.dtype}" if check.dtype else check.name
+    if check.sensitivity:
+        text += f"; a relative error of {check.sensitivity:.2g} would show"
+    return f"{text} ({check.reason})" if check.reason else text
+
+
+def environment(facts: Mapping[str, object]) -> str:
+    return ", ".join(f"{key.replace('_', ' ')} {item}" for key, item in facts.items() if item is not None)

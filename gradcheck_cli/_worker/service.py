@@ -1,0 +1,132 @@
+"""A worker: it loads one file, or runs one script, and answers each command with one message."""
+
+import atexit
+import os
+import random
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy
+import torch
+
+from .. import _engine
+from .._records import Finding, Outcome
+from .._settings import Monitor, Settings, UsageError
+from . import loading, stacks
+from .channel import Channel, Pulse
+from .messages import Message, frozen, to_source
+from .state import ProcessState
+
+# Torch imports these on first use, in a second or two. The host imports them for all once one worker has needed them.
+LAZY_IMPORTS = ("sympy", "torch.fx.experimental.symbolic_shapes", "torch._dynamo")
+
+
+class Reporter(Monitor):
+    def __init__(self, channel: Channel, pulse: Pulse) -> None:
+        self._channel, self._pulse, self._pid = channel, pulse, os.getpid()
+        self._modules: set[str] = set()
+
+    def stage(self, name: str) -> None:
+        self._pulse.announce(name)
+
+    def alive(self) -> None:
+        self._pulse.beat()
+
+    def found(self, finding: Finding) -> None:
+        if os.getpid() == self._pid:
+            self._channel.send("found", finding=finding)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        """As an import hook that finds nothing: a long import is no hang while it keeps reaching new modules."""
+        if name not in self._modules:
+            self._modules.add(name)
+            self._pulse.beat()
+
+
+class Service:
+    def __init__(self, channel: Channel, pulse: Pulse, dump: int, settings: Message) -> None:
+        self._channel, self._dump, self._pid = channel, dump, os.getpid()
+        self._settings = Settings(**frozen(settings))
+        self._monitor = Reporter(channel, pulse)
+        self._builders: dict[str, Callable[[], object]] = {}
+        self._state = ProcessState()
+
+    def serve(self) -> None:
+        leave = os._exit
+        handlers = {"prepare": self._prepare, "load": self._load, "examine": self._examine, "watch": self._watch}
+        while (command := self._channel.receive()) and command["kind"] != "stop":
+            answer = self._answer(handlers[command["kind"]], command)
+            if os.getpid() != self._pid:  # the user's code forked, and both halves came back
+                leave(0)
+            self._channel.send(**answer, lazy=[name for name in LAZY_IMPORTS if name in sys.modules])
+            if command["kind"] == "watch":
+                return  # a script ends as under `python`: threads are joined and open files flushed
+        atexit._run_exitfuncs()
+        leave(0)
+
+    def _answer(self, handler: Callable[[Message], Message], command: Message) -> Message:
+        try:
+            return handler(command)
+        except UsageError as error:
+            return {"kind": "refused", "text": str(error)}
+        except KeyboardInterrupt as error:
+            frames = reversed(traceback.extract_tb(error.__traceback__))
+            return {"kind": "interrupted", "stack": [(frame.filename, frame.lineno, frame.name) for frame in frames]}
+        except BaseException:
+            return {"kind": "bug", "text": traceback.format_exc()}
+
+    def _prepare(self, command: Message) -> Message:
+        _engine.prepare(self._settings.device)
+        stacks.record_deaths(self._dump)
+        sys.meta_path.insert(0, self._monitor)
+        return {"kind": "ready", "environment": _engine.environment(self._settings.device)}
+
+    def _load(self, command: Message) -> Message:
+        source = to_source(command["source"])
+        self._monitor.stage("import")
+        self._seed()
+        try:
+            module = loading.load(source)
+        except (UsageError, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            failure = _engine.load_failure(error, source.path or source.label)
+            return {"kind": "outcome", "outcome": Outcome(findings=(failure,), process_spoilt=True)}
+        self._builders = loading.builders(module, source)
+        environment = self._kernels()
+        self._state = ProcessState()
+        places = {name: loading.place(builder) for name, builder in self._builders.items()}
+        file = source.path or getattr(module, "__file__", None) or source.label
+        return {"kind": "loaded", "file": file, "cases": places, "environment": environment}
+
+    def _seed(self) -> None:
+        """Tensors that a file draws as it is imported belong to the report too."""
+        random.seed(self._settings.seed)
+        numpy.random.seed(self._settings.seed % 2**32)
+        torch.manual_seed(self._settings.seed)
+
+    def _kernels(self) -> dict[str, str]:
+        if (ops := sys.modules.get("gradcheck_cli.ops")) is None:
+            return {}
+        dtype = getattr(torch, self._settings.dtype or "float32")
+        return {"pooling_kernels": ops.kernel_path(self._settings.device, dtype)}
+
+    def _examine(self, command: Message) -> Message:
+        name, started = command["name"], time.perf_counter()
+        if name not in self._builders:
+            raise UsageError(
+                f"{name} was gone when its file was imported again; a file must always hold the same cases"
+            )
+        self._monitor.stage("setup")
+        outcome = _engine.examine(self._builders[name], name, self._settings, self._monitor)
+        seconds = time.perf_counter() - started
+        if not outcome.process_spoilt and not self._state.restore():
+            outcome = replace(outcome, process_spoilt=True)
+        return {"kind": "outcome", "outcome": outcome, "seconds": seconds}
+
+    def _watch(self, command: Message) -> Message:
+        outcome = _engine.watch(command["script"], command["args"], self._settings, self._monitor)
+        return {"kind": "outcome", "outcome": outcome}
