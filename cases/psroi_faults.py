@@ -70,7 +70,7 @@ def case_not_position_sensitive() -> Case:
 
     def pool(scores: Tensor, rois: Tensor, size: int) -> Tensor:
         pooled = roi_pool(scores, rois, size)
-        return pooled.unflatten(1, (-1, size * size)).mean(dim=2)
+        return pooled.view(len(rois), -1, size * size, size, size).mean(dim=2)
 
     rois = torch.tensor([[0.0, 0, 0, 3, 3], [0, 2, 1, 5, 4]])
     return Case(pool, (distinct(1, 8, 6, 6), rois, 2), reference=references.psroi_pool)

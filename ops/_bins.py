@@ -6,6 +6,7 @@ torch.compile cannot rewrite, and every device and path pools the same pixels.
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -58,7 +59,7 @@ def _checked_boxes(input: Tensor, rois: Rois, scale: float) -> Tensor:
     check_tensor("input", input, "(N, C, H, W)")
     check_floating("input", input)
     check_has_pixels("input", input)
-    if not 0 < scale < math.inf:
+    if not isinstance(scale, Real) or not 0 < scale < math.inf:
         raise ValueError(f"spatial_scale must be positive and finite, not {scale!r}")
     boxes = _join(rois, input.shape[0]) if isinstance(rois, (list, tuple)) else _on_cpu("rois", rois, 5)
     return boxes.double() if input.dtype == torch.float64 else boxes

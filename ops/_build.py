@@ -19,8 +19,7 @@ import torch
 BUILD_WAIT_SECONDS = 4.5
 
 _SOURCES = Path(__file__).with_name("csrc")
-# Contraction is off so that the results do not depend on which multiplications a compiler fuses.
-_FLAGS = "-std=c++17 -O3 -ffp-contract=off -fno-exceptions -fno-rtti -fvisibility=hidden -fPIC -shared -pthread -pipe"
+_FLAGS = "-std=c++17 -O3 -fno-exceptions -fno-rtti -fvisibility=hidden -fPIC -shared -pthread -pipe"
 _INSTRUCTION_SETS = {"AVX512": "-mavx512f -mavx512vl -mavx512bw -mavx512dq", "AVX2": "-mavx2"}
 # The shell does the renaming, so a build that outlasts this process still lands, and lands whole or not at all.
 _SCRIPT = """

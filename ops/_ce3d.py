@@ -1,6 +1,7 @@
 """Cross-entropy for semantic scene completion, where nearly every voxel is empty."""
 
 import math
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -32,17 +33,20 @@ def sampled_cross_entropy3d(
     """
     _check_tensors(logits, target, weight)
     _check_options(empty_ratio, reduction, generator)
+    if isinstance(ignore_index, bool) or not isinstance(ignore_index, Integral):
+        raise ValueError(f"ignore_index must be an integer, not {ignore_index!r}")
     labels = target.flatten().long()
-    occupied = ((labels != 0) & (labels != ignore_index)).nonzero().flatten()
-    _check_labels(labels, occupied, target.shape, logits.shape[1])
-    empty = (labels == 0).nonzero().flatten() if ignore_index != 0 else occupied[:0]
-    kept = torch.cat((occupied, _sample(empty, empty_ratio * len(occupied), generator)))
-
+    zero = labels == 0
+    occupied = ~zero & (labels != ignore_index)
+    chosen = occupied
+    if ignore_index != 0:
+        sample = _sample(zero.nonzero().flatten(), empty_ratio * int(occupied.count_nonzero()), generator)
+        chosen = occupied.index_fill(0, sample, True)
+    kept = chosen.nonzero().flatten()  # In row-major order, in which reading the logits is twice as fast.
     labels = labels[kept]
-    samples, depths, rows, columns = _unravel(kept, target.shape)
-    losses = torch.nn.functional.cross_entropy(
-        widen(logits[samples, :, depths, rows, columns]), labels, reduction="none"
-    )
+    _check_labels(labels, kept, target.shape, logits.shape[1])
+
+    losses = -widen(_scores(logits, kept)).log_softmax(dim=0).gather(0, labels[None])[0]
     weights = torch.ones_like(losses) if weight is None else weight.to(losses.dtype)[labels]
     loss = _reduce(losses * weights, weights, kept, target.shape, reduction)
     return loss if _autocasting(logits.device) else loss.to(logits.dtype)
@@ -68,23 +72,20 @@ def _check_tensors(logits: Tensor, target: Tensor, weight: Tensor | None) -> Non
 
 
 def _check_options(empty_ratio: float, reduction: str, generator: torch.Generator | None) -> None:
-    if not 0 <= empty_ratio < math.inf:
+    if not isinstance(empty_ratio, Real) or not 0 <= empty_ratio < math.inf:
         raise ValueError(f"empty_ratio must be finite and at least 0, not {empty_ratio!r}")
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
-    if generator is not None and generator.device.type != "cpu":
-        raise ValueError(f"generator must be a CPU generator, but it is on {generator.device}")
+    if generator is not None and not (isinstance(generator, torch.Generator) and generator.device.type == "cpu"):
+        raise ValueError(f"generator must be a CPU torch.Generator, not {generator!r}")
 
 
-def _check_labels(labels: Tensor, occupied: Tensor, shape: torch.Size, classes: int) -> None:
-    present = labels[occupied]
-    invalid = (present < 0) | (present >= classes)
+def _check_labels(labels: Tensor, voxels: Tensor, shape: torch.Size, classes: int) -> None:
+    invalid = (labels < 0) | (labels >= classes)
     if invalid.any():
-        voxel = occupied[invalid][0]
-        place = [int(coordinate) for coordinate in _unravel(voxel, shape)]
-        raise IndexError(
-            f"target{place} is {int(labels[voxel])}, which is neither a class from 0 to {classes - 1} nor ignore_index"
-        )
+        voxel, label = int(voxels[invalid][0]), int(labels[invalid][0])
+        place = [voxel // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape)]
+        raise IndexError(f"target{place} is {label}, which is neither a class from 0 to {classes - 1} nor ignore_index")
 
 
 def _sample(voxels: Tensor, quota: float, generator: torch.Generator | None) -> Tensor:
@@ -92,9 +93,14 @@ def _sample(voxels: Tensor, quota: float, generator: torch.Generator | None) -> 
     return voxels[order[: math.floor(min(quota, len(voxels)))].to(voxels.device)]
 
 
-def _unravel(voxels: Tensor, shape: torch.Size) -> list[Tensor]:
-    """`torch.unravel_index`, without the import of sympy that its argument checks bring."""
-    return [voxels // max(math.prod(shape[dim + 1 :]), 1) % max(size, 1) for dim, size in enumerate(shape)]
+def _scores(logits: Tensor, voxels: Tensor) -> Tensor:
+    """The logits of these voxels, as (C, voxels). Neither of the usual layouts is copied."""
+    classes, volume = logits.shape[1], max(math.prod(logits.shape[2:]), 1)
+    if not logits.is_contiguous():
+        return logits.movedim(1, -1).flatten(0, 3).index_select(0, voxels).T
+    firsts = voxels + voxels // volume * ((classes - 1) * volume)
+    positions = firsts + torch.arange(classes, device=voxels.device)[:, None] * volume
+    return logits.flatten().gather(0, positions.flatten()).view(positions.shape)
 
 
 def _reduce(losses: Tensor, weights: Tensor, kept: Tensor, shape: torch.Size, reduction: str) -> Tensor:

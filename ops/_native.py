@@ -33,8 +33,10 @@ def kernel_path(device: torch.device | str, dtype: torch.dtype) -> Literal["nati
 
 
 def runs_natively(input: Tensor) -> bool:
-    plain = type(input) in (Tensor, torch.nn.Parameter) and input.device.type == "cpu" and input.dtype in _DTYPES
-    return plain and input.shape[-2] * input.shape[-1] <= _MAX_PIXELS and not _transformed(input) and _enabled()
+    # torch.export stands a subclass of its own in for a plain tensor.
+    plain = type(input) in (Tensor, torch.nn.Parameter) or torch.compiler.is_exporting()
+    fits = input.device.type == "cpu" and input.dtype in _DTYPES and input.shape[-2] * input.shape[-1] <= _MAX_PIXELS
+    return plain and fits and not _transformed(input) and _enabled()
 
 
 def _transformed(input: Tensor) -> bool:

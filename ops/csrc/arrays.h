@@ -3,6 +3,7 @@
 
 #include <stdint.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 enum Status { OK, NO_MEMORY, BAD_IMAGE, BAD_BIN };
 
@@ -25,6 +26,17 @@ struct Span {
 inline int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 inline int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
 inline int64_t divide_up(int64_t a, int64_t b) { return a > 0 ? (a + b - 1) / b : a / b; }
+
+// A large result is fresh from the system, and faulting it in 4 KiB at a time can take longer than computing it.
+// This is only advice, and covers only the huge pages that lie wholly inside the dense array.
+inline void prefer_huge_pages([[maybe_unused]] const Array& result) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t PAGE = 2 << 20;
+  const int64_t begin = divide_up(result.address, PAGE) * PAGE;
+  const int64_t end = (result.address + result.count() * result.item_bytes) / PAGE * PAGE;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
 
 // Zeroed memory that is freed with its scope. `data` is null if there was none to be had.
 template <class T>

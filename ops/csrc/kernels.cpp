@@ -11,6 +11,7 @@
 template <class Kernel>
 static Status fill(const Array& result, Status checked, const Kernel& kernel) {
   if (checked != OK || result.count() == 0) return checked;
+  prefer_huge_pages(result);
   return result.item_bytes == sizeof(float) ? kernel(0.0f) : kernel(0.0);
 }
 
@@ -18,6 +19,7 @@ EXPORT int maxpool(const Threads& threads, const Array& input, const Window& win
                    const Array& output, const Array& winners) {
   return fill(output, OK, [&](auto zero) {
     using T = decltype(zero);
+    prefer_huge_pages(winners);
     return (channels_last ? maxpool_channels_last<T> : maxpool_planar<T>)(threads, input, window, output, winners);
   });
 }
@@ -26,6 +28,7 @@ EXPORT int roi_pool(const Threads& threads, const Array& input, const Array& ima
                     const Array& columns, const Array& output, const Array& winners) {
   const Bins bins(images, rows, columns, input);
   return fill(output, bins.status, [&](auto zero) {
+    prefer_huge_pages(winners);
     return roi_forward<decltype(zero)>(threads, input, bins, output, winners);
   });
 }

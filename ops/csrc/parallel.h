@@ -39,7 +39,9 @@ inline void work_on_own_threads(Job& job, int64_t count) {
   const Buffer<pthread_t> threads(count);
   const auto start = [](void* shared) -> void* { return work(shared), nullptr; };
   int64_t started = 0;
-  while (threads.data && started < count - 1 && !pthread_create(threads.data + started, nullptr, start, &job)) ++started;
+  for (; threads.data && started < count - 1; ++started) {
+    if (pthread_create(threads.data + started, nullptr, start, &job) != 0) break;
+  }
   work(&job);
   while (started) pthread_join(threads.data[--started], nullptr);
 }
@@ -55,7 +57,8 @@ Status parallel_for(const Threads& threads, int64_t tasks, int64_t elements, int
   if (threads.count == 1 || tasks == 1 || elements < MIN_PARALLEL_ELEMENTS) {
     work(&job);
   } else if (threads.openmp) {
-    reinterpret_cast<void (*)(void (*)(void*), void*, unsigned, unsigned)>(threads.openmp)(work, &job, threads.count, 0);
+    using GompParallel = void (*)(void (*body)(void*), void* shared, unsigned threads, unsigned flags);
+    reinterpret_cast<GompParallel>(threads.openmp)(work, &job, threads.count, 0);
   } else {
     work_on_own_threads(job, lesser(threads.count, tasks));
   }

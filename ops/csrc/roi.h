@@ -31,7 +31,8 @@ void interleave(const Array& input, const T* source, int64_t lanes, Rectangle pa
   for (int64_t y = part.ys.begin; y < part.ys.end; ++y) {
     for (int64_t lane = 0; lane < lanes; ++lane) {
       const T* row = source + lane * input.stride[1] + y * input.stride[2];
-      for (int64_t x = part.xs.begin; x < part.xs.end; ++x) tile[(y * width + x) * Simd<T>::LANES + lane] = row[x * step];
+      T* target = tile + y * width * Simd<T>::LANES + lane;
+      for (int64_t x = part.xs.begin; x < part.xs.end; ++x) target[x * Simd<T>::LANES] = row[x * step];
     }
   }
 }
@@ -73,7 +74,8 @@ Status roi_forward(const Threads& threads, const Array& input, const Bins& bins,
     const int64_t image = task / blocks, c = task % blocks * LANES, lanes = lesser(LANES, channels - c);
     T *tile = static_cast<T*>(scratch), *values = tile + area * LANES;
     int32_t* positions = reinterpret_cast<int32_t*>(values + cells * LANES);
-    interleave(input, input.data<T>() + image * input.stride[0] + c * input.stride[1], lanes, covered(bins, image), tile);
+    const T* source = input.data<T>() + image * input.stride[0] + c * input.stride[1];
+    interleave(input, source, lanes, covered(bins, image), tile);
     for (int64_t box = bins.first(image); box >= 0; box = bins.next(box)) {
       for (int64_t i = 0, at = 0; i < bins.height; ++i) {
         for (int64_t j = 0; j < bins.width; ++j, at += LANES) {

@@ -3,10 +3,9 @@ import shutil
 
 import pytest
 import torch
+from ops_strategies import PATIENCE_SECONDS
 
 from gradcheck_cli.ops import _build, _native, kernel_path
-
-PATIENCE_SECONDS = 300  # A loaded machine must not turn a test of the kernels into one of the portable path.
 
 
 @pytest.fixture(scope="session")

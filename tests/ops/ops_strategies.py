@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
+PATIENCE_SECONDS = 300  # A loaded machine must not turn a test of the kernels into one of the portable path.
 FLOATS = st.sampled_from([torch.float32, torch.float64])
 SEEDS = st.integers(0, 2**16)
 

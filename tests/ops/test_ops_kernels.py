@@ -1,4 +1,4 @@
-"""The native kernels on inputs wide enough to fill their vectors. The sanitizer and instruction-set runs repeat these."""
+"""The native kernels on inputs wide enough to fill their vectors. Other builds of them repeat these tests."""
 
 import math
 
@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ops_strategies import (
     LAYOUTS,
+    PATIENCE_SECONDS,
     assert_same,
     differentiate,
     examples,
@@ -16,7 +17,7 @@ from ops_strategies import (
     roi_arguments,
 )
 
-from gradcheck_cli.ops import _native, last_index_max_pool2d, psroi_pool, roi_pool
+from gradcheck_cli.ops import _build, _native, last_index_max_pool2d, psroi_pool, roi_pool
 
 pytestmark = pytest.mark.usefixtures("native")
 operators = torch.ops.gradcheck_cli
@@ -48,6 +49,19 @@ def test_roi_paths_agree(arguments, layout):
 @given(psroi_arguments(depth=3, side=40, bins=5), UPSTREAM_LAYOUTS)
 def test_psroi_paths_agree(arguments, layout):
     assert_paths_agree(psroi_pool, arguments, layout, exact=False)
+
+
+@pytest.mark.parametrize("capability", ["AVX2", "DEFAULT"])
+def test_paths_agree_with_narrower_vectors(capability, monkeypatch):
+    if torch.backends.cpu.get_cpu_capability() not in {"AVX512", "AVX2"} - {capability}:
+        pytest.skip("this processor has no wider instruction set to step down from")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    library = _build.load_library(PATIENCE_SECONDS)
+    assert library is not None
+    monkeypatch.setattr(_native, "_library", lambda: library)
+    test_maxpool_paths_agree()
+    test_roi_paths_agree()
+    test_psroi_paths_agree()
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels-last"])

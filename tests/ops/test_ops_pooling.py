@@ -100,13 +100,12 @@ def test_psroi_equals_its_reference(path, arguments):
 
 
 @examples(60)
-@given(data=st.data(), size=st.integers(1, 4), plane=pairs(2, 20))
+@given(data=st.data(), size=st.integers(1, 7), plane=pairs(2, 29))
 def test_psroi_equals_torchvision_away_from_the_border(vision, path, data, size, plane):
+    """From 29 pixels on they can part, since 7 * (29 / 7) is just above 29 and torchvision adds the start later."""
     scores = data.draw(tensors((1, 2 * size * size, *plane), st.just(torch.float64), fills=("normal",)))
     (y1, y2), (x1, x2) = (sorted(data.draw(pairs(0, side - 2))) for side in plane)
     box = torch.tensor([[0, x1, y1, x2, y2]], dtype=torch.float64)
-    # torchvision adds a box's start after rounding an edge and we before, which shows where the quotient is inexact.
-    assume(all(i * (side / size) % 1 == 0 or i * side % size for side in (x2 - x1 + 1, y2 - y1 + 1) for i in range(5)))
     expected = differentiate(vision.ps_roi_pool, (scores, box + torch.tensor([0, 0, 0, 1, 1]), size))
     assert_same(differentiate(psroi_pool, (scores, box, size)), expected, exact=False)
 
