@@ -67,7 +67,7 @@ def _table(path: Path) -> dict[str, object] | None:
 
 def _refuse_misspelt(document: dict[str, Any], name: str) -> None:
     """A table that is nearly ours would be passed over in silence, and `strict` with it."""
-    paths = [(key,) for key in document]
+    paths: list[tuple[str, ...]] = [(key,) for key in document]
     for key, tools in document.items():
         if key.lower() in ("tool", "tools") and isinstance(tools, dict):
             paths += [(key, tool) for tool in tools]

@@ -39,9 +39,8 @@ def _code(page: Page, code: str) -> None:
         raise UsageError(f"there is no code {code!r}{nearest(code, CODES) or '; `gradcheck-cli explain` lists them'}")
     entry = CODES[code]
     page.prose(entry.title, lead=(f"{code}: ", "bold red"), style="bold", hang=2)
-    for paragraph in entry.explanation.split("\n\n"):
-        page.blank()
-        page.prose(" ".join(paragraph.split()))
+    page.blank()
+    page.prose(entry.explanation)
     flags = f" (run with {' '.join(entry.options)})" if entry.options else ""
     for heading, source in ((f"Faulty{flags}:", entry.faulty), ("Mended:", entry.mended)):
         page.blank()

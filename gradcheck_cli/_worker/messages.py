@@ -56,8 +56,8 @@ def _tuples(value: object) -> object:
 
 
 def to_source(fields: Message) -> Source:
-    inputs = tuple(Input(**frozen(item)) for item in fields["inputs"])
-    return Source(**frozen(fields) | {"inputs": inputs})
+    nested: Message = {"inputs": tuple(Input(**frozen(item)) for item in fields["inputs"])}
+    return Source(**frozen(fields) | nested)
 
 
 def to_finding(fields: Message) -> Finding:

@@ -1,0 +1,72 @@
+"""Fixtures for tests that use the command as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+COMMAND = (sys.executable, "-m", "gradcheck_cli")
+AMBIENT = ("NO_COLOR", "FORCE_COLOR", "GITHUB_WORKSPACE", "PYTEST_ADDOPTS", "PYTEST_XDIST_WORKER")
+LONGEST_RUN = 600  # seconds; only so that a hang fails the test instead of stalling the suite
+
+
+@dataclass
+class Finished:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def report(self):
+        return json.loads(self.stdout)
+
+    @property
+    def cases(self):
+        """The cases of a JSON report on stdout, by name, or by id for a file that could not be imported."""
+        return {case["name"] or case["id"]: case for case in self.report["cases"]}
+
+
+class Project:
+    """A user's folder."""
+
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self.variables = {name: value for name, value in os.environ.items() if name not in AMBIENT}
+        (folder / ".git").mkdir()  # the search for pyproject.toml stops here
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).lstrip("\n").encode())
+        return path
+
+    def start(self, *words, command=COMMAND, **options):
+        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        options = {"cwd": self.folder, "env": self.variables, "encoding": "utf-8", **streams, **options}
+        return subprocess.Popen([*command, *words], **options)
+
+    def finish(self, process, typed=None):
+        try:
+            stdout, stderr = process.communicate(typed, timeout=LONGEST_RUN)
+        finally:
+            process.kill()
+        return Finished(process.returncode, stdout, stderr)
+
+    def run(self, *words, typed=None, **options):
+        return self.finish(self.start(*words, **options), typed)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def shared_project(tmp_path_factory):
+    """One folder for a whole test file, so that one run of the command can serve many tests."""
+    return Project(tmp_path_factory.mktemp("project"))

@@ -1,0 +1,267 @@
+"""What users type: targets, --input, --output, options and pyproject.toml. None of it needs a worker."""
+
+import os
+import stat
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from gradcheck_cli._front import config, inputs, outputs, targets
+from gradcheck_cli._front.capture import Capture
+from gradcheck_cli._front.options import CHECKS, checked
+from gradcheck_cli._front.outputs import Output
+from gradcheck_cli._settings import UsageError
+from gradcheck_cli._worker import stacks
+
+quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
+
+
+def typed(*pieces):
+    return st.lists(st.sampled_from(pieces) | st.text(max_size=3), max_size=6).map("".join)
+
+
+@pytest.fixture
+def here(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    return project
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        ("2x3x8x8", {"shape": (2, 3, 8, 8), "dtype": None, "const": False}),
+        ("4x10:float64", {"shape": (4, 10), "dtype": "float64"}),
+        (" 4 × 10:torch.double:const", {"shape": (4, 10), "dtype": "float64", "const": True}),
+        ("0x3:const:bf16", {"shape": (0, 3), "dtype": "bfloat16", "const": True}),
+        ("='a:const'", {"literal": "'a:const'", "const": False}),
+        ("=(2, -1.5)", {"literal": "(2, -1.5)"}),
+        ("run 1:b.npy:const", {"const": True, "shape": None}),
+    ],
+)
+def test_input_forms(here, spec, expected):
+    here.write("run 1:b.npy", b"")
+    assert {key: getattr(inputs.parse(spec), key) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("spec", "advice"),
+    [
+        ("2,3", "write a shape as 2x3"),
+        ("0.5", "as =0.5"),
+        ("2x", "expected a shape"),
+        ("2x3:flaot64", "did you mean float64"),
+        ("2x3:int64", "use a .npy or .pt file"),
+        ("2:float32:float64", "more than one dtype"),
+        ("=mean", "\"='mean'\""),
+        ("=true", "=True"),
+        ("=__import__('os')", "Python literal"),
+        ("gone.pt", "no file gone.pt"),
+        ("1000000x1000000x1000000", "larger than"),
+    ],
+)
+def test_a_malformed_input_says_what_to_write(spec, advice):
+    with pytest.raises(UsageError) as error:
+        inputs.parse(spec)
+    assert advice in str(error.value)
+
+
+@quick
+@given(typed("2", "x", ":", "=", "const", "float64", ".npy", "(", "'", "\0", "9" * 30))
+def test_any_input_is_parsed_or_refused(spec):
+    try:
+        item = inputs.parse(spec)
+    except UsageError as error:
+        assert repr(spec) in str(error)
+    else:
+        assert [item.shape, item.path, item.literal].count(None) == 2
+
+
+@quick
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=6), st.sampled_from(inputs.DIFFERENTIABLE), st.booleans())
+def test_a_shape_is_read_as_written(shape, dtype, const):
+    item = inputs.parse(f"{'x'.join(map(str, shape))}:{dtype}{':const' * const}")
+    assert (item.shape, item.dtype, item.const) == (tuple(shape), dtype, const)
+
+
+def resolve(project, *names):
+    return targets.resolve(names, (), project.folder)
+
+
+def test_a_folder_gives_its_case_files_in_order_and_skips_environments(here):
+    for name in ("t/z_cases.py", "t/case_a.py", "t/deep/b_cases.py", "t/helper.py", "t/.old/c_cases.py"):
+        here.write(name, "")
+    here.write("t/env/pyvenv.cfg", "")
+    here.write("t/env/d_cases.py", "")
+    (here.folder / "t" / "loop").symlink_to(here.folder / "t")
+    assert [source.label for source in resolve(here, "t")] == ["t/case_a.py", "t/z_cases.py", "t/deep/b_cases.py"]
+    assert [source.label for source in resolve(here, "t/*_cases.py")] == ["t/z_cases.py"]
+
+
+def test_a_file_named_twice_is_one_source(here):
+    path = here.write("a [1].py", "")
+    (source,) = resolve(here, "a [1].py::case_x", f"{path}::case_y", "./a [1].py::case_x")
+    assert (source.label, source.names, source.whole) == ("a [1].py", ("case_x", "case_y"), False)
+
+
+def test_bundled_and_module_targets(here):
+    assert [source.label for source in resolve(here, "psroi", "all")] == [
+        "psroi",
+        "roi",
+        "maxpool",
+        "mask-pair",
+        "ce3d",
+    ]
+    assert resolve(here, "mask-pair-faults")[0].module == "gradcheck_cli.cases.mask_pair_faults"
+    (source,) = resolve(here, "torch.nn.functional:gelu")
+    assert (source.module, source.names) == ("torch.nn.functional", ("gelu",))
+
+
+@pytest.mark.parametrize(
+    ("target", "advice"),
+    [
+        ("psrio", "did you mean psroi?"),
+        ("loses.py", "no file or folder loses.py; did you mean losses.py?"),
+        ("losses.py:case_a", "losses.py::case_a"),
+        ("losses.py::", "no name after"),
+        ("notes.txt", "not a Python file"),
+        ("empty", "def case_tanh"),
+        ("roi", "write ./roi"),
+        ("", "empty"),
+    ],
+)
+def test_a_bad_target_says_what_to_write(here, target, advice):
+    for name in ("losses.py", "notes.txt", "empty/helper.py", "roi/my_cases.py"):
+        here.write(name, "")
+    with pytest.raises(UsageError) as error:
+        resolve(here, target)
+    assert advice in str(error.value)
+
+
+@quick
+@given(target=typed("psroi", "a", ".py", "::", ":", "[", "?", "a/", "-faults", "x" * 300))
+def test_any_target_is_resolved_or_refused(shared_project, target):
+    assume("\0" not in target and not target.startswith(("/", "~", ".")))  # typeable, and inside the folder
+    try:
+        assert resolve(shared_project, target)
+    except UsageError as error:
+        assert str(error)
+
+
+@pytest.mark.parametrize(
+    ("specs", "format", "expected"),
+    [
+        ([], None, [("text", None)]),
+        ([], "json", [("json", None)]),
+        (["r.xml", "r.HTML", "github:-"], None, [("junit", "r.xml"), ("html", "r.HTML"), ("github", None)]),
+        (["r.xml"], "json", [("json", "r.xml")]),
+        (["junit:r.json"], "github", [("junit", "r.json"), ("github", None)]),
+    ],
+)
+def test_output_forms(here, specs, format, expected):
+    planned = outputs.plan(specs, format, here.folder)
+    assert planned == [Output(format, path and str(here.folder / path)) for format, path in expected]
+    assert os.listdir(here.folder) == [".git"]
+
+
+@pytest.mark.parametrize(
+    ("specs", "advice"),
+    [
+        (["gone/r.json"], "there is no folder gone"),
+        ([".git"], "is a folder"),
+        (["report"], "does not tell the format"),
+        (["junti:r.xml"], "did you mean junit?"),
+        (["json:cases.py"], "never written to a .py file"),
+        (["json:r.out", "html:./r.out"], "two reports"),
+        (["json:-", "html:-"], "cannot both go to stdout"),
+        (["json:"], "names no file"),
+        (["x" * 300 + ".json"], "cannot be written"),
+    ],
+)
+def test_a_bad_output_is_refused(here, specs, advice):
+    with pytest.raises(UsageError) as error:
+        outputs.plan(specs, None, here.folder)
+    assert advice in str(error.value)
+
+
+def test_a_failed_write_keeps_the_old_report(here, monkeypatch):
+    path = here.write("r.json", "old")
+
+    def full(descriptor):
+        raise OSError("no space left")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="no space"):
+        outputs.write(str(path), "new")
+    assert path.read_text() == "old" and sorted(os.listdir(here.folder)) == [".git", "r.json"]
+
+
+def test_writing_keeps_a_link_and_the_permissions(here):
+    real, link = here.write("real.json", "old"), here.folder / "link.json"
+    real.chmod(0o640)
+    link.symlink_to(real)
+    outputs.write(str(link), "new")
+    assert (link.is_symlink(), real.read_text(), stat.S_IMODE(real.stat().st_mode)) == (True, "new", 0o640)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_configuration_is_found_from_below_however_it_was_saved(here, encoding):
+    table = '[tool.gradcheck-cli]\r\ntargets = "größe"\r\nmax-memory = 2\r\nignore = ["graph-cut:Ste"]\r\n'
+    here.write("pyproject.toml", table.encode(encoding))
+    here.write("sub/pyproject.toml", "[tool.ruff")
+    found = config.find(here.folder / "sub")
+    assert found.folder == here.folder
+    assert found.values == {"targets": ("größe",), "max_memory": 2.0, "ignore": ("graph-cut:Ste",)}
+
+
+@pytest.mark.parametrize(
+    ("toml", "advice"),
+    [
+        ("[tool.gradcheck-cli]\nmax_memory = 2", "no key 'max_memory'; did you mean max-memory?"),
+        ("[tool.gradcheck_cli]\nstrict = true", "did you mean [tool.gradcheck-cli]?"),
+        ("[tool.gradcheck-cli]\nstrict = 'false'", "strict: expected true or false"),
+        ("[tool.gradcheck-cli]\ntimeout = nan", "above 0"),
+        ("[tool.gradcheck-cli]\norder = 3", "from 1 to 2"),
+        ("[tool.gradcheck-cli]\nignore = ['graph-cot']", "did you mean graph-cut?"),
+        ("[tool.gradcheck-cli]\ntargets = [", "not valid TOML"),
+        ("[[tool.gradcheck-cli]]", "must be a table"),
+        ("[tool.gradcheck-cli]\n# größe".encode("cp1252"), "line 2: the text is not UTF-8"),
+    ],
+)
+def test_bad_configuration_names_the_cause(here, toml, advice):
+    here.write("pyproject.toml", toml)
+    with pytest.raises(UsageError) as error:
+        config.find(here.folder)
+    assert advice in str(error.value) and str(error.value).startswith("pyproject.toml")
+
+
+SCALARS = st.booleans() | st.integers() | st.floats() | typed("cuda", ":", "1", "/", "graph-cut", "float", "json")
+
+
+@quick
+@given(st.sampled_from(sorted(CHECKS)), SCALARS | st.lists(SCALARS, max_size=2))
+def test_any_option_value_is_taken_or_refused(key, value):
+    try:
+        assert list(checked({key: value}, str)) == [key]
+    except UsageError as error:
+        assert str(error).startswith(f"{key}: ")
+
+
+def test_captured_output_keeps_both_ends_within_bounds():
+    capture = Capture()
+    for chunk in (b"first\n", *[b"\xff" * 10_000] * 100, b"last\n"):
+        capture.add(chunk)
+    kept = capture.take()
+    assert kept.startswith("first\n") and kept.endswith("last\n") and "996,011 bytes left out" in kept
+    assert capture.take() == ""
+
+
+def test_a_hang_on_the_backward_thread_is_preferred_to_the_caller_that_waits():
+    dump = (
+        "Thread 0x01 (most recent call first):\n"
+        '  File "/w/gr\\xf6\\xdfe \\u5f62.py", line 9 in backward\n'
+        "\nCurrent thread 0x02 (most recent call first):\n"
+        '  File "/v/site-packages/torch/autograd/graph.py", line 8 in _engine_run_backward\n'
+        '  File "/w/train.py", line 30 in <module>\n'
+    )
+    assert stacks.parse(dump) == [("/w/größe 形.py", 9, "backward")]
