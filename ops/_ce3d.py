@@ -114,4 +114,7 @@ def _reduce(losses: Tensor, weights: Tensor, kept: Tensor, shape: torch.Size, re
 
 def _autocasting(device: torch.device) -> bool:
     """Under autocast a loss stays in float32, as `F.cross_entropy` does."""
-    return torch.amp.autocast_mode.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    try:
+        return torch.is_autocast_enabled(device.type)
+    except RuntimeError:  # This kind of device has no autocast.
+        return False

@@ -112,8 +112,9 @@ def test_cuda_agrees_with_the_cpu(name, maps):
 
 @pytest.mark.parametrize("name", POOLS)
 def test_the_native_path_is_the_one_that_runs(path, name, maps):
-    node = POOLS[name](maps.requires_grad_()).grad_fn
-    assert ("gradcheck_cli" in node.name()) == (ops.kernel_path(maps.device, maps.dtype) == "native")
+    output = POOLS[name](maps.requires_grad_())
+    assert ops.kernel_path(maps.device, maps.dtype) == path
+    assert ("gradcheck_cli" in type(output.grad_fn).__name__) == (path == "native")
 
 
 @pytest.mark.parametrize(("device", "dtype"), [("cuda:1", torch.float32), ("sim", torch.float64), ("cpu", torch.half)])
