@@ -3,12 +3,9 @@
 import os
 import signal
 import sys
-import traceback
 from typing import Annotated
 
 import typer
-
-from ._settings import UsageError
 
 app = typer.Typer(
     add_completion=False,
@@ -188,10 +185,8 @@ def _reopen_closed_streams() -> None:
 
 def _explain_failure(error: Exception) -> int:
     from ._front import commands, terminal
-    from ._front.process import InternalError
 
-    # An OSError here is the machine's refusal: a full disk, no more processes, a working folder that is gone.
-    if isinstance(error, UsageError | OSError):
+    if isinstance(error, commands.REFUSALS):
         terminal.complain(str(error))
         return commands.COULD_NOT_RUN
-    return commands.confess(str(error) if isinstance(error, InternalError) else traceback.format_exc())
+    return commands.confess(commands.describe(error))

@@ -1,6 +1,5 @@
 """`run`, `list` and `diagnose`, from the flags to the exit status."""
 
-import os
 import sys
 import time
 import traceback
@@ -25,6 +24,8 @@ from .runner import Run
 from .signals import Signals
 
 COULD_NOT_RUN, OUR_FAULT = 2, 4
+# An OSError is the machine's refusal: a full disk, no more processes, a working folder that is gone.
+REFUSALS = (UsageError, OSError)
 REFRESH = 0.2  # seconds
 SCRIPT_KEYS = ("ignore", "strict")  # the rest of the configuration describes the cases
 NO_TARGET = """\
@@ -65,7 +66,7 @@ def run(flags: Mapping[str, object], specs: Sequence[str], *, verbose: bool) -> 
         if work.error and not results:
             raise work.error
         if work.error:
-            (problems if isinstance(work.error, UsageError) else bugs).append(_describe(work.error))
+            (problems if isinstance(work.error, REFUSALS) else bugs).append(describe(work.error))
         if results and not options.shard and all(result.verdict == "skipped" for result in results):
             problems.append("every case is skipped, so nothing was checked")
         if problems and not results and not signals.number:
@@ -119,9 +120,7 @@ def _options(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Options:
 
 
 def _execute(sources: Sequence[Source], options: Options, signals: Signals, *, dry: bool) -> Run:
-    # More workers than cores would only take turns, each with its own copy of torch.
-    jobs = min(options.jobs, max(os.cpu_count() or 1, 2))
-    work = Run(sources, replace(options, jobs=jobs), signals.stop, dry=dry)
+    work = Run(sources, options, signals.stop, dry=dry)
     signals.workers = [session.worker for session in work.sessions]
     work.start()
     try:
@@ -134,8 +133,8 @@ def _execute(sources: Sequence[Source], options: Options, signals: Signals, *, d
     return work
 
 
-def _describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, UsageError | InternalError) else "".join(traceback.format_exception(error))
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, (*REFUSALS, InternalError)) else "".join(traceback.format_exception(error))
 
 
 def _report(

@@ -94,6 +94,15 @@ def _texts(value: object) -> tuple[str, ...]:
     return tuple(map(_text, value)) if isinstance(value, list | tuple) else (_text(value),)
 
 
+def _paths(value: object) -> tuple[str, ...]:
+    for text in (texts := _texts(value)):
+        try:
+            os.fsencode(text)
+        except UnicodeError:
+            raise ValueError(f"{text!r} cannot be a file name in this locale; set PYTHONUTF8=1") from None
+    return texts
+
+
 def _device(value: object) -> str:
     name = _text(value).strip().lower()
     if not re.fullmatch(r"cpu|mps|sim|cuda(:[0-9]+)?", name):
@@ -165,7 +174,7 @@ def _folder(value: object) -> str:
 
 
 CHECKS: dict[str, Callable[[object], object]] = {
-    "targets": _texts,
+    "targets": _paths,
     "device": _device,
     "dtype": _dtype,
     "order": _whole(1, 2),
@@ -173,7 +182,7 @@ CHECKS: dict[str, Callable[[object], object]] = {
     "timeout": _positive,
     "max_memory": _positive,
     "format": _format,
-    "output": _texts,
+    "output": _paths,
     "ignore": _waivers,
     "strict": _flag,
     "jobs": _whole(1, 1024),

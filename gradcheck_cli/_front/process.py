@@ -16,7 +16,7 @@ from typing import Literal
 import psutil
 
 from .._settings import Settings, UsageError
-from .._worker import stacks
+from .._worker import host, stacks
 from .._worker.channel import Channel, Pulse
 from .._worker.messages import Message
 from .capture import Capture
@@ -84,7 +84,6 @@ class Worker:
         self._settings, self._variables, self._stdout = settings, variables or {}, stdout
         self._host: subprocess.Popen[bytes] | None = None
         self._process: psutil.Process | None = None
-        self._family: set[psutil.Process] = set()
         self._preload: list[str] = []
         self._baseline = self._family_memory = 0
         self._dump = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
@@ -95,7 +94,7 @@ class Worker:
     def alive(self) -> bool:
         return self._process is not None
 
-    def launch(self) -> None:
+    def _launch(self) -> None:
         """Start the host, unless it is running."""
         if self._host is not None:
             return
@@ -123,7 +122,7 @@ class Worker:
     def start(self) -> None:
         """Replace the worker with one that has run none of the user's code."""
         self.retire()
-        self.launch()
+        self._launch()
         self.pulse.announce("start")
         try:
             born = self.ask("start", Limits(), settings=self._settings, preload=self._preload)
@@ -132,7 +131,7 @@ class Worker:
         except Breakdown as breakdown:
             text = f"the worker ended with status {breakdown.status} before it ran any case\n{self.output.take()}"
             raise InternalError(text) from None
-        self._baseline = self._family_memory = 0
+        self._baseline = 0
         self._baseline = self.memory()
         self.output.take()
 
@@ -142,6 +141,7 @@ class Worker:
 
     def send(self, kind: str, **fields: object) -> None:
         self._dump.truncate(0)
+        self._family_memory = 0
         with suppress(BrokenPipeError):  # the host's death is noticed while waiting for the answer
             self._channel.send(kind, **fields)
 
@@ -151,7 +151,7 @@ class Worker:
         self._preload = list(dict.fromkeys([*self._preload, *message.get("lazy", ())]))
         stage = self.pulse.stage
         if message["kind"] == "ended":
-            self._forget()
+            self._process = None
             raise Breakdown("crash", stage, self._stack(), message["status"])
         if message["kind"] == "interrupted":
             self.kill()
@@ -172,8 +172,8 @@ class Worker:
                 continue
             silence = silence + min(now - looked, LONGEST_TICK) if self.pulse.count == beats else 0.0
             ticks, beats, looked = ticks + 1, self.pulse.count, now
-            if ticks % FAMILY_TICKS == 0:
-                self._meet_family()
+            if limits.memory and ticks % FAMILY_TICKS == 0:
+                self._weigh_family()
             if limits.memory and (used := self.memory()) > limits.memory:
                 raise Breakdown("out-of-memory", self.pulse.stage, self._last_words(), memory=used)
             if limits.timeout and silence > limits.timeout:
@@ -205,26 +205,24 @@ class Worker:
             self.output.drain(self._host.stdout.fileno())
 
     def memory(self) -> int:
+        """Pages of libraries and other mapped files are left out, since the system can drop them."""
         with suppress(psutil.Error):
             if self._process:
-                return int(self._process.memory_info().rss) + self._family_memory - self._baseline
+                usage = self._process.memory_info()
+                return int(usage.rss - getattr(usage, "shared", 0)) + self._family_memory - self._baseline
         return 0
 
-    def _meet_family(self) -> None:
-        """Note the processes that the user's code started. Their shared pages are already counted in the worker."""
-        self._family = {member for member in self._family if member.is_running()}
-        with suppress(psutil.Error):
-            self._family.update(self._process.children(recursive=True) if self._process else ())
+    def _weigh_family(self) -> None:
+        """What the processes that the user's code started hold, beyond the pages that they share with the worker."""
         self._family_memory = 0
-        for member in self._family if self.limits.memory else ():
+        for member in host.descendants(self._host.pid) if self._host else ():
             with suppress(psutil.Error):
-                self._family_memory += member.memory_full_info().uss
+                self._family_memory += member.memory_full_info().uss if member != self._process else 0
 
     def _stack(self) -> list[stacks.Frame]:
         return stacks.parse(os.pread(self._dump.fileno(), 1 << 20, 0).decode(errors="replace"))
 
     def _last_words(self) -> list[stacks.Frame]:
-        self._meet_family()
         with suppress(psutil.Error):
             if self._process:
                 self._process.send_signal(stacks.LAST_WORDS)
@@ -243,39 +241,29 @@ class Worker:
         while self.alive and time.monotonic() < deadline:
             if (message := self._poll()) and message["kind"] == "ended":
                 self._drain()
-                self._forget()
+                self._process = None
         return not self.alive
 
     def retire(self) -> None:
         """Let an idle worker run its exit handlers, and end it."""
         if self.alive:
-            self._meet_family()
             self.send("stop")
             if not self.await_end(GRACE):
                 self.kill()
 
     def kill(self) -> None:
         if self.alive:
-            self._meet_family()
             self.signal(signal.SIGKILL)
             if not self.await_end(GRACE):
                 self._end_host()
 
-    def _forget(self) -> None:
-        for member in self._family:
-            with suppress(psutil.Error):
-                member.kill()
-        self._process, self._family = None, set()
-
     def _end_host(self) -> int:
         assert self._host is not None
         self._drain()
-        self._meet_family()
         self.signal(signal.SIGKILL)
-        self._forget()
-        with suppress(psutil.Error):  # a worker that has not yet said that it was born
-            for child in psutil.Process(self._host.pid).children() if self._host.poll() is None else ():
-                child.kill()
+        self._process = None
+        if self._host.poll() is None:
+            host.kill_descendants(self._host.pid)
         self._host.kill()
         status = self._host.wait()
         self._selector.close()

@@ -1,5 +1,6 @@
 """A whole run: which cases are this machine's, and which worker takes each."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -34,6 +35,10 @@ class Share:
     def known(self) -> bool:
         return self.listing is not None or self.problem is not None
 
+    @property
+    def wants_help(self) -> bool:
+        return len(self.waiting) >= self.workers > 0 and not self.closed
+
 
 class Run:
     """Each job is a thread that drives one worker. Results are kept in the order of the targets, whoever ran them."""
@@ -41,7 +46,7 @@ class Run:
     def __init__(self, sources: Sequence[Source], options: Options, stop: threading.Event, *, dry: bool) -> None:
         self.shares = [Share(source, position) for position, source in enumerate(sources)]
         self.sessions = [Session(options, stop, parallel=options.jobs > 1) for _ in range(options.jobs)]
-        self.current = ""
+        self.current = "importing torch"
         self.error: BaseException | None = None
         self._options, self._stop, self._dry = options, stop, dry
         self._lock = threading.Condition()
@@ -89,6 +94,8 @@ class Run:
 
     def _job(self, session: Session) -> None:
         try:
+            if session in self.sessions[: os.cpu_count()]:  # the others import torch only once there is work for them
+                session.start()
             while share := self._next_share():
                 if self._open(session, share):
                     self._work(session, share)
@@ -109,7 +116,7 @@ class Run:
                 if share := next((share for share in self.shares if not share.claimed), None):
                     share.claimed = True
                     return share
-                if backlog := [share for share in self.shares if share.waiting and not share.closed]:
+                if backlog := [share for share in self.shares if share.wants_help]:
                     share = max(backlog, key=lambda share: len(share.waiting) / share.workers)
                     share.workers += 1
                     return share
@@ -120,7 +127,7 @@ class Run:
 
     def _open(self, session: Session, share: Share) -> bool:
         first = not share.known
-        self.current = self.current or share.source.label
+        self.current = share.source.label
         session.start()
         if not first and not share.waiting:
             return False

@@ -43,17 +43,22 @@ class Session:
         self._options = options
         self._loaded: Source | None = None
         self._loaded_memory = 0
+        self._used = False
 
     def holds(self, source: Source) -> bool:
         return self._loaded == source and self.worker.alive
 
     def start(self) -> None:
-        self._loaded = None
-        self.worker.start()
+        """Have a worker ready that has run none of the user's code."""
+        if self._used or not self.worker.alive:
+            self._loaded = None
+            self.worker.start()
+            self._used = False
 
     def load(self, source: Source) -> Listing:
         """Import a source into a worker that was just started."""
         started, file = time.perf_counter(), source.path or source.label
+        self._used = True
         try:
             answer = self.worker.ask("load", source=source)
         except Breakdown as breakdown:

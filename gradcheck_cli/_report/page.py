@@ -11,6 +11,7 @@ from . import inert
 Span = tuple[str, str]  # text, and a style in rich's words
 
 WIDTH = 80
+LONGEST_TEXT = 4000  # characters; an exception can carry a whole data set in its message
 
 
 class Page:
@@ -83,6 +84,8 @@ def _shorten(text: str, width: int) -> str:
 def _wrap(text: str, first: int, rest: int) -> Iterator[str]:
     """Break at spaces, by terminal cells rather than characters. Only a word longer than a line is split."""
     room, rest = max(first, 1), max(rest, 8)
+    if len(text) > LONGEST_TEXT:
+        text = f"{text[:LONGEST_TEXT]} [{len(text) - LONGEST_TEXT:,} more characters]"
     for paragraph in text.split("\n"):
         row = ""
         for word in re.findall(r" *[^ ]+", paragraph):

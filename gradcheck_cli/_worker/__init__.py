@@ -1,1 +1,1 @@
-"""The process that runs users' code. The front shares `channel`, `messages` and `stacks`, which need no torch."""
+"""The process that runs users' code. The front shares `channel`, `host`, `messages` and `stacks`: no torch there."""

@@ -3,18 +3,24 @@
 It never runs an op or touches a device, which is what keeps forking safe.
 """
 
+import ctypes
 import gc
 import importlib
 import os
 import select
 import signal
 import sys
+import time
 import traceback
 from contextlib import suppress
+
+import psutil
 
 from .channel import Channel, Pulse
 
 POLL_MILLISECONDS = 10
+SWEEPS = 100  # a process that cannot be killed must not hold up the run
+PR_SET_CHILD_SUBREAPER = 36
 
 
 def main() -> None:
@@ -22,6 +28,7 @@ def main() -> None:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     channel = Channel(commands, events)
+    _adopt_orphans()
     while message := channel.receive():
         if message["kind"] != "start":  # meant for a worker that died before reading it
             continue
@@ -29,7 +36,9 @@ def main() -> None:
         if sys.platform == "linux" and not _import_engine(channel, message["preload"]):
             break
         if worker := os.fork():
-            channel.send("ended", status=_outlive(worker, channel))
+            status = _outlive(worker, channel)
+            with suppress(BrokenPipeError):
+                channel.send("ended", status=status)
             continue
         os.setpgid(0, 0)
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored
@@ -62,17 +71,43 @@ def _import_engine(channel: Channel, preload: list[str]) -> bool:
     return True
 
 
+def _adopt_orphans() -> None:
+    """On Linux, whatever a worker started stays below this process, even if it daemonises."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
 def _outlive(worker: int, channel: Channel) -> int:
-    """Wait for a worker's exit status, and end it if the front goes away first."""
+    """Wait for a worker's exit status, and end all that it started. If the front goes away, end everything."""
     front = select.poll()
     front.register(channel.incoming, select.POLLHUP)
-    abandoned = False
-    while not abandoned and not (ended := os.waitpid(worker, os.WNOHANG))[0]:
-        abandoned = bool(front.poll(POLL_MILLISECONDS))
+    while (ended := os.waitpid(-1, os.WNOHANG))[0] != worker:
+        if front.poll(POLL_MILLISECONDS):
+            _sweep(worker)
+            os._exit(0)
+    _sweep(worker)
+    return os.waitstatus_to_exitcode(ended[1])
+
+
+def _sweep(worker: int) -> None:
     with suppress(OSError):
         os.killpg(worker, signal.SIGKILL)
-    if abandoned:
-        os.kill(worker, signal.SIGKILL)
-        os.waitpid(worker, 0)
-        os._exit(0)
-    return os.waitstatus_to_exitcode(ended[1])
+    with suppress(ChildProcessError):  # none is left
+        for _ in range(SWEEPS):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+            kill_descendants(os.getpid())
+            time.sleep(POLL_MILLISECONDS / 1000)
+
+
+def kill_descendants(pid: int) -> None:
+    for descendant in descendants(pid):
+        with suppress(psutil.Error):
+            descendant.kill()
+
+
+def descendants(pid: int) -> list[psutil.Process]:
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.Error:
+        return []

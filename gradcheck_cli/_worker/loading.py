@@ -91,7 +91,7 @@ def builders(module: ModuleType, source: Source) -> dict[str, Callable[[], objec
     cases = {
         name: value
         for name, value in vars(module).items()
-        if name.startswith("case_") and callable(value) and not inspect.isclass(value)
+        if name.startswith("case_") and callable(value) and not isinstance(value, type | torch.nn.Module)
     }
     chosen: dict[str, Callable[[], object]] = dict(cases) if source.whole else {}
     for name in source.names:

@@ -30,14 +30,21 @@ def record_deaths(descriptor: int) -> None:
     faulthandler.enable(descriptor)
     for number in (LAST_WORDS, signal.SIGTERM, signal.SIGALRM):
         faulthandler.register(number, descriptor, chain=True)
-    worker, leave = os.getpid(), os._exit
+    leave = os._exit
 
     def _exit(status: int) -> NoReturn:
-        if os.getpid() == worker:
+        try:
             faulthandler.dump_traceback(descriptor)
-        leave(status)
+        finally:
+            leave(status)
+
+    def discard() -> None:
+        """The end of a forked process, such as a DataLoader's, is not the worker's."""
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), descriptor, inheritable=False)
 
     os._exit = _exit
+    os.register_at_fork(after_in_child=discard)
 
 
 def parse(dump: str) -> list[Frame]:

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 import time
 
 import psutil
@@ -61,7 +62,7 @@ def hazards(shared_project):
     parts = [in_forward(name, statement) for name, (statement, _) in HAZARDS.items()]
     parts += [in_forward(name, statement) for name, statement in SUDDEN.items()]
     parts.append(in_forward("noisy", """print('{"kind": "ended"}' * 5000); os.write(1, b'\\xff')"""))
-    parts.append(in_setup("child", "pathlib.Path('child').write_text(str(subprocess.Popen(['sleep', '600']).pid))"))
+    parts.append(in_setup("daemon", "os.system('setsid sleep 600 & echo $! > daemon')"))
     for name, (change, expectation) in LEFTOVERS.items():
         parts += [in_setup(f"leaves_{name}", change), in_setup(f"after_{name}", f"assert {expectation}")]
     shared_project.write("hazards.py", PRELUDE + "".join(parts))
@@ -125,8 +126,9 @@ def is_gone(pid):
         return True
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt daemons")
 def test_what_a_case_started_ends_with_its_worker(hazards, shared_project):
-    assert eventually(lambda: is_gone(int((shared_project.folder / "child").read_text())))
+    assert eventually(lambda: is_gone(int((shared_project.folder / "daemon").read_text())))
 
 
 def stop_midway(project, number, *words):
