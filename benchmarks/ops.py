@@ -52,7 +52,7 @@ def _row(contest: Contest, repeats: int) -> str:
     ours, peer = (statistics.median(times) for times in zip(*turns, strict=True))
     low, ratio, high = statistics.quantiles([theirs / mine for mine, theirs in turns], n=4)
     target = "" if contest.target is None else f"{contest.target:g}×{'' if ratio >= contest.target else ', missed'}"
-    cells = (contest.name, contest.peer_name, f"{ours:.1f}", f"{peer:.1f}", f"{ratio:.1f}× ({low:.1f}–{high:.1f})")
+    cells = (contest.name, contest.peer_name, f"{ours:.1f}", f"{peer:.1f}", f"{ratio:.2f}× ({low:.2f}–{high:.2f})")
     return f"| {' | '.join(cells)} | {target} |"
 
 

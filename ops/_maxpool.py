@@ -95,19 +95,24 @@ def _axis(size: int, kernel: int, stride: int, padding: int, dilation: int, ceil
 
 def _pool_portably(input: Tensor, down: _Axis, across: _Axis) -> tuple[Tensor, Tensor]:
     """The last maximum of a window is the last among its rows' last maxima, so the axes are reduced in turn."""
-    count, _, height, width = input.shape
     lowest = -math.inf if input.is_floating_point() else torch.iinfo(input.dtype).min
-    positions = torch.arange(height * width, device=input.device).view(1, 1, height, width)
-    values, positions = _last_maxima(input.detach(), positions, 3, across, lowest)
-    _, winners = _last_maxima(values, positions, 2, down, lowest)
-    return read_winners(input, torch.arange(count, device=input.device), winners, lowest), winners
+    row_maxima, columns = _last_maxima(input.detach(), 3, across, lowest)
+    rows = _last_maxima(row_maxima, 2, down, lowest)[1].long()
+    columns = columns.gather(2, rows.clamp(min=0))
+    winners = (rows * input.shape[3] + columns).masked_fill((rows < 0) | (columns < 0), -1)
+    return read_winners(input, torch.arange(input.shape[0], device=input.device), winners, lowest), winners
 
 
-def _last_maxima(values: Tensor, positions: Tensor, dim: int, axis: _Axis, lowest: float) -> tuple[Tensor, Tensor]:
+def _last_maxima(values: Tensor, dim: int, axis: _Axis, lowest: float) -> tuple[Tensor, Tensor]:
+    """Each window's maximum along `dim` and the last place that holds it, or -1 if the window is all padding."""
     windows = _windows(values, dim, axis, lowest)
     maxima = windows.amax(dim=0)
     tied = (windows == maxima) | windows.isnan()
-    return maxima, torch.where(tied, _windows(positions, dim, axis, -1), -1).amax(dim=0)
+    # The work is bound by memory, so places are as narrow as they can be. They count from 1, and padding is 0.
+    size = values.shape[dim]
+    places = torch.arange(1, size + 1, dtype=torch.int16 if size < 2**15 - 1 else torch.int64, device=values.device)
+    places = _windows(places.view([size if each == dim else 1 for each in range(4)]), dim, axis, 0)
+    return maxima, (tied * places).amax(dim=0) - 1
 
 
 def _windows(values: Tensor, dim: int, axis: _Axis, filler: float) -> Tensor:

@@ -74,6 +74,12 @@ def test_the_last_maximum_gets_the_gradient(path, window, winner):
     assert image.grad.flatten().tolist() == [float(i == winner) for i in range(4)]
 
 
+@pytest.mark.parametrize("width", [2**15 - 2, 2**15 - 1, 2**16 + 1])
+def test_maxpool_indexes_long_rows(path, width):
+    _, indices = last_index_max_pool2d(torch.zeros(1, 2, width), 2, 1, return_indices=True)
+    assert torch.equal(indices.flatten(), torch.arange(width + 1, 2 * width))
+
+
 def test_maxpool_keeps_channels_last(path):
     image = torch.randn(2, 5, 6, 6).contiguous(memory_format=torch.channels_last)
     assert last_index_max_pool2d(image, 2).stride() == F.max_pool2d(image, 2).stride()
