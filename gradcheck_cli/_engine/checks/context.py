@@ -1,0 +1,146 @@
+"""What the checks share: the first run, the hand-written calls in it, and the waivers."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..._records import Check, Comparison, Finding
+from ..._settings import Settings
+from ..._waivers import matches
+from .. import source
+from ..faults.backward import call_places
+from ..observation import Observation, observe
+from ..randomness import probe_generator
+from ..subject import Meter, Subject
+from ..tensors import is_dense
+from ..trace.facts import Call
+from ..trace.vocabulary import tensors_in
+
+Place = tuple[source.Site | None, str]
+# What a check yields. A string is a note. Without a `Check`, its status follows from its findings.
+Reported = Iterator[Finding | Check | Comparison | str]
+
+MAX_PROBED_CALLS = 8
+MAX_PROBED_ALIKE = 2  # of one Function
+
+
+@dataclass(frozen=True)
+class Part:
+    """Something to check by itself: the whole case, or one hand-written call on the inputs that it really received."""
+
+    seen: Observation
+    call: Call | None = None
+
+    @property
+    def name(self) -> str:
+        return self.call.name if self.call else "the function"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.call.name, self.call.name.rpartition("::")[2]) if self.call else ()
+
+    @property
+    def forward_places(self) -> list[Place]:
+        if self.call:
+            return [
+                (source.returns_at(self.call.fn), f"the forward of {self.name} returns here"),
+                (self.call.site, f"{self.name} is called here"),
+            ]
+        # The last line of each function that took part, the outermost first.
+        last = {(s.site.file, s.site.function): s.site for s in self.seen.trace.steps if s.site and not s.in_backward}
+        sites = [site for site in reversed(last.values()) if source.rank(site.file) == source.USER]
+        own = source.returns_at(self.seen.subject.fn)
+        others = [(site, f"{site.function} takes part") for site in sites if not own or site.function != own.function]
+        return [(own, "the result is returned here"), *others]
+
+    @property
+    def backward_places(self) -> list[Place]:
+        if self.call:
+            return call_places(self.call)
+        return [place for call in self.seen.calls[:1] for place in call_places(call)] or self.forward_places
+
+
+def isolate(call: Call, meter: Meter, rng: np.random.Generator) -> Part | None:
+    """None if the call cannot be repeated by itself."""
+    assert call.copies is not None
+    subject = Subject.of(call.fn, *call.copies, meter, arguments_only=True)
+    if not subject.inputs or not all(is_dense(value) and value.element_size() > 1 for value in subject.inputs):
+        return None
+    if call.autocast:
+        subject = subject.within(functools.partial(torch.autocast, *call.autocast))
+    seen = observe(
+        subject,
+        rng,
+        upstream=None
+        if call.upstream is None or not any(u is not None and u.any() for u in call.upstream)
+        else call.upstream,
+    )
+    return None if seen.raised else Part(seen, call)
+
+
+def signature(call: Call, args: Sequence[Any]) -> tuple[Any, ...]:
+    plain = tuple(arg for arg in args if isinstance(arg, bool | int | str | None))
+    return (
+        call.name,
+        plain,
+        tuple((tuple(t.shape), t.dtype, t.requires_grad) for t in tensors_in(args) if not t.is_nested),
+    )
+
+
+@dataclass
+class Examination:
+    whole: Part
+    settings: Settings
+    name: str | None = None
+    waivers: tuple[str, ...] = ()
+    order: int = 1
+    reference: Callable[..., Any] | None = None
+    on_cpu: Subject | None = None  # the same case, when it runs on another device
+    _isolated: dict[int, Part | None] = field(default_factory=dict)
+
+    @property
+    def seen(self) -> Observation:
+        return self.whole.seen
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        return probe_generator(self.settings.seed, purpose)
+
+    def waived(self, finding: Finding) -> bool:
+        return any(matches(waiver, finding, self.name) for waiver in self.waivers)
+
+    def isolated(self, calls: Sequence[Call]) -> Iterator[Part]:
+        for call in calls:
+            if id(call) not in self._isolated:
+                self._isolated[id(call)] = isolate(call, self.seen.subject.meter, self.rng("isolate"))
+            if (part := self._isolated[id(call)]) is not None:
+                yield part
+
+    @functools.cached_property
+    def calls(self) -> list[Call]:
+        """One of each kind of hand-written call first, and then the repeats."""
+        if self.whole.call is not None:
+            return []
+        first = {signature(c, c.copies[0]): c for c in reversed(self.seen.calls) if c.copies}.values()
+        return [*(c for c in self.seen.calls if c in first), *(c for c in self.seen.calls if c not in first)]
+
+    @functools.cached_property
+    def parts(self) -> list[Part]:
+        """The hand-written derivatives to probe. torch's own need no probing."""
+        if self.whole.call is not None:
+            return [self.whole]
+        kinds = {signature(c, c.copies[0]): c for c in reversed(self.calls) if c.copies}
+        chosen: list[Call] = []
+        for call in reversed(kinds.values()):
+            if sum(other.name == call.name for other in chosen) < MAX_PROBED_ALIKE:
+                chosen.append(call)
+        parts = list(self.isolated(chosen[:MAX_PROBED_CALLS]))
+        unseen = self.seen.backward is not None and self.seen.backward.opaque_nodes()
+        return [*parts, self.whole] if unseen else parts
+
+
+def skipped(name: str, reason: str) -> Check:
+    return Check(name, "skipped", reason)

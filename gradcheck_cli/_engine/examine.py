@@ -1,0 +1,127 @@
+"""One case, from its function to its outcome."""
+
+import contextlib
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._case import Case
+from .._records import Check, Comparison, Finding, Outcome, TensorSummary
+from .._settings import Monitor, Settings
+from .._waivers import matches, unused_waiver, waive
+from . import devices, source
+from .checks import applicable, run_checks
+from .checks.context import Examination, Part
+from .loading import Unusable, load_case, make_subject
+from .observation import Observation, Recorder, observe
+from .randomness import RandomState, probe_generator, seed_all
+from .subject import Meter
+from .tensors import dtype_name, is_dense
+from .trace import hooks
+
+
+def examine(build: Callable[[], Any], name: str | None, settings: Settings, monitor: Monitor) -> Outcome:
+    """Build a case and check it. The caller's generators and tensors are left as they were."""
+    device = devices.resolve(settings.device)
+    meter = Meter(monitor, settings.timeout and time.monotonic() + settings.timeout)
+    with contextlib.ExitStack() as undo:
+        undo.callback(hooks.install())
+        undo.callback(RandomState(devices=[device]).restore)
+        undo.enter_context(devices.using(device))
+        if device.type == "cuda":
+            undo.enter_context(devices.without_tf32())
+        undo.enter_context(np.errstate(all="ignore"))
+        undo.enter_context(torch.inference_mode(False))
+        outcome = _examine(build, name, settings, meter, device)
+    return replace(
+        outcome, calls=meter.calls, notes=(*outcome.notes, *devices.notes(device)), process_spoilt=devices.is_spoilt()
+    )
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """The trace needs to see each op, so compiled code runs as plain Python."""
+    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext():
+        yield
+
+
+def _examine(
+    build: Callable[[], Any], name: str | None, settings: Settings, meter: Meter, device: torch.device
+) -> Outcome:
+    trace = Recorder()
+    trace.values_matter = False
+    seed_all(settings.seed)
+    meter.monitor.stage("load")
+    try:
+        with eagerly():
+            case = load_case(build, trace)
+        if case.skip is not None:
+            return Outcome(skip=case.skip)
+        with eagerly():
+            return _check(case, name, settings, meter, device, trace)
+    except Unusable as unusable:
+        if isinstance(unusable.reason, str):
+            return Outcome(checks=(Check("load", "inconclusive", unusable.reason),))
+        places = unusable.reason.locations or source.locations(
+            [(source.returns_at(build), "the case is returned here")]
+        )
+        return Outcome((Check("load", "fail"),), (replace(unusable.reason, locations=places),))
+
+
+def _check(
+    case: Case, name: str | None, settings: Settings, meter: Meter, device: torch.device, trace: Recorder
+) -> Outcome:
+    subject, on_cpu = make_subject(case, settings, meter, device)
+    meter.monitor.stage("runs")
+    seen = observe(subject, probe_generator(settings.seed, "first run"), trace)
+    if seen.raised and device.type == "sim" and (reason := devices.unsimulated(seen.raised.error)):
+        return Outcome(checks=(Check("runs", "inconclusive", reason),))
+    waivers = (*settings.ignore, *case.ignore)
+    exam = Examination(Part(seen), settings, name, waivers, max(settings.order, case.order), case.reference, on_cpu)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the first run has shown the user's own
+        reported = list(run_checks(exam, applicable(exam)))
+    checks = tuple(item for item in reported if isinstance(item, Check))
+    findings = [waive(item, waivers, name) for item in reported if isinstance(item, Finding)]
+    if all(check.status in ("pass", "skipped") for check in checks):
+        findings += [
+            unused_waiver(w) for w in case.ignore if not any(matches(w, finding, name) for finding in findings)
+        ]
+    comparisons = tuple(item for item in reported if isinstance(item, Comparison))
+    notes = tuple(dict.fromkeys(item for item in reported if isinstance(item, str)))
+    tensors = () if devices.is_spoilt() else tuple(_table(seen))
+    return Outcome(checks, tuple(sorted(findings, key=lambda f: f.severity != "error")), tensors, comparisons, notes)
+
+
+def _table(seen: Observation) -> Iterator[TensorSummary]:
+    subject = seen.subject
+    inputs = [
+        (s.name, v) for s, v in zip(subject.slots, subject.values, strict=True) if s.kind in ("argument", "parameter")
+    ]
+    yield from _summaries("input", inputs)
+    yield from _summaries("output", zip(seen.output_names, seen.run.outputs, strict=True))
+    yield from _summaries("gradient", zip(subject.names, seen.run.gradients, strict=False))
+
+
+def _summaries(
+    role: Literal["input", "output", "gradient"], named: Iterable[tuple[str, Tensor | None]]
+) -> Iterator[TensorSummary]:
+    for name, tensor in named:
+        if tensor is None or tensor.is_nested:
+            continue
+        low = high = None
+        if is_dense(tensor) and tensor.numel():
+            values = tensor.detach().cpu()
+            values = values.abs() if values.is_complex() else values
+            low, high = (
+                float(end)
+                for end in (values if values.dtype in (torch.float32, torch.float64) else values.double()).aminmax()
+            )
+        yield TensorSummary(role, name, tuple(tensor.shape), dtype_name(tensor.dtype), str(tensor.device), low, high)

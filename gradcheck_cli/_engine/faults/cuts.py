@@ -1,0 +1,59 @@
+"""Wording a cut of the graph."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..._records import Finding
+from .. import source
+from ..trace.facts import Cut
+
+_NUMPY = ("NumPy", "Compute it with torch ops, or wrap the NumPy code in an autograd.Function with a backward.")
+_NUMBER = "Keep the value as a tensor: use torch.stack for a list, and torch functions for those of math."
+_WORDING = {
+    "detach": ("detach()", "Remove the detach(), and any NumPy code after it."),
+    "data": (".data", "Use the tensor itself instead of its .data."),
+    "set_data": ("assigning to .data", "Use the new tensor directly, for example through torch.nn.functional."),
+    "Parameter": ("nn.Parameter(...)", "Use the tensor as it is: wrapping it makes a new leaf."),
+    "Variable": ("Variable(...)", "Use the tensor as it is: wrapping it makes a new leaf."),
+    "tensor": ("torch.tensor(...)", "Use torch.stack for a list of tensors, and clone() or .to() for one."),
+    "item": (".item()", _NUMBER),
+    "tolist": (".tolist()", _NUMBER),
+    "__float__": ("conversion to a Python float", _NUMBER),
+    "__deepcopy__": ("deepcopy", "Use the original, or clone()."),
+    "numpy": _NUMPY,
+    "__array__": _NUMPY,
+}
+
+
+def wording(cut: Cut) -> tuple[str, str]:
+    """What to call a cut, and how to mend it."""
+    if cut.no_grad:
+        return "no_grad", "Compute it outside torch.no_grad(), which may also be a decorator on the function."
+    return _WORDING.get(
+        cut.op, (f"{cut.op}(...)", "Build it from the tensors with differentiable ops, such as torch.stack.")
+    )
+
+
+def cut_finding(
+    cuts: Sequence[Cut],
+    victim: str,
+    evidence: Mapping[str, Any],
+    *,
+    after: source.Site | None = None,
+    names: Sequence[str] = (),
+) -> Finding:
+    what, hint = wording(cuts[0])
+    places = [
+        *((cut.site, f"{wording(cut)[0]} cuts the graph here") for cut in cuts[:2]),
+        (after, "the value is used here"),
+    ]
+    flag = f"--ignore graph-cut:{names[0]}" if names else "--ignore graph-cut"
+    hint = f"{hint} If the cut is meant, waive it with {flag}."
+    return Finding(
+        "graph-cut",
+        f"{what} cuts {victim} from the graph",
+        hint,
+        source.locations(places),
+        evidence,
+        names=tuple(names),
+    )

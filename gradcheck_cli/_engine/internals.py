@@ -1,0 +1,157 @@
+"""Every private torch API that the checks use, so that an upgrade breaks in one place.
+
+The simulated device has its own, in `devices/sim.py`.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction, Function
+from torch.autograd.graph import _engine_run_backward
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+Node = Any  # torch.autograd.graph.Node is abstract, and declares only part of what nodes have
+CUSTOM_OP_PREFIX = "GeneratedBackwardFor_"
+_C: Any = torch._C
+
+
+# The public `backward` and `grad` import sympy to compare shapes, which takes longer than a whole small run.
+def accumulate(outputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> None:
+    """`torch.autograd.backward`, keeping the graph: a part of it may be older than this call."""
+    _engine_run_backward(tuple(outputs), tuple(upstream), True, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+def differentiate(outputs: Sequence[Tensor], upstream: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Any]:
+    """`torch.autograd.grad` with `create_graph` and `allow_unused`."""
+    return _engine_run_backward(tuple(outputs), tuple(upstream), True, True, tuple(inputs), True, accumulate_grad=False)
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Equal for tensors that share memory, while one of them lives."""
+    try:
+        return int(_C._storage_id(tensor))
+    except (RuntimeError, NotImplementedError):
+        return id(tensor)
+
+
+def version(tensor: Tensor) -> int:
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor
+        return 0
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def inside_function_forward() -> bool:
+    """`Function.apply` switches forward-mode differentiation off while `forward` runs."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def untraced() -> contextlib.AbstractContextManager[None]:
+    guard: contextlib.AbstractContextManager[None] = _C.DisableTorchFunction()
+    return guard
+
+
+def is_active(mode: TorchFunctionMode) -> bool:
+    return any(mode is other for other in _get_current_function_mode_stack())
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether it is a `torch.func` wrapper, whose values cannot be read."""
+    return bool(_C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+@contextlib.contextmanager
+def poisoned_memory() -> Iterator[None]:
+    """Fill uninitialised tensors with NaN, in C++ too. The public switch would import the compiler."""
+    enabled, lenient = _C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()
+    _C._set_deterministic_algorithms(True, warn_only=lenient or not enabled)
+    try:
+        yield
+    finally:
+        _C._set_deterministic_algorithms(enabled, warn_only=lenient)
+
+
+def operator_name(func: object) -> str | None:
+    """`namespace::name` if `func` is a `torch.ops` operator."""
+    if isinstance(func, torch._ops.OpOverload):
+        return str(func._schema.name)
+    return str(func._qualified_op_name) if isinstance(func, torch._ops.OpOverloadPacket) else None
+
+
+def operator_arguments(func: Any) -> list[str] | None:
+    """The argument names of an operator or `custom_op`, from its schema."""
+    func = getattr(func, "_opoverload", func)
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        func = getattr(func, func.overloads()[0])
+    return [argument.name for argument in func._schema.arguments] if operator_name(func) else None
+
+
+def operator_body(func: object) -> Callable[..., Any] | None:
+    """The Python function behind a `custom_op`."""
+    from torch._library.custom_ops import OPDEFS, CustomOpDef
+
+    definition = func if isinstance(func, CustomOpDef) else OPDEFS.get(operator_name(func) or "")
+    return getattr(definition, "_init_fn", None)
+
+
+def user_backward(cls: Any) -> Callable[..., Any] | None:
+    """The backward that the user wrote for a Function, or for the custom op that it was generated from."""
+    backward = cls.vjp if cls.backward is Function.backward else cls.backward
+    if not cls.__name__.startswith(CUSTOM_OP_PREFIX):
+        return None if backward is Function.vjp else inspect.unwrap(backward)
+    captured = inspect.getclosurevars(backward).nonlocals
+    if "orig_backward" in captured:  # wrapped once more, for tensor lists
+        captured = inspect.getclosurevars(captured["orig_backward"]).nonlocals
+    return getattr(captured.get("info"), "_backward_fn", None)
+
+
+def function_of(node: Node) -> type | None:
+    return getattr(node, "_forward_cls", None)
+
+
+def saved_tensors(node: Node) -> dict[str, Tensor]:
+    """What a built-in node saved and can still give back, by name."""
+    saved = {}
+    for name in dir(node):
+        if name.startswith("_saved_"):
+            with contextlib.suppress(RuntimeError):
+                if isinstance(value := getattr(node, name), Tensor):
+                    saved[name.removeprefix("_saved_")] = value.detach()
+    return saved
+
+
+def intercept_functions(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[[], None]:
+    """Route every Function through `forward(apply, cls, args, kwargs)` and `backward(apply, node, upstream)`.
+
+    Returns what undoes it. An alias of `apply` that was bound earlier escapes `forward`.
+    """
+    old_apply = Function.__dict__["apply"]
+    old_methods = {name: vars(BackwardCFunction).get(name) for name in ("apply", "apply_boxed")}
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return forward(old_apply.__get__(None, cls), cls, args, kwargs)
+
+    def routed(method: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda node, *upstream: backward(method, node, upstream)
+
+    def install(new_apply: object, wrap: Callable[[Any], Any]) -> None:
+        Function.apply = new_apply  # type: ignore[method-assign, assignment]
+        for name, method in old_methods.items():
+            if method is not None:
+                setattr(BackwardCFunction, name, wrap(method))
+
+    install(classmethod(apply), routed)
+    return lambda: install(old_apply, lambda method: method)
+
+
+def module_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dictionaries that hold a module's own parameters and buffers."""
+    return module._parameters, module._buffers

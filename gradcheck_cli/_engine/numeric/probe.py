@@ -1,0 +1,126 @@
+"""One comparison of backward with finite differences: `upstream · slopes` against `direction · gradient`."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from .stencil import Array, Slopes, dot, merge, norm, typical
+from .surface import Precision, Surface
+
+MARGIN = 3.0  # a gap is a mismatch at this many bounds
+MAX_WEIGHT = 2.0**20  # beside a typical output's
+USELESS = 0.05  # an output with a rough bound above this share of its slope counts as not measured
+
+
+@dataclass
+class Ladder:
+    """The steps that may be tried, and what earlier probes learnt about them."""
+
+    steps: tuple[int, ...]
+    best: int
+    target: float
+    floor: float
+
+    @classmethod
+    def of(cls, precision: Precision) -> "Ladder":
+        return cls(precision.steps, precision.start, precision.target, precision.floor)
+
+
+@dataclass(frozen=True)
+class Probe:
+    direction: Array
+    upstream: Array
+    gradient: Array
+    slopes: Slopes
+    analytic: float
+    numeric: float
+    bound: float
+
+    @property
+    def gap(self) -> float:
+        return abs(self.analytic - self.numeric)
+
+    @property
+    def mismatch(self) -> bool:
+        return self.gap > MARGIN * self.bound
+
+    @property
+    def threshold(self) -> float:
+        """Any change of `analytic` beyond this would be a mismatch."""
+        return MARGIN * self.bound + self.gap if math.isfinite(self.gap) else math.inf
+
+
+def looseness(surface: Surface, slopes: Slopes) -> Array:
+    """Each bound, relative to the element's slope or to the usual slope of its tensor."""
+    scale = np.abs(slopes.value)
+    for span in surface.output_spans:
+        significant = scale[span] > slopes.bound[span]
+        scale[span] = np.maximum(scale[span], typical(scale[span] * significant))
+    return np.where(surface.live & ~slopes.flat, slopes.bound / scale, 0)
+
+
+def unmeasured(surface: Surface, slopes: Slopes) -> Array:
+    """The outputs that sit on a kink, or that no step resolved. A noisy constant is not one of them."""
+    level = np.zeros_like(surface.centre)
+    for span in surface.output_spans:
+        level[span] = typical(np.abs(surface.centre[span]))
+    return np.asarray(slopes.rough & (looseness(surface, slopes) > USELESS) & (slopes.bound > 1e-4 * level))
+
+
+def measure(surface: Surface, direction: Array, ladder: Ladder) -> Slopes:
+    """Try larger steps and then smaller ones, for as long as loose bounds get tighter."""
+    slopes = surface.slopes(direction, ladder.best)
+    start = ladder.steps.index(ladder.best)
+    for coarser, steps in ((True, ladder.steps[:start][::-1]), (False, ladder.steps[start + 1 :])):
+        for step in steps:
+            still = slopes.flat[surface.live].all() if coarser else False
+            loose = surface.live if still else looseness(surface, slopes) > ladder.target
+            if loose.mean() <= (0.2 if coarser else 0.02):
+                break
+            if still and step != steps[min(1, len(steps) - 1)] and step != steps[-min(2, len(steps))]:
+                continue  # two longer steps are enough to tell a constant from a staircase
+            other = surface.slopes(direction, step)
+            merged = merge(slopes, other) if coarser else merge(other, slopes)
+            if not coarser:  # samples too close to differ are no improvement on a measured slope
+                merged = merged.where(other.flat & (np.abs(slopes.value) > slopes.bound), slopes)
+            gained = loose & ((merged.bound < slopes.bound / 2) | (slopes.flat & ~merged.flat))
+            lost = not coarser and np.isinf(merged.bound[loose]).mean() > 0.5 and step != steps[-1]
+            slopes = merged
+            if gained.sum() > surface.live.sum() / 2:
+                ladder.best = step
+            if gained.sum() < loose.sum() / 4 and not (still or lost):
+                break
+    ladder.target = min(max(ladder.target, 8 * typical(looseness(surface, slopes))), max(ladder.target, 1e-4))
+    return slopes
+
+
+def weigh(surface: Surface, slopes: Slopes, upstream: Array) -> Array:
+    """Weight each output by the inverse of its bound, so that each brings the same error and kinks drop out."""
+    usual = typical(slopes.bound) or 1.0
+    largest = MAX_WEIGHT if surface.precision.bits > 1 else 16.0
+    weights = np.minimum(np.ldexp(1.0, np.frexp(usual / slopes.bound)[1] - 1), largest) * np.isfinite(slopes.bound)
+    return surface.rounded(upstream * weights)
+
+
+def compare(direction: Array, upstream: Array, gradient: Array, slopes: Slopes, floor: float) -> Probe:
+    terms = gradient * direction
+    analytic = dot(gradient, direction)
+    numeric, bound = slopes.project(upstream)
+    return Probe(
+        direction, upstream, gradient, slopes, analytic, numeric, bound + floor * (abs(analytic) + norm(terms))
+    )
+
+
+def probe(surface: Surface, direction: Array, upstream: Array, ladder: Ladder) -> Probe:
+    return weighed(surface, direction, upstream, measure(surface, direction, ladder), ladder.floor)
+
+
+def weighed(surface: Surface, direction: Array, upstream: Array, slopes: Slopes, floor: float) -> Probe:
+    upstream = weigh(surface, slopes, upstream)
+    return compare(direction, upstream, surface.gradient(upstream), slopes, floor)
+
+
+def along(surface: Surface, direction: Array, like: Probe, ladder: Ladder) -> Probe:
+    """Another direction for the same upstream gradient, at the best step only."""
+    return compare(direction, like.upstream, like.gradient, surface.slopes(direction, ladder.best), ladder.floor)

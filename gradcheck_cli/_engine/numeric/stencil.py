@@ -1,0 +1,121 @@
+"""The slope of each output along one direction, with a bound on its error, from nine evenly spaced samples.
+
+A quartic is fitted to the samples. Its linear term is the slope. What the fit leaves over has four degrees of freedom,
+and holds everything that could spoil that slope: rounding noise, higher derivatives, kinks and jumps.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+OFFSETS = (-4, -3, -2, -1, 1, 2, 3, 4)  # in steps; the ninth sample is the centre
+
+
+def _weights() -> Array:
+    """One row for the slope and four for the residual, to apply to differences from the centre."""
+    powers = np.vander(np.array([*OFFSETS, 0], dtype=float), increasing=True)
+    residual = np.linalg.qr(powers)[0][:, 5:].T / 2  # halved, so that the norm of the four is a standard deviation
+    return np.vstack([np.linalg.pinv(powers[:, :5])[1], residual])[:, :-1]
+
+
+WEIGHTS = _weights()
+
+# The slope's error, in standard deviations of the residual: 0.34 for white noise, 1.1 for a fifth derivative,
+# and at most 4.6 for a kink at or near the centre.
+COVER = 5.0
+# A residual above this share of the samples' spread means that the quartic does not describe them at all...
+UNRESOLVED_SHARE = 0.02
+# ...unless it is this small beside the values themselves, which is a constant output computed in float32.
+NOISE_SHARE = 1e-5
+
+
+@dataclass(frozen=True)
+class Slopes:
+    """For each output element."""
+
+    value: Array
+    bound: Array  # infinite where the samples say nothing
+    residual: Array  # (4, elements), in the units of `value`; zero where rounding explains it
+    flat: Array  # all nine samples were equal
+    rough: Array  # the bound comes from the residual, and not from the dtype's rounding
+
+    def where(self, chosen: Array, other: "Slopes") -> "Slopes":
+        return Slopes(
+            *(np.where(chosen, theirs, ours) for ours, theirs in zip(self._parts(), other._parts(), strict=True))
+        )
+
+    def _parts(self) -> tuple[Array, ...]:
+        return self.value, self.bound, self.residual, self.flat, self.rough
+
+    def project(self, upstream: Array) -> tuple[float, float]:
+        """The slope of `upstream · outputs` and its bound.
+
+        Rounding errors are independent and add in quadrature. Errors that the outputs share add up in full, and
+        show in the projected residual.
+        """
+        known = np.isfinite(self.bound)
+        if not known.all() and upstream[~known].any():
+            return 0.0, np.inf
+        independent = norm(np.where(known, self.bound, 0) * upstream)
+        shared = COVER * norm(np.einsum("km,m->k", self.residual, upstream))
+        return dot(self.value, upstream), max(independent, shared)
+
+
+def dot(a: Array, b: Array) -> float:
+    return float(np.einsum("i,i->", a, b))  # not BLAS, whose idle threads would spin against torch's
+
+
+def norm(a: Array) -> float:
+    return float(np.sqrt(dot(a, a)))
+
+
+def typical(magnitudes: Array, share: float = 0.5) -> float:
+    """A quantile of the positive finite entries, or 0. Large arrays are sampled."""
+    positive = magnitudes[(magnitudes > 0) & (magnitudes < np.inf)]
+    if not positive.size:
+        return 0.0
+    sample = np.sort(positive[:: positive.size // 4096 | 1])
+    return float(sample[int(share * sample.size)])
+
+
+def fit(centre: Array, differences: Array, step: float, spans: Sequence[slice], epsilons: Sequence[float]) -> Slopes:
+    """`differences` holds the outputs at each of `OFFSETS`, less `centre`. `spans` are the output tensors."""
+    spread = np.maximum(differences.max(axis=0), -differences.min(axis=0))
+    known = np.isfinite(spread)
+    if not known.all():
+        differences, spread, centre = (np.where(known, part, 0) for part in (differences, spread, centre))
+    fitted = np.einsum("kp,pm->km", WEIGHTS, differences)
+    deviation = np.sqrt(np.einsum("km,km->m", fitted[1:], fitted[1:]))
+    flat, size = (spread == 0) & known, np.abs(centre) + spread
+    bound, rough = np.empty_like(size), np.zeros_like(flat)
+    for span, epsilon in zip(spans, epsilons, strict=True):
+        rounding = epsilon / 2 * size[span]
+        # Four degrees of freedom can be small by luck, so the rest of the tensor sets a floor.
+        pooled = typical(deviation[span], 0.25)
+        excess = np.maximum(np.maximum(deviation[span], pooled) - rounding, 0)
+        bound[span] = rounding + COVER * excess
+        rough[span] = deviation[span] > 16 * np.maximum(rounding, epsilon * typical(size[span]))
+        if flat[span].any():
+            floor = typical(bound[span][~flat[span]]) or epsilon * (typical(size[span]) or 1.0)
+            bound[span] = np.where(flat[span], np.maximum(bound[span], floor), bound[span])
+        significant = deviation[span] > max(NOISE_SHARE, 4 * epsilon) * np.maximum(size[span], typical(size[span]))
+        known[span] &= ~(significant & (deviation[span] > UNRESOLVED_SHARE * spread[span]))
+    fitted /= step
+    fitted *= known
+    fitted[1:] *= deviation > bound / (2 * COVER)
+    return Slopes(fitted[0], np.where(known, bound / step, np.inf), fitted[1:], flat, rough | ~known)
+
+
+def merge(fine: Slopes, coarse: Slopes) -> Slopes:
+    """Keep the better of two step sizes for each element.
+
+    Where they contradict each other the fine one is right, since that is what a derivative is. The exception is a
+    fine one that saw no change at all: its step was too small to register.
+    """
+    agree = np.abs(fine.value - coarse.value) <= 2 * (fine.bound + coarse.bound)
+    unseen = fine.flat & (np.abs(coarse.value) > 4 * coarse.bound)
+    return fine.where((agree & (coarse.bound < fine.bound)) | unseen, coarse)

@@ -1,0 +1,120 @@
+"""Following each NaN and Inf from the op where it began."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import internals
+from ..tensors import is_dense, is_finite, is_inexact
+from .facts import Fact, Origin, Recent, Step
+from .vocabulary import CONSTRUCTORS
+
+# Of several non-finite operands, the one to follow. A buffer from `empty` is most likely being filled.
+_PRIORITY = {"computed": 0, "backward": 0, "input": 1, "mask": 2, "uninitialised": 3}
+
+
+def is_bad(tensor: Tensor | None) -> bool:
+    if tensor is None or not is_inexact(tensor):
+        return False
+    if tensor.layout == torch.sparse_coo:
+        tensor = tensor.detach().coalesce().values()
+    return is_dense(tensor) and not internals.is_transformed(tensor) and not is_finite(tensor)
+
+
+def first_bad(tensor: Tensor) -> tuple[list[int], str, int]:
+    """The index and spelling of the first NaN, or else Inf, and the number of non-finite elements."""
+    tensor = tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
+    bad, nan = ~tensor.isfinite(), tensor.isnan()
+    index = (nan if nan.any() else bad).nonzero()[0].tolist()
+    value = "NaN" if nan.any() else "-inf" if not tensor.is_complex() and tensor[tuple(index)] < 0 else "inf"
+    return index, value, int(bad.sum())
+
+
+def _value_at(operand: Tensor, result: Tensor, index: list[int]) -> Any:
+    """The operand's element behind an element of the result, or failing that its range."""
+    operand = operand.detach()
+    if not is_dense(operand) or not operand.numel():
+        return "empty"
+    sizes = zip(operand.shape[::-1], result.shape[::-1], strict=False)
+    if operand.dim() <= result.dim() and all(size in (1, full) for size, full in sizes):
+        value = operand.expand(result.shape)[tuple(index)].item()
+        return str(value) if isinstance(value, complex) else value
+    operand = operand.abs() if operand.is_complex() else operand
+    return f"from {operand.min().item():.6g} to {operand.max().item():.6g}"
+
+
+def _evidence(result: Tensor, operands: dict[str, Tensor]) -> tuple[str, dict[str, Any]]:
+    index, value, count = first_bad(result)
+    shown = {name: _value_at(operand, result, index) for name, operand in list(operands.items())[:3]}
+    return value, {"index": index, "non-finite elements": count, **shown}
+
+
+def _has_special_scalar(values: Sequence[Any]) -> bool:
+    return any(isinstance(value, float) and not math.isfinite(value) for value in values)
+
+
+class Taints:
+    """The origin of the non-finite values in each storage."""
+
+    def __init__(self) -> None:
+        self._origins = Recent()
+
+    def of(self, tensor: Tensor) -> Origin | None:
+        origin: Origin | None = self._origins.get(internals.storage_key(tensor))
+        return origin
+
+    def mark(self, key: int, origin: Origin | None) -> None:
+        if origin is None:
+            self._origins.pop(key, None)
+        else:
+            self._origins.put(key, origin)
+
+    def forward(
+        self, step: Step, result: Tensor, fact: Fact, operands: Sequence[Tensor], scalars: Sequence[Any]
+    ) -> None:
+        """`result` is not finite: say whose fault that is. After an in-place op, it is among the operands."""
+        pairs = list(zip(operands, step.operands, strict=True))
+        bad = [(t, f) for t, f in pairs if (t is not result or f.key in self._origins) and is_bad(t)]
+        known = [origin for _, f in bad if (origin := self._origins.get(f.key)) is not None]
+        inherited = min(known, key=lambda origin: _PRIORITY[origin.kind], default=None)
+        if (
+            inherited is not None
+            and inherited.kind != "mask"
+            and not (inherited.kind == "uninitialised" and len(known) < len(bad))
+        ):
+            return self.mark(fact.key, inherited)
+        has_nan = bool(result.detach().isnan().any())
+        if inherited is not None and len(known) == len(bad) and (inherited.value == "NaN" or not has_nan):
+            return self.mark(fact.key, inherited)
+        named = {f.name or f"operand {i + 1}": t for i, (t, f) in enumerate(pairs) if t is not result}
+        value, evidence = _evidence(result, named)
+        foreign = [(t, f) for t, f in bad if f.key not in self._origins]
+        if any(first_bad(t)[1] != "-inf" for t, _ in foreign):
+            kind = "input"
+            evidence["input"] = foreign[0][1].name or "an operand"
+        elif (_has_special_scalar(scalars) or step.name in CONSTRUCTORS) and not bad and not has_nan:
+            kind = "mask"
+        elif step.name in CONSTRUCTORS:
+            kind = "input"
+        else:
+            kind = "mask" if value == "-inf" and (foreign or not fact.sources) else "computed"
+        return self.mark(fact.key, Origin(kind, step.name, step.site, value, evidence, inherited and inherited.site))
+
+    def backward(
+        self, node: internals.Node, step: Step | None, gradient: Tensor, upstream: Sequence[Tensor | None]
+    ) -> Origin:
+        """`node` made a non-finite gradient out of finite ones."""
+        facts = (*step.results, *step.operands) if step else ()
+        earlier = [origin for fact in facts if (origin := self._origins.get(fact.key)) is not None]
+        own = self.of(gradient) if internals.function_of(node) else None
+        for origin in filter(None, (own, *earlier)):
+            if origin.kind != "mask" and (origin is own or origin.kind != "uninitialised"):
+                return origin
+        saved = {("operand" if name == "self" else name): t for name, t in internals.saved_tensors(node).items()}
+        given = {"upstream": t for t in upstream[:1] if t is not None}
+        value, evidence = _evidence(gradient.to_dense() if gradient.is_sparse else gradient, {**saved, **given})
+        name = step.name if step else node.name()
+        return Origin("backward", name, step and step.site, value, evidence, earlier[0].site if earlier else None)

@@ -1,0 +1,106 @@
+"""How dependence on the inputs, and its loss, passes from an op's operands to its results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import source
+from ..source import Site
+from . import vocabulary
+from .facts import Cut, Fact, Step
+from .graph import step_of
+
+MAX_CUTS = 8  # remembered for one tensor
+# A value that left as NumPy or Python numbers is taken to come back if its function builds a tensor this soon.
+MAX_ESCAPE_STEPS = 6
+Terms = tuple[tuple[Cut, Site | None], ...]
+
+
+def valued(name: str, count: int) -> slice:
+    """The operands whose values matter."""
+    if name in vocabulary.TEMPLATED or name == "set_data":
+        return slice(1, count)
+    return slice(0, 1 if name in vocabulary.BORROWING else count)
+
+
+def merged(facts: Sequence[Fact], extra: tuple[Cut, ...] = ()) -> tuple[Cut, ...]:
+    groups = [fact.cuts for fact in facts if fact.cuts]
+    if len(groups) + bool(extra) <= 1:
+        return groups[0] if groups else extra
+    latest = {(cut.site, cut.op, cut.sources): cut for group in (*groups, extra) for cut in group}
+    return tuple(latest.values())[-MAX_CUTS:]
+
+
+class Flow:
+    def __init__(self) -> None:
+        self.round = 0
+        self._escape: tuple[Step, tuple[Cut, ...], Any] | None = None
+
+    def cut(
+        self, step: Step, operands: Sequence[Tensor], results: Sequence[Tensor], attached: Sequence[bool]
+    ) -> Cut | None:
+        """The cut that this op makes, if any. `attached` says which operands required grad before it ran."""
+        name, span = step.name, valued(step.name, len(operands))
+        if step.in_function or step.in_backward or not any(attached[span]):
+            return None
+        no_grad = not torch.is_grad_enabled()
+        if name not in vocabulary.DETACHES and name not in vocabulary.ESCAPES:
+            floating = [result for result in results if result.is_floating_point() or result.is_complex()]
+            rebuilt = (name in vocabulary.CONSTRUCTORS or name == "requires_grad_") and not any(
+                r.grad_fn or r is operands[0] and r.requires_grad for r in floating
+            )
+            if not floating or not (no_grad or rebuilt):
+                return None
+        sources = 0
+        for fact in step.operands[span]:
+            sources |= fact.sources
+        explicit = name in vocabulary.DETACHES or name in vocabulary.ESCAPES
+        cut = Cut(name, step.site, sources, no_grad and not explicit, self.round, source.inside_torch_utility())
+        if name == "detach" and (maker := step_of(operands[0].grad_fn)) is not None:
+            maker.detached = cut
+        return cut
+
+    def escaped(self, step: Step, cuts: tuple[Cut, ...], value: Any) -> None:
+        if cuts:
+            self._escape = step, cuts, value if isinstance(value, float) else None
+
+    def returning(self, step: Step, scalars: Sequence[Any]) -> tuple[Cut, ...]:
+        """The cuts behind the plain numbers that this op was given."""
+        if self._escape is None:
+            return ()
+        escape, cuts, value = self._escape
+        if value is not None and any(scalar is value for scalar in scalars):
+            return cuts
+        if (
+            step.serial - escape.serial > MAX_ESCAPE_STEPS
+            or not step.site
+            or not escape.site
+            or cuts[-1].round != self.round
+        ):
+            return ()
+        if step.name in vocabulary.CONSTRUCTORS and not step.operands and step.site.function == escape.site.function:
+            return cuts
+        return cuts if step.site == escape.site and any(isinstance(scalar, float) for scalar in scalars) else ()
+
+    def terms(self, step: Step, attached: Sequence[bool], returning: tuple[Cut, ...]) -> Terms:
+        """The cut values that are summands of this op's result."""
+        live = [fact for fact, flag in zip(step.operands, attached, strict=True) if flag]
+        if step.name in vocabulary.SCALINGS:
+            return live[0].terms if len(live) == 1 else ()
+        if step.name not in vocabulary.SUMS or not live:
+            return ()
+        terms = tuple(term for fact in live for term in fact.terms)
+        # A cut value that both sides use is a shift or a target, as in a stable log-sum-exp, and no term of its own.
+        shared = {id(cut) for fact in live for cut in fact.cuts}
+        for fact, flag in zip(step.operands, attached, strict=True):
+            if not flag and not any(id(cut) in shared for cut in fact.cuts):
+                terms += tuple((cut, step.site) for cut in fact.cuts if self._is_term(cut, fact, step))
+        terms += tuple((cut, step.site) for cut in returning[:1] if cut.round == self.round)
+        return terms[-MAX_CUTS:]
+
+    def _is_term(self, cut: Cut, fact: Fact, step: Step) -> bool:
+        """Among whole tensors, a subtraction is a baseline or target, and an added `detach` is straight-through."""
+        scalar = all(size == 1 for size in fact.shape)
+        return cut.round == self.round and (scalar or ("add" in step.name and cut.op != "detach"))

@@ -1,0 +1,208 @@
+"""The rules for indices, masks and class targets, checked on an op's arguments."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..tensors import describe, dtype_name, element, is_inexact
+
+_INTEGERS = (torch.int64, torch.int32)
+_MASKS = (torch.bool, torch.uint8)
+
+
+@dataclass(frozen=True)
+class BadIndex:
+    code: str
+    index: Tensor
+    message: str
+    hint: str
+    evidence: Mapping[str, Any]
+    warning: bool = False
+
+
+class _Arguments:
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._args, self._kwargs = args, kwargs
+
+    def __call__(self, position: int, name: str, default: Any = None) -> Any:
+        return self._args[position] if position < len(self._args) else self._kwargs.get(name, default)
+
+
+def _dtype(index: Tensor, what: str, allowed: Sequence[torch.dtype]) -> Iterator[BadIndex]:
+    if index.dtype not in allowed and index.numel():
+        wanted = dtype_name(allowed[0])
+        hint = f"Make it {wanted} where it is built, or convert it with .{'bool' if wanted == 'bool' else 'long'}()."
+        if is_inexact(index) and wanted != "bool":
+            hint += " torch.Tensor(...) and / both give floats."
+        message = f"the {what} is {dtype_name(index.dtype)}, and must be {wanted}"
+        yield BadIndex("index-dtype", index, message, hint, {what: describe(index.shape, index.dtype)})
+
+
+def _range(index: Tensor, what: str, low: int, size: int, of: str, ignored: int | None = None) -> Iterator[BadIndex]:
+    values = index.long()
+    bad = (values < low) | (values >= size)
+    if ignored is not None:
+        bad &= values != ignored
+    if bad.any():
+        where = bad.nonzero()[0].tolist()
+        value, valid = int(values[tuple(where)]), f"{low} to {size - 1}" if size else "none"
+        if value in (255, -1, -100) and value != size:
+            way = (
+                f"pass ignore_index={value}"
+                if what == "target" and ignored is not None
+                else "mask or replace those entries first"
+            )
+            hint = f"If {value} marks entries to skip, {way}."
+        elif value == size:
+            hint = f"The value is one past the end: look for counting from 1, or for a size that should exceed {size}."
+        else:
+            hint = f"Keep the values within {valid} where they are made, or enlarge what they index."
+        evidence = {"value": value, "position": where, "valid": valid, "bad values": int(bad.sum())}
+        yield BadIndex("index-range", index, f"{element(what, where)} is {value}, but {of}", hint, evidence)
+
+
+def _size(data: Tensor, dim: int) -> tuple[int, str]:
+    size = data.shape[dim] if data.dim() else 1
+    return size, f"dimension {dim} of the {describe(data.shape)} tensor has size {size}"
+
+
+def _rank(index: Tensor, wanted: str, hint: str, *, warning: bool = False) -> BadIndex:
+    message = f"the index has shape {describe(index.shape)}, and {'should' if warning else 'must'} {wanted}"
+    return BadIndex("index-rank", index, message, hint, {"index": describe(index.shape, index.dtype)}, warning)
+
+
+def _vector(name: str, get: _Arguments) -> Iterator[BadIndex]:
+    data, dim, index = get(0, "input"), get(1, "dim"), get(2, "index")
+    if index.dim() > 1:
+        yield _rank(index, "be a vector", "Flatten it. nonzero() returns one row for each hit: take nonzero()[:, 0].")
+    yield from _dtype(index, "index", _INTEGERS)
+    size, of = _size(data, dim)
+    yield from _range(index, "index", -size if name.startswith("index_fill") else 0, size, of)
+    if index.dim() == 0:
+        hint = "squeeze() leaves no dimension when one element is left, which older torch refuses. Use squeeze(1) or view(-1)."
+        yield _rank(index, "be a vector", hint, warning=True)
+
+
+def _gather(name: str, get: _Arguments) -> Iterator[BadIndex]:
+    along = name == "take_along_dim"
+    data, dim, index = get(0, "input"), get(2 if along else 1, "dim"), get(1, "indices") if along else get(2, "index")
+    yield from _dtype(index, "index", _INTEGERS)
+    if dim is None:
+        return
+    if max(index.dim(), 1) != max(data.dim(), 1) and index.numel():
+        hint = (
+            f"Add the missing dimension with unsqueeze({dim})."
+            if index.dim() < data.dim()
+            else "Drop the extra dimension."
+        )
+        yield _rank(index, f"have {data.dim()} dimensions, like the {describe(data.shape)} tensor", hint)
+    size, of = _size(data, dim)
+    yield from _range(index, "index", -size if along else 0, size, of)
+
+
+def _flat(name: str, get: _Arguments) -> Iterator[BadIndex]:
+    data, index = get(0, "input"), get(1, "index")
+    yield from _dtype(index, "index", (torch.int64,))
+    yield from _range(index, "index", -data.numel(), data.numel(), f"the tensor has {data.numel()} elements")
+
+
+def _embedding(name: str, get: _Arguments) -> Iterator[BadIndex]:
+    index, table = get(0, "input"), get(1, "weight")
+    if is_inexact(index) and not is_inexact(table):  # torch.embedding takes them the other way round
+        index, table = table, index
+    yield from _dtype(index, "index", _INTEGERS)
+    yield from _range(index, "index", 0, len(table), f"the embedding has {len(table)} rows")
+
+
+def _one_hot(name: str, get: _Arguments) -> Iterator[BadIndex]:
+    index, classes = get(0, "tensor"), get(1, "num_classes", -1)
+    yield from _dtype(index, "index", (torch.int64,))
+    size = classes if classes >= 0 else max(int(index.max()) + 1, 1)
+    yield from _range(index, "index", 0, size, f"there are {size} classes")
+
+
+def _target(name: str, get: _Arguments) -> Iterator[BadIndex]:
+    scores, target = get(0, "input"), get(1, "target")
+    if name == "cross_entropy" and scores.shape == target.shape and is_inexact(target):
+        return
+    if target.dim() == scores.dim() and scores.dim() > 1 and target.shape[1] == 1:
+        message = f"the target has shape {describe(target.shape)}, with a class dimension that it must not have"
+        evidence = {"scores": describe(scores.shape), "target": describe(target.shape)}
+        yield BadIndex("index-rank", target, message, "Remove that dimension with squeeze(1).", evidence)
+    if target.dim() == scores.dim() - 1:
+        yield from _dtype(target, "target", (torch.int64, torch.uint8))
+        if target.shape == scores.shape[:1] + scores.shape[2:] or scores.dim() == 1:
+            classes = scores.shape[min(1, scores.dim() - 1)]
+            ignored = None if name == "multi_margin_loss" else get(4, "ignore_index", -100)
+            yield from _range(target, "target", 0, classes, f"there are {classes} classes", ignored)
+
+
+def _mask_shape(mask: Tensor, data: Tensor, wanted: str) -> BadIndex:
+    message = f"the mask has shape {describe(mask.shape)}, and must {wanted}"
+    if mask.dim() > 1 and sorted(mask.shape) == sorted(data.shape[: mask.dim()]):
+        hint = "Its dimensions are in another order. Build it in the tensor's order: reshaping it would pick wrong elements."
+    else:
+        hint = "Build the mask from the tensor that it selects from, or add the missing dimensions with [:, None]."
+    return BadIndex("mask-shape", mask, message, hint, {"mask": describe(mask.shape), "tensor": describe(data.shape)})
+
+
+def _masked(name: str, get: _Arguments) -> Iterator[BadIndex]:
+    data, mask = get(0, "input"), get(1, "mask")
+    if name == "where" and not (mask.dtype == torch.bool and is_inexact(data)):  # the function, not the method
+        data, mask = mask, data
+    yield from _dtype(mask, "mask", (torch.bool,))
+    sizes = list(zip(mask.shape[::-1], data.shape[::-1], strict=False))
+    grows = name.endswith("_") and (mask.dim() > data.dim() or any(m != 1 and d == 1 for m, d in sizes))
+    if grows or any(m != d and 1 not in (m, d) for m, d in sizes):
+        yield _mask_shape(mask, data, f"broadcast with {describe(data.shape)}")
+
+
+def _subscript(name: str, get: _Arguments) -> Iterator[BadIndex]:
+    data, key = get(0, "input"), get(1, "indices")
+    parts = list(key) if isinstance(key, tuple) or (name.startswith("index_put")) else [key]
+    parts = [
+        torch.as_tensor(p) if isinstance(p, list) or (hasattr(p, "__array__") and not isinstance(p, Tensor)) else p
+        for p in parts
+    ]
+    parts = [part for part in parts if part is not None and not isinstance(part, bool)]
+    widths = [0 if p is ... else p.dim() if isinstance(p, Tensor) and p.dtype in _MASKS else 1 for p in parts]
+    dim = 0
+    for part, width in zip(parts, widths, strict=True):
+        if isinstance(part, Tensor) and part.dtype in _MASKS:
+            if part.shape != data.shape[dim : dim + width]:
+                yield _mask_shape(part, data, f"have shape {describe(data.shape[dim : dim + width])}")
+        elif sum(widths) > data.dim():
+            if part is parts[-1]:
+                message = f"{sum(widths)} indices are given for a tensor of shape {describe(data.shape)}"
+                hint = "Look for a squeeze or a reduction that removed a dimension."
+                yield BadIndex("index-rank", data, message, hint, {"tensor": describe(data.shape)})
+        elif isinstance(part, Tensor | int):
+            index = torch.as_tensor(part)
+            yield from _dtype(index, "index", _INTEGERS)
+            size, of = _size(data, dim)
+            yield from _range(index, "index", -size, size, of)
+        dim += max(data.dim() - sum(widths), 0) if part is ... else width
+
+
+Rule = Callable[[str, _Arguments], Iterator[BadIndex]]
+_RULES: dict[Rule, tuple[str, ...]] = {
+    _vector: ("index_select", "index_add", "index_copy", "index_fill", "index_reduce"),
+    _gather: ("gather", "scatter", "scatter_add", "scatter_reduce", "take_along_dim"),
+    _flat: ("take", "put"),
+    _embedding: ("embedding", "embedding_bag"),
+    _one_hot: ("one_hot",),
+    _target: ("cross_entropy", "nll_loss", "multi_margin_loss"),
+    _masked: ("masked_fill", "masked_select", "masked_scatter", "where"),
+    _subscript: ("__getitem__", "__setitem__", "index_put"),
+}
+INDEXING = {name + suffix: rule for rule, names in _RULES.items() for name in names for suffix in ("", "_")}
+
+
+def find_bad_index(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> BadIndex | None:
+    try:
+        return next(INDEXING[name](name, _Arguments(args, kwargs)), None) if name in INDEXING else None
+    except (AttributeError, IndexError, TypeError, ValueError, RuntimeError):
+        return None  # the arguments are wrong in some other way, and the op will say how

@@ -1,0 +1,291 @@
+"""The op-level trace. It sees ops as the user's code calls them, and ties each to its line."""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .. import internals, source
+from ..devices import synchronise
+from ..tensors import duplicate, is_dense, is_inexact, map_tensors
+from . import hooks, vocabulary
+from .facts import Call, Cut, Fact, Failure, Origin, Recent, Step
+from .finite import Taints, is_bad
+from .flow import Flow, merged, valued
+from .graph import Pass, stamp, step_of
+from .indices import INDEXING, BadIndex, find_bad_index
+
+BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+UPSTREAM_BIT = 1
+
+
+class Tracer(TorchFunctionMode):
+    """Keeps only what live tensors and graphs need. A subclass keeps more through the `on_*` methods."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.taints, self.flow = Taints(), Flow()
+        self.writes = Recent()  # the last in-place op on each storage
+        self.failure: Failure | None = None
+        self.passes: list[Pass] = []  # those under way, or that raised
+        self.doubtful_indices: dict[Any, tuple[BadIndex, Step]] = {}
+        self.paused = False
+        self.values_matter = True  # whether to look for NaN and Inf
+        self.poison = False  # whether to fill `empty` tensors with NaN
+        self._facts: dict[int, tuple[weakref.ref[Tensor], Fact]] = {}
+        self._serials = itertools.count()
+        self._running: list[Step] = []
+        self._backward_depth = 0
+
+    def on_step(self, step: Step, results: Sequence[Tensor], cut: Cut | None) -> None:
+        """An op has run."""
+
+    def wants(self, call: Call, args: Sequence[Any]) -> bool:
+        """Whether to copy the arguments of this call, so that it can be checked alone."""
+        return False
+
+    def bit_for(self, leaf: Tensor) -> int:
+        """The bit that stands for a tensor that requires grad and that no traced op made."""
+        return 0
+
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        return hooks.listening(self)
+
+    def hearing_backward(self) -> contextlib.AbstractContextManager[None]:
+        """Active only inside hand-written backwards."""
+        return hooks.listening(self, in_forward=False)
+
+    def fact(self, tensor: Tensor) -> Fact:
+        entry = self._facts.get(id(tensor))
+        if entry is None:
+            return self.learn(tensor, sources=self.bit_for(tensor) if tensor.requires_grad else 0)
+        return entry[1]
+
+    def learn(self, tensor: Tensor, **known: Any) -> Fact:
+        shape = () if tensor.is_nested or torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+        fact = Fact(shape, tensor.dtype, tensor.device, internals.storage_key(tensor), **known)
+        facts, key = self._facts, id(tensor)
+        facts[key] = (weakref.ref(tensor, lambda _: facts.pop(key, None)), fact)
+        return fact
+
+    def new_step(self, name: str, operands: Sequence[Tensor]) -> Step:
+        facts = tuple(map(self.fact, operands))
+        inside = internals.inside_function_forward()
+        return Step(name, source.here(), next(self._serials), facts, self._backward_depth > 0, inside)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.paused or (name := vocabulary.name_of(func)) is None:
+            return func(*args, **kwargs)
+        if func in BACKWARDS:
+            return self.user_backward(func, args, kwargs)
+        return self._trace(name, func, args, kwargs, custom=vocabulary.is_custom_op(name))
+
+    def _trace(
+        self, name: str, func: Any, args: Any, kwargs: Mapping[str, Any], *, custom: bool, cls: Any = None
+    ) -> Any:
+        with internals.untraced():
+            operands = vocabulary.tensors_in(args, kwargs)
+            step = self.new_step(name, operands)
+            step.direct = name in vocabulary.RAW_MEMORY and source.called_by_user()
+            attached = [operand.requires_grad for operand in operands]
+            versions = list(map(internals.version, operands))
+            if custom and any(attached) and torch.is_grad_enabled():
+                step.call = self._call(step, func if cls is None else cls.apply, args, kwargs, cls)
+        self._running.append(step)
+        try:
+            if name in INDEXING:
+                self._check_index(step, args, kwargs, operands)
+            result = func(*args, **kwargs)
+            synchronise(operands)
+        except Exception as error:
+            if self.failure is None or self.failure.error is not error:
+                self.failure = Failure(step, func, args, kwargs, error)
+            raise
+        finally:
+            self._running.pop()
+        with internals.untraced():
+            written = [t for t, old in zip(operands, versions, strict=True) if internals.version(t) != old]
+            self._record(step, operands, attached, written, result, (*args, *kwargs.values()))
+        return result
+
+    def _check_index(self, step: Step, args: Any, kwargs: Mapping[str, Any], operands: Sequence[Tensor]) -> None:
+        """On the CPU torch raises by itself. A device would assert later, and spoil the process."""
+        on_device = any(fact.device.type not in ("cpu", "meta") for fact in step.operands)
+        if not on_device and not (step.name == "index_select" and any(fact.squeezed for fact in step.operands)):
+            return
+        with internals.untraced():
+            bad = find_bad_index(step.name, args, kwargs)
+            if bad is not None and bad.warning:
+                if self.fact(bad.index).squeezed:
+                    self.doubtful_indices.setdefault(step.site, (bad, step))
+            elif bad is not None and bad.code == "index-range" and on_device:
+                raise IndexError(bad.message)
+
+    def _call(self, step: Step, fn: Any, args: Any, kwargs: Mapping[str, Any], cls: Any) -> Call:
+        arguments = tuple(self.fact(arg) if isinstance(arg, Tensor) else None for arg in args)
+        call = Call(step.name, fn, step.site, arguments, cls and internals.user_backward(cls))
+        if (
+            not step.in_backward
+            and not any(map(internals.is_transformed, vocabulary.tensors_in(args)))
+            and self.wants(call, args)
+        ):
+            copies: dict[int, Tensor] = {}
+
+            def copy(tensor: Tensor) -> Tensor:
+                if id(tensor) not in copies:
+                    copies[id(tensor)] = duplicate(tensor).requires_grad_(tensor.requires_grad)
+                return copies[id(tensor)]
+
+            call.copies = map_tensors((tuple(args), dict(kwargs)), copy)
+            kind = step.operands[0].device.type
+            if kind in ("cpu", "cuda", "mps") and torch.is_autocast_enabled(kind):
+                call.autocast = kind, torch.get_autocast_dtype(kind)
+        return call
+
+    def _record(
+        self,
+        step: Step,
+        operands: list[Tensor],
+        attached: list[bool],
+        written: list[Tensor],
+        result: Any,
+        scalars: Sequence[Any],
+    ) -> None:
+        name = step.name
+        returned = [result] if isinstance(result, Tensor) else vocabulary.tensors_in([result])
+        if name == "set_data":
+            written = operands[:1]
+        results = returned + [tensor for tensor in written if all(tensor is not other for other in returned)]
+        cut = self.flow.cut(step, operands, results, attached)
+        inputs = step.operands[valued(name, len(operands))]
+        returning = self.flow.returning(step, scalars)
+        cuts, sources, declared = merged(inputs, (cut, *returning) if cut else returning), 0, False
+        for fact in inputs:
+            sources, declared = sources | fact.sources, declared or fact.declared
+            if fact.cuts:
+                fact.cuts[-1].used = True
+        for returned_cut in returning:
+            sources |= returned_cut.sources
+        if name in vocabulary.ESCAPES:
+            self.flow.escaped(step, cuts, result)
+        terms = self.flow.terms(step, attached, returning)
+        facts = []
+        for tensor in results:
+            changed = any(tensor is other for other in written)
+            if not changed and not cut and any(tensor is operand for operand in operands) and step.call is None:
+                continue
+            fact = self._result(step, tensor, operands, changed)
+            if is_inexact(tensor):
+                fact.sources, fact.cuts, fact.terms = fact.sources | sources, cuts, terms
+                if not tensor.requires_grad and cut is None:
+                    fact.declared = declared or any(attached[valued(name, len(operands))])
+                self._inspect(step, tensor, fact, operands, scalars, changed)
+            facts.append(fact)
+        step.results = tuple(facts)
+        if step.call is not None:
+            step.call.output_numbers = [t.output_nr if t.requires_grad else None for t in returned if is_inexact(t)]
+        self.on_step(step, results, cut)
+
+    def _result(self, step: Step, tensor: Tensor, operands: Sequence[Tensor], changed: bool) -> Fact:
+        if changed and step.name != "set_data":
+            old = self.fact(tensor)
+            self.writes.put(old.key, step)
+            if tensor.is_leaf and tensor.requires_grad:
+                return self.learn(tensor, site=old.site, root=old.root, name=old.name, sources=old.sources)
+            fact = self.learn(tensor, site=old.site or step.site, root=old.root, name=old.name)
+        else:
+            alike = (f.root for f in step.operands if f.dtype == tensor.dtype and f.device == tensor.device)
+            fact = self.learn(tensor, site=step.site, root=next(alike, step.site))
+            fact.squeezed = not fact.shape and (step.name == "squeeze" or any(f.squeezed for f in step.operands))
+        if tensor.requires_grad:
+            stamp(tensor, step)
+            if tensor.is_leaf:
+                fact.sources = self.bit_for(tensor)
+        return fact
+
+    def _inspect(
+        self, step: Step, tensor: Tensor, fact: Fact, operands: Sequence[Tensor], scalars: Sequence[Any], changed: bool
+    ) -> None:
+        if not self.values_matter or not is_dense(tensor):
+            return
+        if step.name in vocabulary.UNINITIALISED:
+            if self.poison and not changed:
+                tensor.data.fill_(torch.nan)
+            self.taints.mark(fact.key, Origin("uninitialised", step.name, step.site, "NaN", {}))
+        elif changed or all(fact.key != operand.key for operand in step.operands):
+            if not is_bad(tensor):
+                if not changed:
+                    self.taints.mark(fact.key, None)
+            elif step.call is None or self.taints.of(tensor) is None:
+                self.taints.forward(step, tensor, fact, operands, scalars)
+
+    def function_forward(self, apply: Callable[..., Any], cls: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        if self.paused:
+            return apply(*args, **kwargs)
+        if cls.__name__.startswith(internals.CUSTOM_OP_PREFIX):
+            if self._running and (call := self._running[-1].call) is not None:
+                call.backward = internals.user_backward(cls)
+            return apply(*args, **kwargs)
+        if not internals.is_active(self):  # it is part of another op
+            return apply(*args, **kwargs)
+        return self._trace(cls.__name__, apply, args, kwargs, custom=not cls.__module__.startswith("torch."), cls=cls)
+
+    def function_backward(self, proceed: Callable[[], Any], node: internals.Node) -> Any:
+        self._backward_depth += 1
+        try:
+            returned = proceed()
+        finally:
+            self._backward_depth -= 1
+        if self.passes and self.passes[-1].running is node:
+            self.passes[-1].returned, self.passes[-1].has_returned = returned, True
+        if (step := step_of(node)) and step.call:
+            _check_devices(step.call, returned)
+        return returned
+
+    @contextlib.contextmanager
+    def backward(self, roots: Sequence[Tensor], *, frees: bool) -> Iterator[Pass]:
+        with internals.untraced():
+            watched = Pass(roots, self.taints, source.here(), frees=frees)
+        depth = len(self.passes)
+        self.passes.append(watched)
+        with watched:
+            yield watched
+        del self.passes[depth:]
+
+    def user_backward(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        """The user's code calls `backward` or `grad`."""
+        with self.backward(roots_of(args, kwargs), frees=frees_graph(kwargs)):
+            try:
+                return func(*args, **kwargs)
+            except Exception as error:
+                if self.failure is None or self.failure.error is not error:
+                    self.failure = Failure(self.new_step("backward", roots_of(args, kwargs)), func, args, kwargs, error)
+                raise
+
+
+def roots_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    return vocabulary.tensors_in([args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))])
+
+
+def frees_graph(kwargs: Mapping[str, Any]) -> bool:
+    retain = kwargs.get("retain_graph")
+    return not (kwargs.get("create_graph") if retain is None else retain)
+
+
+def _check_devices(call: Call, returned: Any) -> None:
+    """torch makes this check itself, except for the tensors of the simulated device."""
+    with internals.untraced():
+        for fact, gradient in zip(
+            call.arguments, returned if isinstance(returned, tuple) else (returned,), strict=False
+        ):
+            if fact and isinstance(gradient, Tensor) and gradient.dim() and gradient.device != fact.device:
+                if "sim" in (gradient.device.type, fact.device.type):
+                    raise RuntimeError(
+                        f"{call.name} returned an invalid gradient: expected device {fact.device} but got {gradient.device}"
+                    )
