@@ -2,7 +2,7 @@
 
 import signal
 
-from .._records import Check, Finding, Location, Outcome
+from .._records import Finding, Location, Outcome
 from .._worker import stacks
 from .process import Breakdown, Limits
 
@@ -33,13 +33,7 @@ def explain(breakdown: Breakdown, limits: Limits, definition: Location | None) -
     else:
         (message, hint), role = _crash(breakdown.status), "the process ended here"
     locations = stacks.locate(breakdown.stack, role) or ((definition,) if definition else ())
-    return unfinished(Finding(breakdown.code, message, hint, locations, evidence))
-
-
-def unfinished(finding: Finding) -> Outcome:
-    """The check keeps the case from passing if the finding is waived: its gradient is still unknown."""
-    doubt = Check("gradient", "inconclusive", f"the checks did not finish ({finding.code})")
-    return Outcome(checks=(doubt,), findings=(finding,))
+    return Outcome(findings=(Finding(breakdown.code, message, hint, locations, evidence),))
 
 
 def _crash(status: int | None) -> tuple[str, str]:

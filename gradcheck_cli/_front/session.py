@@ -13,6 +13,7 @@ from .options import Options
 from .paths import shown
 from .process import Breakdown, InternalError, Interrupted, Worker
 
+UNFINISHED = ("crash", "timeout", "out-of-memory", "load-error")  # waiving one of these cannot make a pass
 LEFTOVER_SHARE = 0.25  # of the memory cap: what earlier cases may leave behind before the worker is replaced
 
 # A fixed hash seed keeps the order of sets, and so the report, the same from run to run.
@@ -71,7 +72,7 @@ class Session:
                 self.worker.output.take()
                 self._loaded, self._loaded_memory = source, self.worker.memory()
                 return Listing(source, answer["file"], answer["cases"])
-            outcome = breakdowns.unfinished(to_outcome(answer["outcome"]).findings[0])
+            outcome = to_outcome(answer["outcome"])
         return Listing(source, file, {}, self._result(outcome, source.label, file, None, time.perf_counter() - started))
 
     def run(self, listing: Listing, name: str) -> Result:
@@ -125,5 +126,10 @@ def settle(outcome: Outcome, options: Options, *, id: str, file: str, name: str 
         )
         for finding in outcome.findings
     )
-    outcome = replace(outcome, findings=findings)
+    doubts = tuple(
+        Check("gradient", "inconclusive", f"a waived {finding.code} leaves the gradient unchecked")
+        for finding in findings
+        if finding.severity == "waived" and finding.code in UNFINISHED
+    )
+    outcome = replace(outcome, findings=findings, checks=outcome.checks + doubts)
     return conclude(outcome, id=id, file=shown(file), name=name, seconds=round(seconds, 6), strict=options.strict)

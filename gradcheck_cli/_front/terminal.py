@@ -60,18 +60,16 @@ def progress() -> Iterator[Callable[[int, int, str], None]]:
         yield lambda done, total, current: None
         return
     from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
     from rich.table import Column
 
     running = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
-    columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), running)
+    columns = (BarColumn(20), MofNCompleteColumn(), TextColumn("{task.elapsed:.0f}s"), running)
     console = Console(stderr=True, no_color=not has_colour(sys.stderr))
     with Progress(*columns, console=console, transient=True, expand=True, auto_refresh=False) as bar:
         task = bar.add_task("", total=None)
 
         def update(done: int, total: int, current: str) -> None:
-            # Half a case short of the total keeps the clock running while further files are being imported.
-            shown = min(done, total - 0.5) if done == total > 0 else done
-            bar.update(task, completed=shown, total=total or None, description=inert.one_line(current), refresh=True)
+            bar.update(task, completed=done, total=total or None, description=inert.one_line(current), refresh=True)
 
         yield update

@@ -23,10 +23,11 @@ def render(report: Report) -> str:
 def _annotation(finding: Finding, result: Result | None, report: Report) -> str:
     level = "error" if report.fails_on(finding) else "notice" if finding.severity == "waived" else "warning"
     properties = {"file": _path(result.file)} if result else {}
-    # A line outside the repository cannot be annotated, so the first one inside it stands in.
-    places = sorted(finding.locations, key=lambda place: os.path.isabs(_path(place.file)))
-    if places:
-        properties = {"file": _path(places[0].file), "line": str(places[0].line)}
+    # A line outside the repository cannot be annotated, so the first one inside it stands in, or else the case's file.
+    for place in finding.locations:
+        if not os.path.isabs(_path(place.file)) and not values.is_installed(place.file):
+            properties = {"file": _path(place.file), "line": str(place.line)}
+            break
     waived = " (waived)" if finding.severity == "waived" else ""
     properties["title"] = f"{finding.code}{waived}: {result.id}" if result else f"{finding.code}{waived}"
     body = [

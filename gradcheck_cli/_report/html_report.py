@@ -73,7 +73,7 @@ def _finding(finding: Finding) -> str:
 def _location(location: Location) -> str:
     lines = textwrap.dedent(location.source).split("\n") if location.source.strip() else []
     rows = "\n".join(f"<i>{number}</i>{escape(line)}" for number, line in enumerate(lines, location.line))
-    place = f"<code>{escape(location.file)}:{location.line}</code> {escape(location.role)}"
+    place = f"<code>{escape(values.path(location.file))}:{location.line}</code> {escape(location.role)}"
     return f'<div class="location"><p>{place}</p>{f"<pre>{rows}</pre>" if rows else ""}</div>'
 
 

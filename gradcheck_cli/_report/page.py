@@ -12,6 +12,7 @@ Span = tuple[str, str]  # text, and a style in rich's words
 
 WIDTH = 80
 LONGEST_TEXT = 4000  # characters; an exception can carry a whole data set in its message
+WORD = re.compile(r" *(?:--[a-z-]+ )?[^ ]+")  # a flag stays with its value, so that the two can be copied
 
 
 class Page:
@@ -88,7 +89,7 @@ def _wrap(text: str, first: int, rest: int) -> Iterator[str]:
         text = f"{text[:LONGEST_TEXT]} [{len(text) - LONGEST_TEXT:,} more characters]"
     for paragraph in text.split("\n"):
         row = ""
-        for word in re.findall(r" *[^ ]+", paragraph):
+        for word in WORD.findall(paragraph):
             if cell_len(row + word) > room and (row or cell_len(word.lstrip(" ")) <= rest != room):
                 yield row
                 row, word, room = "", word.lstrip(" "), rest

@@ -105,7 +105,7 @@ def _finding(page: Page, finding: Finding, indent: int) -> None:
 
 
 def _location(page: Page, location: Location, indent: int) -> None:
-    place = f"{_fitted(location.file, page.width - indent - 10)}:{location.line}"
+    place = f"{_fitted(values.path(location.file), page.width - indent - 10)}:{location.line}"
     page.line((" " * indent + "--> ", "blue"), (place, ""))
     lines = textwrap.dedent(location.source.expandtabs(4)).split("\n") if location.source.strip() else []
     digits = max(len(str(location.line + len(lines))), 3)

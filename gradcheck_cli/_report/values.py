@@ -1,6 +1,7 @@
 """Numbers, shapes and tables as people read them. The text and HTML reports share these words."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 
 from .._records import Check, Comparison, TensorSummary
@@ -21,6 +22,15 @@ def evidence(facts: Mapping[str, object]) -> list[tuple[str, str]]:
     numbers = {item for item in facts.values() if isinstance(item, float) and math.isfinite(item)}
     digits = next(n for n in range(DIGITS, 18) if len({value(item, n) for item in numbers}) == len(numbers))
     return [(key.replace("_", " "), value(item, 2 if key == "bound" else digits)) for key, item in facts.items()]
+
+
+def is_installed(file: str) -> bool:
+    return path(file) != file
+
+
+def path(file: str) -> str:
+    """An installed library's file is known by its package, not by where the environment lies."""
+    return re.sub(r"^.*/(?:site|dist)-packages/", ".../", file)
 
 
 def seconds(duration: float) -> str:

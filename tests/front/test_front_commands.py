@@ -182,10 +182,11 @@ def test_a_run_that_checks_nothing_is_not_green(serial, shared_project, keyword,
     assert finished.status == 2 and words in finished.stderr
 
 
-def test_waiving_a_crash_does_not_pass_the_case(project):
-    project.write("a.py", sound("dies", "import os; os._exit(0)"))
-    finished = project.run("run", "a.py", "--ignore", "crash", "--format", "json")
-    assert (finished.status, finished.cases["case_dies"]["findings"][0]["severity"]) == (3, "waived")
+def test_waiving_a_crash_or_a_load_error_does_not_pass_the_case(project):
+    project.write("a.py", sound("dies", "import os; os._exit(0)") + sound("raises", "1 / 0"))
+    finished = project.run("run", "a.py", "--ignore", "crash", "--ignore", "load-error", "--format", "json")
+    seen = [(case["verdict"], case["findings"][0]["severity"]) for case in finished.cases.values()]
+    assert (finished.status, seen) == (3, [("inconclusive", "waived")] * 2)
 
 
 def test_a_fault_of_the_tool_is_status_4_and_loses_no_result(project):

@@ -38,7 +38,7 @@ LEFTOVERS = {
     "precision": ("torch.set_float32_matmul_precision('high')", "torch.get_float32_matmul_precision() == 'highest'"),
     "patch": ("torch.cosh = torch.sinh", "torch.cosh is not torch.sinh"),
     "hook": ("torch.nn.modules.module.register_module_forward_hook(lambda *_: 7)", "torch.nn.Identity()(1) == 1"),
-    "mode": ("torch.overrides.BaseTorchFunctionMode().__enter__()", "not torch._C._len_torch_function_stack()"),
+    "mode": ("torch.set_default_device('meta')", "torch.ones(1).device.type == 'cpu'"),
     "thread": (
         "threading.Timer(600, print).start()",
         "not any(type(t) is threading.Timer for t in threading.enumerate())",
@@ -134,7 +134,8 @@ def test_what_a_case_started_ends_with_its_worker(hazards, shared_project):
 def stop_midway(project, number, *words):
     """Signal the command once the user's code has written the file `waiting`."""
     process = project.start(*words)
-    assert eventually((project.folder / "waiting").exists)
+    assert eventually(lambda: (project.folder / "waiting").exists() or process.poll() is not None)
+    assert process.poll() is None, project.finish(process)
     family = psutil.Process(process.pid).children(recursive=True)
     os.kill(process.pid, number)
     finished = project.finish(process)

@@ -80,7 +80,7 @@ def test_assert_gradients_raises_the_report_unless_it_passes():
 
 @pytest.mark.parametrize("options", [{"order": 3}, {"ignore": ["graph-cot"]}, {"device": "cuda:99"}])
 def test_a_bad_option_is_a_value_error(options):
-    with pytest.raises(ValueError, match=r"order|graph-cut|cuda"):
+    with pytest.raises(ValueError, match=r"order|graph-cut|CUDA|cuda"):
         check(torch.sin, point(), **options)
 
 
