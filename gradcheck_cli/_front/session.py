@@ -101,7 +101,7 @@ class Session:
             return stopped("the run was interrupted"), None
         except UsageError as error:
             return stopped(str(error)), None
-        return to_outcome(answer["outcome"]), answer["seconds"]
+        return to_outcome(answer["outcome"]), answer.get("seconds")
 
     def _our_fault(self, error: InternalError) -> Outcome:
         self.bugs.append(str(error))

@@ -46,6 +46,10 @@ class Reporter(Monitor):
             self._pulse.beat()
 
 
+def _failure(error: BaseException, file: str) -> Message:
+    return {"kind": "outcome", "outcome": Outcome(findings=(_engine.load_failure(error, file),), process_spoilt=True)}
+
+
 class Service:
     def __init__(self, channel: Channel, pulse: Pulse, dump: int, settings: Message) -> None:
         self._channel, self._dump, self._pid = channel, dump, os.getpid()
@@ -75,8 +79,10 @@ class Service:
         except KeyboardInterrupt as error:
             frames = reversed(traceback.extract_tb(error.__traceback__))
             return {"kind": "interrupted", "stack": [(frame.filename, frame.lineno, frame.name) for frame in frames]}
-        except BaseException:
+        except Exception:
             return {"kind": "bug", "text": traceback.format_exc()}
+        except BaseException as error:  # we raise none of these; `pytest.skip` and `sys.exit` do
+            return _failure(error, "")
 
     def _prepare(self, command: Message) -> Message:
         _engine.prepare(self._settings.device)
@@ -93,8 +99,7 @@ class Service:
         except (UsageError, KeyboardInterrupt):
             raise
         except BaseException as error:
-            failure = _engine.load_failure(error, source.path or source.label)
-            return {"kind": "outcome", "outcome": Outcome(findings=(failure,), process_spoilt=True)}
+            return _failure(error, source.path or source.label)
         self._builders = loading.builders(module, source)
         environment = self._kernels()
         self._state = ProcessState()

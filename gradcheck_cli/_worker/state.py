@@ -1,7 +1,9 @@
 """Keep one case from affecting the next: put back the process settings it changed, or else ask for a new worker."""
 
 import builtins
+import gc
 import os
+import resource
 import signal
 import sys
 import threading
@@ -19,6 +21,7 @@ Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
 PATCHABLE = (builtins, torch, torch.Tensor, torch.autograd, torch.nn.functional, torch.nn.Module)
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGCHLD, signal.SIGPIPE)
+LIMITS = [value for name, value in vars(resource).items() if name.startswith("RLIMIT_")]
 SMALLEST_DOUBLE = 5e-324
 
 
@@ -48,6 +51,7 @@ def _settings() -> Iterator[Setting]:
     yield os.getcwd, os.chdir
     yield lambda: dict(os.environ), _set_environment
     yield sys.getrecursionlimit, sys.setrecursionlimit
+    yield gc.isenabled, lambda enabled: gc.enable() if enabled else gc.disable()
     yield sys.gettrace, sys.settrace
     yield sys.getprofile, sys.setprofile
     yield from (_attribute(sys, name) for name in ("stdin", "stdout", "stderr"))
@@ -75,11 +79,21 @@ def _fingerprint() -> tuple[object, ...]:
         torch.get_default_device(),
         (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()),
         [len(value) for name, value in hooks.items() if name.startswith("_global_") and isinstance(value, dict)],
+        _has_saved_tensor_hooks(),
+        [resource.getrlimit(limit) for limit in LIMITS],
         [signal.getsignal(number) for number in SIGNALS],
         signal.getitimer(signal.ITIMER_REAL) != (0, 0),
         [os.fstat(descriptor).st_ino for descriptor in (0, 1, 2)],
         [stream.closed for stream in (sys.stdin, sys.stdout, sys.stderr) if hasattr(stream, "closed")],
     )
+
+
+def _has_saved_tensor_hooks() -> bool:
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
 
 
 def _threads() -> set[threading.Thread]:

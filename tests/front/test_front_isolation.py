@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 PRELUDE = """\
-import ctypes, os, pathlib, signal, subprocess, sys, threading, time
+import ctypes, os, pathlib, resource, signal, subprocess, sys, threading, time
 import torch
 
 def point():
@@ -43,6 +43,11 @@ LEFTOVERS = {
         "threading.Timer(600, print).start()",
         "not any(type(t) is threading.Timer for t in threading.enumerate())",
     ),
+    "saved": (
+        "torch.autograd.graph.saved_tensors_hooks(torch.zeros_like, torch.clone).__enter__()",
+        "torch.ones(1, requires_grad=True).sin().grad_fn._saved_self == 1",
+    ),
+    "limit": ("resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))", "pathlib.Path('hazards.py').read_text()"),
     "stdout": ("sys.stdout.close()", "print('still open') is None"),
 }
 
