@@ -1,7 +1,6 @@
 """One case, from its function to its outcome."""
 
 import contextlib
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +15,7 @@ from .._case import Case
 from .._records import Check, Comparison, Finding, Outcome, TensorSummary
 from .._settings import Monitor, Settings
 from .._waivers import matches, unused_waiver, waive
-from . import devices, source
+from . import compiling, devices, source
 from .checks import applicable, run_checks
 from .checks.context import Examination, Part
 from .loading import Unusable, load_case, make_subject
@@ -39,17 +38,14 @@ def examine(build: Callable[[], Any], name: str | None, settings: Settings, moni
             undo.enter_context(devices.without_tf32())
         undo.enter_context(np.errstate(all="ignore"))
         undo.enter_context(torch.inference_mode(False))
+        eager = undo.enter_context(compiling.eagerly())
         outcome = _examine(build, name, settings, meter, device)
     return replace(
-        outcome, calls=meter.calls, notes=(*outcome.notes, *devices.notes(device)), process_spoilt=devices.is_spoilt()
+        outcome,
+        calls=meter.calls,
+        notes=(*outcome.notes, *[compiling.NOTE] * eager.used, *devices.notes(device)),
+        process_spoilt=devices.is_spoilt(),
     )
-
-
-@contextlib.contextmanager
-def eagerly() -> Iterator[None]:
-    """The trace needs to see each op, so compiled code runs as plain Python."""
-    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext():
-        yield
 
 
 def _examine(
@@ -60,12 +56,10 @@ def _examine(
     seed_all(settings.seed)
     meter.monitor.stage("load")
     try:
-        with eagerly():
-            case = load_case(build, trace)
+        case = load_case(build, trace)
         if case.skip is not None:
             return Outcome(skip=case.skip)
-        with eagerly():
-            return _check(case, name, settings, meter, device, trace)
+        return _check(case, name, settings, meter, device, trace)
     except Unusable as unusable:
         if isinstance(unusable.reason, str):
             return Outcome(checks=(Check("load", "inconclusive", unusable.reason),))

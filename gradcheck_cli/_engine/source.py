@@ -40,6 +40,7 @@ _OURS = (*(folder + "_" for folder in _folders(_PACKAGE)), *_folders(*torch.__pa
 _STANDARD = _folders(sysconfig.get_path("stdlib"))
 _BUNDLED_OPS = _folders(*(os.path.join(path, "ops") for path in gradcheck_cli.__path__))
 _UTILITIES = _folders(os.path.dirname(torch.nn.utils.__file__))
+_BOOKKEEPING = {"_record", "new_step", "_call", "_walk", "_before", "_after", "_after_backward", "_after_step"}
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 
 
@@ -97,6 +98,14 @@ def frames(error: BaseException) -> list[tuple[FrameType, Site]]:
         if chosen := [pair for pair in reversed(walked) if rank(pair[1].file) == kind]:
             return chosen
     return []
+
+
+def is_our_fault(error: BaseException) -> bool:
+    """Whether it arose in the trace's own bookkeeping, and not in an op that the trace only passed on."""
+    return any(
+        frame.f_code.co_name in _BOOKKEEPING and frame.f_code.co_filename.startswith(os.path.dirname(__file__))
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
 
 
 def raised_at(error: BaseException) -> Site | None:

@@ -46,6 +46,8 @@ class Meter:
         try:
             yield
         except (Exception, SystemExit) as error:
+            if source.is_our_fault(error):
+                raise
             raise Raised(error, backward) from None
         finally:
             self.monitor.alive()
@@ -165,6 +167,7 @@ class Subject:
             undo.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self.default_dtype or torch.get_default_dtype())
             undo.enter_context(torch.enable_grad())
+            torch.clear_autocast_cache()  # it knows a tensor by its identity, and the values have just changed
             self.random.restore()
             yield Session(self, live)
 

@@ -18,6 +18,7 @@ from ..randomness import probe_generator
 from ..subject import Meter, Subject
 from ..tensors import is_dense
 from ..trace.facts import Call
+from ..trace.finite import is_bad
 from ..trace.vocabulary import tensors_in
 
 Place = tuple[source.Site | None, str]
@@ -64,21 +65,19 @@ class Part:
         return [place for call in self.seen.calls[:1] for place in call_places(call)] or self.forward_places
 
 
-def isolate(call: Call, meter: Meter, rng: np.random.Generator) -> Part | None:
-    """None if the call cannot be repeated by itself."""
+def call_subject(call: Call, meter: Meter) -> Subject:
     assert call.copies is not None
     subject = Subject.of(call.fn, *call.copies, meter, arguments_only=True)
+    return subject.within(functools.partial(torch.autocast, *call.autocast)) if call.autocast else subject
+
+
+def isolate(call: Call, subject: Subject, rng: np.random.Generator) -> Part | None:
+    """None if the call cannot be repeated by itself."""
     if not subject.inputs or not all(is_dense(value) and value.element_size() > 1 for value in subject.inputs):
         return None
-    if call.autocast:
-        subject = subject.within(functools.partial(torch.autocast, *call.autocast))
-    seen = observe(
-        subject,
-        rng,
-        upstream=None
-        if call.upstream is None or not any(u is not None and u.any() for u in call.upstream)
-        else call.upstream,
-    )
+    real = [upstream for upstream in call.upstream or () if upstream is not None]
+    usable = any(upstream.any() for upstream in real) and not any(map(is_bad, real))
+    seen = observe(subject, rng, upstream=call.upstream if usable else None)
     return None if seen.raised else Part(seen, call)
 
 
@@ -115,7 +114,8 @@ class Examination:
     def isolated(self, calls: Sequence[Call]) -> Iterator[Part]:
         for call in calls:
             if id(call) not in self._isolated:
-                self._isolated[id(call)] = isolate(call, self.seen.subject.meter, self.rng("isolate"))
+                subject = call_subject(call, self.seen.subject.meter)
+                self._isolated[id(call)] = isolate(call, subject, self.rng("isolate"))
             if (part := self._isolated[id(call)]) is not None:
                 yield part
 

@@ -20,6 +20,7 @@ def resolve(name: str) -> torch.device:
         from . import sim
 
         sim.register()
+        sim.check_engine()
         return torch.device("sim", 0)
     if name == "mps":
         if not torch.backends.mps.is_available():

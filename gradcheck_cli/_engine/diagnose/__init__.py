@@ -1,1 +1,67 @@
-def watch(*a): ...
+"""`diagnose`: the trace and the checks of `run`, on a live training script."""
+
+import contextlib
+import os
+import sys
+import types
+
+from ..._records import Check, Outcome
+from ..._settings import Monitor, Settings
+from .. import compiling, devices, source
+from ..faults.errors import error_finding, load_failure
+from ..randomness import seed_all
+from ..trace import hooks
+from .watcher import Stop, Watcher
+
+
+def watch(script: str, args: list[str], settings: Settings, monitor: Monitor) -> Outcome:
+    """Run a script as `python` would. It takes over the process, as a script does."""
+    device, watcher = devices.resolve(settings.device), Watcher(settings, monitor, os.path.abspath(script))
+    seed_all(settings.seed)
+    ending = Check("runs", "pass")
+    with contextlib.ExitStack() as undo:
+        undo.callback(hooks.install())
+        undo.enter_context(devices.using(device))
+        eager = undo.enter_context(compiling.eagerly())
+        try:
+            with watcher.watching():
+                _execute(script, args)
+        except Stop as stop:
+            ending = stop.check
+        except KeyboardInterrupt:
+            ending = Check("interrupted", "inconclusive", f"interrupted after {watcher.steps} steps")
+        except BaseException as error:
+            ending = _ending(error, script, watcher, device.type == "sim")
+    checks = watcher.conclude(ending)
+    notes = [*watcher.notes, *[compiling.NOTE] * eager.used, *(devices.notes(device) if device.type == "sim" else ())]
+    return Outcome(checks, tuple(watcher.findings), notes=tuple(notes), calls=watcher.calls.meter.calls)
+
+
+def _execute(script: str, args: list[str]) -> None:
+    path = os.path.abspath(script)
+    module = types.ModuleType("__main__")
+    module.__file__ = path
+    with open(path, "rb") as file:
+        code = compile(file.read(), path, "exec", dont_inherit=True)
+    sys.argv[:] = [script, *args]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    sys.modules["__main__"] = module
+    source.enter(exec, code, vars(module))
+
+
+def _ending(error: BaseException, script: str, watcher: Watcher, simulated: bool) -> Check:
+    if isinstance(error, SystemExit) and not error.code:
+        return Check("runs", "pass")
+    if simulated and (reason := devices.unsimulated(error)):
+        return Check("runs", "inconclusive", reason)
+    if source.is_our_fault(error):
+        raise error
+    if isinstance(error, SyntaxError | ImportError):
+        watcher.report(load_failure(error, script), dated=False)
+    else:
+        watcher.report(error_finding(error, watcher, in_backward=False))
+    return (
+        Check("runs", "inconclusive", "the script raised an error that is waived, and did not finish")
+        if watcher.findings[-1].severity == "waived"
+        else Check("runs", "fail")
+    )

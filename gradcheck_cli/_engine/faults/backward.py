@@ -10,7 +10,7 @@ from ..._records import Finding
 from .. import internals, source
 from ..inventory import argument_names
 from ..tensors import describe
-from ..trace.facts import Call, Step
+from ..trace.facts import OPTIMISER_STEP, Call, Step
 from ..trace.graph import Pass, step_of
 from ..trace.tracer import Tracer
 from ..trace.vocabulary import spelled
@@ -98,7 +98,7 @@ def _overwritten(text: str, step: Step | None, trace: Tracer) -> Finding:
     fact, write = min(writes, key=lambda pair: sorted(pair[0].shape) != shape, default=(None, None))
     saver = spelled(step.name) if step else "an op"
     writer = spelled(write.name) if write else "an in-place op"
-    if write is not None and write.name == "the optimiser step":
+    if write is not None and write.name == OPTIMISER_STEP:
         hint = "Call every backward before this step, or run the forward pass again after it."
     else:
         hint = "Make a new tensor instead: x = x + y for x += y, inplace=False, or clone() before the write."

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from ..source import Site
 
+OPTIMISER_STEP = "the optimiser step"  # the name of the one op that a whole step is traced as
+
 
 @dataclass(eq=False, slots=True)
 class Cut:

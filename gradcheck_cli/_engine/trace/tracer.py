@@ -42,6 +42,11 @@ class Tracer(TorchFunctionMode):
         self._running: list[Step] = []
         self._backward_depth = 0
 
+    @property
+    def in_backward(self) -> bool:
+        """Whether a Function's backward is running."""
+        return self._backward_depth > 0
+
     def on_step(self, step: Step, results: Sequence[Tensor], cut: Cut | None) -> None:
         """An op has run."""
 
@@ -76,7 +81,7 @@ class Tracer(TorchFunctionMode):
     def new_step(self, name: str, operands: Sequence[Tensor]) -> Step:
         facts = tuple(map(self.fact, operands))
         inside = internals.inside_function_forward()
-        return Step(name, source.here(), next(self._serials), facts, self._backward_depth > 0, inside)
+        return Step(name, source.here(), next(self._serials), facts, self.in_backward, inside)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -261,12 +266,15 @@ class Tracer(TorchFunctionMode):
     def user_backward(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         """The user's code calls `backward` or `grad`."""
         with self.backward(roots_of(args, kwargs), frees=frees_graph(kwargs)):
-            try:
-                return func(*args, **kwargs)
-            except Exception as error:
-                if self.failure is None or self.failure.error is not error:
-                    self.failure = Failure(self.new_step("backward", roots_of(args, kwargs)), func, args, kwargs, error)
-                raise
+            return self.guarded_backward(func, args, kwargs)
+
+    def guarded_backward(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        try:
+            return func(*args, **kwargs)
+        except Exception as error:
+            if self.failure is None or self.failure.error is not error:
+                self.failure = Failure(self.new_step("backward", roots_of(args, kwargs)), func, args, kwargs, error)
+            raise
 
 
 def roots_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

@@ -1,0 +1,120 @@
+"""Cuts that matter to training: a parameter that never gets a gradient, and a loss term that trains nothing."""
+
+import gc
+import itertools
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..._records import Finding
+from .. import internals
+from ..faults.cuts import cut_finding
+from ..trace.facts import OPTIMISER_STEP, Cut, Fact, Step
+
+ANY_LEAF = 1  # the bit of everything that requires grad and is in no optimiser
+MAX_SUSPECTS = 256
+
+
+@dataclass(eq=False)
+class _Parameter:
+    reference: "weakref.ref[Tensor]"
+    bit: int
+    cut: Cut | None = None  # between it and a loss
+    name: str | None = None
+    last_write: int | None = None
+
+
+def parameter_names() -> dict[int, str]:
+    """The longest path to each parameter among the live modules, which is its path in the whole model."""
+    names: dict[int, str] = {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        modules = [
+            thing
+            for thing in gc.get_objects()
+            if issubclass(type(thing), torch.nn.Module) and "_modules" in vars(thing)
+        ]
+    for module in modules:
+        for name, parameter in module.named_parameters():
+            if len(name) > len(names.get(id(parameter), "")):
+                names[id(parameter)] = name
+    return names
+
+
+def parameter_name(tensor: Tensor, names: Mapping[int, str] | None = None) -> str:
+    return (parameter_names() if names is None else names).get(id(tensor), f"a {tuple(tensor.shape)} tensor")
+
+
+class Parameters:
+    """The parameters of the script's optimisers, each with a bit of its own for as long as it lives."""
+
+    def __init__(self) -> None:
+        self.any_optimiser = False
+        self._live: dict[int, _Parameter] = {}
+        self._waiting: dict[int, _Parameter] = {}  # for a first gradient
+        self._suspects: list[_Parameter] = []
+        self._free: list[int] = []
+        self._fresh = (ANY_LEAF << shift for shift in itertools.count(1))
+
+    def enrol(self, tensor: Tensor) -> int:
+        self.any_optimiser, key = True, id(tensor)
+        if key not in self._live:
+            bit = self._free.pop() if self._free else next(self._fresh)
+            self._live[key] = self._waiting[key] = _Parameter(weakref.ref(tensor, lambda _: self._forget(key)), bit)
+        return self._live[key].bit
+
+    def _forget(self, key: int) -> None:
+        self._free.append(self._live.pop(key).bit)
+        self._waiting.pop(key, None)
+
+    def bit(self, leaf: Tensor) -> int:
+        return self._live[id(leaf)].bit if id(leaf) in self._live else ANY_LEAF
+
+    def _trainable(self, sources: int) -> list[Tensor]:
+        tensors = (entry.reference() for entry in list(self._live.values()) if entry.bit & sources)
+        return [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
+
+    def lost_terms(self, losses: Sequence[Fact]) -> Iterator[Finding]:
+        """Look at what a backward is about to start from."""
+        for entry in list(self._waiting.values()):
+            entry.cut = next(
+                (cut for loss in losses for cut in loss.cuts if cut.sources & entry.bit and not cut.by_design),
+                entry.cut,
+            )
+        for loss in losses:
+            for cut, added in loss.terms:
+                if not cut.by_design and (self._trainable(cut.sources) or (cut.sources and not self.any_optimiser)):
+                    names = (cut.site.function,) if cut.site and cut.site.function.isidentifier() else ()
+                    yield cut_finding([cut], "a term of the loss", {}, after=added, names=names)
+                    break
+
+    def stepped(self, parameters: Sequence[Tensor], writes: Mapping[int, Step]) -> None:
+        names = None
+        for tensor in parameters if self._waiting else ():
+            if (entry := self._waiting.get(id(tensor))) is None:
+                continue
+            write = writes.get(internals.storage_key(tensor))
+            serial = write.serial if write and write.name != OPTIMISER_STEP else -1
+            # One that the script updates by itself, as a moving average, is not waiting for a gradient.
+            if tensor.grad is not None or entry.last_write not in (None, serial) and serial >= 0:
+                del self._waiting[id(tensor)]
+                self._suspects = [other for other in self._suspects if other is not entry]
+            elif entry.cut and entry.name is None and tensor.requires_grad and len(self._suspects) < MAX_SUSPECTS:
+                names = parameter_names() if names is None else names
+                entry.name = parameter_name(tensor, names)
+                self._suspects.append(entry)
+            entry.last_write = serial
+
+    def starved(self) -> Iterator[Finding]:
+        by_site: dict[object, list[_Parameter]] = {}
+        for entry in self._suspects:
+            by_site.setdefault(entry.cut and entry.cut.site, []).append(entry)
+        for entries in by_site.values():
+            names, cut = [str(entry.name) for entry in entries], entries[0].cut
+            assert cut is not None
+            victim = names[0] + (f" and {len(names) - 1} more of the optimiser's parameters" if len(names) > 1 else "")
+            yield cut_finding([cut], victim, {"never got a gradient": names[:8]}, names=names)
