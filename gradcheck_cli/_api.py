@@ -52,7 +52,7 @@ def check(
     """
     from . import _engine
     from ._front.options import Options, checked
-    from ._front.session import settle
+    from ._front.verdicts import settle
 
     if isinstance(fn, Case) and (kwargs or reference or not (isinstance(args, tuple) and not args)):
         raise ValueError("a Case holds its own args, kwargs and reference")

@@ -16,7 +16,10 @@ app = typer.Typer(
     epilog="Exit status: 0 passed, 1 failed, 2 could not run, 3 inconclusive, 4 a fault of gradcheck-cli itself.",
 )
 
-Targets = Annotated[list[str] | None, typer.Argument(metavar="[TARGET]...", show_default=False)]
+Targets = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="TARGET", help="A bundled op, a file, a folder or a name in one.", show_default=False),
+]
 Device = Annotated[
     str | None,
     typer.Option(
@@ -114,8 +117,8 @@ def run(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def diagnose(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", show_default=False)],
-    args: Annotated[list[str] | None, typer.Argument(metavar="[ARG]...", show_default=False)] = None,
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file.", show_default=False)],
+    args: Annotated[list[str] | None, typer.Argument(metavar="ARG", help="Its arguments.", show_default=False)] = None,
     steps: Annotated[int | None, typer.Option(metavar="N", help="Stop after N optimiser steps.")] = None,
     save: Annotated[
         str | None, typer.Option(metavar="FOLDER", help="Write a failing custom-op call there as a case file.")
@@ -123,7 +126,7 @@ def diagnose(
     device: Annotated[
         str | None, typer.Option(metavar="NAME", help="sim sends the script's .cuda() to a simulated device.")
     ] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="For the probes, not the script. Default: 0.")] = None,
+    seed: Seed = None,
     timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="Off unless given.")] = None,
     max_memory: Annotated[float | None, typer.Option(metavar="GIB", help="Off unless given.")] = None,
     format: Format = None,
@@ -154,7 +157,11 @@ def list_(targets: Targets = None, keyword: Keyword = None) -> None:
 
 
 @app.command()
-def explain(code: Annotated[str | None, typer.Argument(metavar="[CODE]", show_default=False)] = None) -> None:
+def explain(
+    code: Annotated[
+        str | None, typer.Argument(metavar="CODE", help="Without one, every code is listed.", show_default=False)
+    ] = None,
+) -> None:
     """Say what a finding means, with a faulty and a mended example."""
     from ._front import reference
 

@@ -4,9 +4,8 @@ import signal
 
 from .._records import Finding, Location, Outcome
 from .._worker import stacks
-from .process import Breakdown, Limits
-
-GIB = 2**30
+from .options import GIB, Limits
+from .process import Breakdown
 
 BAD_MEMORY = "Check the indices, sizes, strides and dtypes that the native code called here takes for granted."
 SIGNAL_HINTS = {
@@ -23,7 +22,8 @@ def explain(breakdown: Breakdown, limits: Limits, definition: Location | None) -
     """`definition` stands in when no frame of the user's was on the stack, as in a backward written in C++."""
     evidence: dict[str, object] = {"stage": breakdown.stage}
     if breakdown.code == "timeout":
-        message, role = f"no call returned within {limits.timeout:g} s", "it was still running here"
+        awaited = "no training step ended" if limits.overall else "no call returned"
+        message, role = f"{awaited} within {limits.timeout:g} s", "it was still running here"
         hint = "Look for a loop that never ends or a wait that nothing answers. If it is only slow, raise --timeout."
     elif breakdown.code == "out-of-memory":
         cap = (limits.memory or 0) / GIB

@@ -162,6 +162,8 @@ def _unused(waivers: Iterable[str], results: Sequence[Result], options: Options)
 def _finish(report: Report, destinations: list[outputs.Output], echo: bool, signals: Signals, bugs: list[str]) -> int:
     """Write every report, even if one cannot be written. With `echo` the terminal gets the text besides."""
     lost = []
+    if signals.number and sys.stderr.isatty():
+        terminal.emit(sys.stderr, "\n")  # after the ^C that the terminal echoed
     streamed = [output.format for output in destinations if output.path is None]
     for output in sorted(destinations, key=lambda output: output.path is None):
         try:

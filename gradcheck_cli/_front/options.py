@@ -13,10 +13,9 @@ import psutil
 
 from .._codes import CODES
 from .._settings import Settings, UsageError
-from .breakdowns import GIB
-from .process import Limits
 from .wording import nearest, nearest_or_all
 
+GIB = 2**30
 DEFAULT_TIMEOUT = 300.0  # long enough for a file to compile a C++ extension as it is imported
 DEFAULT_MEMORY_SHARE = 0.75
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -27,6 +26,13 @@ DTYPE_ALIASES = {
     **{"half": "float16", "float": "float32", "double": "float64", "cfloat": "complex64", "cdouble": "complex128"},
     **{"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64", "long": "int64", "int": "int32"},
 }
+
+
+@dataclass(frozen=True)
+class Limits:
+    timeout: float | None = None  # seconds of silence
+    memory: float | None = None  # bytes beyond what a worker holds before it imports the user's code
+    overall: float | None = None  # seconds for a script, however busy
 
 
 @dataclass(frozen=True)

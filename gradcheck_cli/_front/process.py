@@ -1,5 +1,6 @@
 """A worker as the front sees it: one command at a time, watched for death, silence and memory."""
 
+import math
 import os
 import selectors
 import signal
@@ -20,6 +21,7 @@ from .._worker import host, stacks
 from .._worker.channel import Channel, Pulse
 from .._worker.messages import Message
 from .capture import Capture
+from .options import Limits
 
 TICK = 0.05  # seconds between looks at the worker; at memory speed it can gain some 100 MB in one
 FAMILY_TICKS = 20  # listing a worker's descendants reads every process on the machine, so it is done less often
@@ -43,12 +45,6 @@ class Interrupted(Exception):
 
 class InternalError(Exception):
     """A fault of gradcheck-cli itself. The message is the worker's traceback."""
-
-
-@dataclass(frozen=True)
-class Limits:
-    timeout: float | None = None
-    memory: float | None = None  # bytes beyond what a worker holds before it imports the user's code
 
 
 @dataclass
@@ -164,19 +160,21 @@ class Worker:
         return message
 
     def _watch(self, limits: Limits) -> Message:
-        silence, ticks, beats, looked = 0.0, 0, self.pulse.count, time.monotonic()
+        silence = elapsed = 0.0
+        ticks, beats, looked = 0, self.pulse.count, time.monotonic()
         while (message := self._poll()) is None:
             if self.stop.is_set():
                 raise Interrupted
             if (now := time.monotonic()) - looked < TICK:
                 continue
-            silence = silence + min(now - looked, LONGEST_TICK) if self.pulse.count == beats else 0.0
+            gap = min(now - looked, LONGEST_TICK)
+            elapsed, silence = elapsed + gap, silence + gap if self.pulse.count == beats else 0.0
             ticks, beats, looked = ticks + 1, self.pulse.count, now
             if limits.memory and ticks % FAMILY_TICKS == 0:
                 self._weigh_family()
             if limits.memory and (used := self.memory()) > limits.memory:
                 raise Breakdown("out-of-memory", self.pulse.stage, self._last_words(), memory=used)
-            if limits.timeout and silence > limits.timeout:
+            if silence > (limits.timeout or math.inf) or elapsed > (limits.overall or math.inf):
                 raise Breakdown("timeout", self.pulse.stage, self._last_words())
         return message
 

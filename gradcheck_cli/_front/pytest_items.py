@@ -21,7 +21,7 @@ from .paths import shown
 from .session import Listing, Session
 from .targets import is_case_file
 
-CASE_NAME = re.compile(rb"\bcase_")
+CASE_NAME = re.compile(rb"""\bdef case_|\bf["']case_""")  # defined, or generated under a formatted name
 
 
 class GradcheckWarning(UserWarning):
@@ -45,7 +45,7 @@ class Plugin:
             return
         patterns = parent.config.getini("python_files")
         holds_tests = any(fnmatch.fnmatch(file_path.name, os.path.basename(pattern)) for pattern in patterns)
-        named = parent.session.isinitpath(file_path) and not holds_tests and CASE_NAME.search(file_path.read_bytes())
+        named = parent.session.isinitpath(file_path) and CASE_NAME.search(file_path.read_bytes())
         if named or is_case_file(file_path.name):
             # Left to itself, pytest imports any file that is named on its command line into its own process.
             others = [node for node in collected.get_result() if holds_tests or not isinstance(node, pytest.Module)]

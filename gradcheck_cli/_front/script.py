@@ -10,11 +10,12 @@ from .._records import Outcome, Result
 from .._settings import UsageError
 from .._worker.messages import to_finding, to_outcome
 from . import breakdowns
-from .options import Options
+from .options import GIB, Limits, Options
 from .paths import shown
-from .process import GRACE, TICK, Breakdown, Interrupted, Limits, Worker
-from .session import settle, stopped
+from .process import GRACE, TICK, Breakdown, Interrupted, Worker
+from .session import stopped
 from .signals import Signals
+from .verdicts import settle
 from .wording import nearest
 
 PATIENCE = 5.0  # seconds for an interrupted script to unwind, as it may be saving a checkpoint
@@ -37,7 +38,10 @@ def verify(script: str) -> None:
 
 
 def diagnose(script: str, args: list[str], options: Options, signals: Signals, stdout: int) -> tuple[Result, Worker]:
-    limits = Limits(options.timeout, options.max_memory and options.max_memory * breakdowns.GIB)
+    memory = options.max_memory and options.max_memory * GIB
+    # The engine stops at the first step to end after the timeout. A loop that runs ops but never steps needs this.
+    overall = options.timeout and 2 * options.timeout + PATIENCE
+    limits = Limits(options.timeout, memory, overall)
     worker = Worker(options.settings(options.timeout), limits, signals.stop, stdout=stdout)
     signals.workers = [worker]
     started = time.perf_counter()

@@ -4,16 +4,14 @@ import threading
 import time
 from dataclasses import dataclass, replace
 
-from .._records import Check, Location, Outcome, Result, conclude
+from .._records import Check, Location, Outcome, Result
 from .._settings import UsageError
-from .._waivers import waive
 from .._worker.messages import Source, to_outcome
 from . import breakdowns
 from .options import Options
-from .paths import shown
 from .process import Breakdown, InternalError, Interrupted, Worker
+from .verdicts import settle
 
-UNFINISHED = ("crash", "timeout", "out-of-memory", "load-error")  # waiving one of these cannot make a pass
 LEFTOVER_SHARE = 0.25  # of the memory cap: what earlier cases may leave behind before the worker is replaced
 
 # A fixed hash seed keeps the order of sets, and so the report, the same from run to run.
@@ -115,21 +113,3 @@ class Session:
 
 def stopped(reason: str) -> Outcome:
     return Outcome(checks=(Check("gradient", "inconclusive", reason),), process_spoilt=True)
-
-
-def settle(outcome: Outcome, options: Options, *, id: str, file: str, name: str | None, seconds: float) -> Result:
-    """Waive what the engine did not see, and give every path as the user knows it."""
-    findings = tuple(
-        replace(
-            waive(finding, options.ignore, name),
-            locations=tuple(replace(place, file=shown(place.file)) for place in finding.locations),
-        )
-        for finding in outcome.findings
-    )
-    doubts = tuple(
-        Check("gradient", "inconclusive", f"a waived {finding.code} leaves the gradient unchecked")
-        for finding in findings
-        if finding.severity == "waived" and finding.code in UNFINISHED
-    )
-    outcome = replace(outcome, findings=findings, checks=outcome.checks + doubts)
-    return conclude(outcome, id=id, file=shown(file), name=name, seconds=round(seconds, 6), strict=options.strict)

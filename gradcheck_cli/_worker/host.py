@@ -21,6 +21,7 @@ from .channel import Channel, Pulse
 POLL_MILLISECONDS = 10
 SWEEPS = 100  # a process that cannot be killed must not hold up the run
 PR_SET_CHILD_SUBREAPER = 36
+NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def main() -> None:
@@ -54,6 +55,9 @@ def main() -> None:
 def _import_engine(channel: Channel, preload: list[str]) -> bool:
     # Collecting while torch builds its several hundred thousand objects only slows the start.
     gc.disable()
+    # Should an import ask whether CUDA is there, this gets the answer without starting the driver before a fork.
+    borrowed = NVML_CHECK not in os.environ
+    os.environ.setdefault(NVML_CHECK, "1")
     try:
         try:
             importlib.import_module("torch")
@@ -66,6 +70,8 @@ def _import_engine(channel: Channel, preload: list[str]) -> bool:
         channel.send("bug", text=traceback.format_exc())
         return False
     finally:
+        if borrowed:
+            del os.environ[NVML_CHECK]
         gc.freeze()
         gc.enable()
     return True

@@ -169,3 +169,9 @@ def test_an_interrupted_script_unwinds_and_is_reported(project):
     finished = stop_midway(project, signal.SIGINT, "diagnose", "--format", "json", "train.py")
     assert (finished.status, finished.report["incomplete"]) == (130, True)
     assert finished.cases["train.py"]["verdict"] == "inconclusive" and "checkpoint saved" in finished.stderr
+
+
+def test_a_script_that_runs_ops_for_ever_times_out(project):
+    project.write("train.py", f"{PRELUDE}\nwhile True: point()[0].sin(); time.sleep(0.01)\n")
+    finished = project.run("diagnose", "--format", "json", "--timeout", "1", "train.py")
+    assert [finding["code"] for finding in finished.cases["train.py"]["findings"]] == ["timeout"]

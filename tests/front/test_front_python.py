@@ -1,6 +1,8 @@
 """`check`, `assert_gradients` and `pytest --gradcheck`."""
 
+import re
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -55,6 +57,13 @@ def test_a_result_reads_as_its_report_and_is_true_only_for_a_pass():
     assert isinstance(passed, Result) and passed and not failed
     assert repr(passed).startswith("PASS tanh") and str(failed).startswith("FAIL Halved")
     assert "--&gt;" in failed._repr_html_() and failed.findings[0].cause == "scaled"
+
+
+def test_the_example_in_the_manual_runs(capsys):
+    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    exec(example, {})
+    assert "second-order" in capsys.readouterr().out
 
 
 def test_options_reach_the_checks():
