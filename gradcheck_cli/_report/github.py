@@ -23,11 +23,10 @@ def render(report: Report) -> str:
 def _annotation(finding: Finding, result: Result | None, report: Report) -> str:
     level = "error" if report.fails_on(finding) else "notice" if finding.severity == "waived" else "warning"
     properties = {"file": _path(result.file)} if result else {}
-    # A line outside the repository cannot be annotated, so the first one inside it stands in, or else the case's file.
-    for place in finding.locations:
-        if not os.path.isabs(_path(place.file)) and not values.is_installed(place.file):
-            properties = {"file": _path(place.file), "line": str(place.line)}
-            break
+    # A library's line cannot be annotated, so the first one in the repository stands in, or else the case's file.
+    if places := [place for place in finding.locations if not values.is_installed(place.file)]:
+        place = min(places, key=lambda place: os.path.isabs(_path(place.file)))
+        properties = {"file": _path(place.file), "line": str(place.line)}
     waived = " (waived)" if finding.severity == "waived" else ""
     properties["title"] = f"{finding.code}{waived}: {result.id}" if result else f"{finding.code}{waived}"
     body = [
