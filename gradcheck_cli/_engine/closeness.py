@@ -93,9 +93,8 @@ def gradient_pairs(seen: Observation, ours: Run, theirs: Run) -> Iterator[Pair]:
     floor = max(0.03 * _largest(theirs.gradients), 0.03 * reach / max(1.0, _most(inputs) / max(_most(ours.outputs), 1)))
     for name, value, a, b in zip(seen.subject.names, inputs, ours.gradients, theirs.gradients, strict=False):
         if a is not None or b is not None:
-            yield Pair(
-                "gradient", name, value, *(to_array(torch.zeros_like(value) if g is None else g) for g in (a, b)), floor
-            )
+            first, second = (to_array(torch.zeros_like(value) if g is None else g) for g in (a, b))
+            yield Pair("gradient", name, value, first, second, floor)
 
 
 def _largest(tensors: Sequence[Tensor | None]) -> float:

@@ -143,7 +143,7 @@ def intercept_functions(forward: Callable[..., Any], backward: Callable[..., Any
         return lambda node, *upstream: backward(method, node, upstream)
 
     def install(new_apply: object, wrap: Callable[[Any], Any]) -> None:
-        Function.apply = new_apply  # type: ignore[method-assign, assignment]
+        Function.apply = new_apply
         for name, method in old_methods.items():
             if method is not None:
                 setattr(BackwardCFunction, name, wrap(method))

@@ -12,6 +12,7 @@ from ..closeness import Difference, Pair, finite, first_difference, gradient_pai
 from ..observation import Observation, Recorder, observe
 from ..subject import Raised, Run, Subject
 from ..tensors import element, epsilon, position
+from ..trace.facts import site_of
 from ..trace.parting import parting_step
 from ..trace.vocabulary import spelled
 from .context import Examination, Reported, skipped
@@ -102,7 +103,7 @@ def _finding(exam: Examination, on_cpu: Subject, difference: Difference) -> Find
     where = element(difference.name, difference.index)
     message = f"{where if difference.role == 'output' else f'the gradient at {where}'} is {difference.ours:.6g} on {name} and {difference.theirs:.6g} on the CPU"
     evidence = difference.evidence(name, "cpu") | ({"first op": spelled(step.name)} if step else {})
-    locations = source.locations([(step and step.site, "the two runs part here"), *places[: 1 if step else 3]])
+    locations = source.locations([(site_of(step), "the two runs part here"), *places[: 1 if step else 3]])
     hint = "Compare the branch or kernel that this device takes with the CPU's."
     return Finding(
         "device-divergence", message, hint, locations, evidence, names=tuple(call.name for call in seen.calls)

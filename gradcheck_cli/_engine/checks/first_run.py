@@ -11,6 +11,7 @@ from ..observation import Change, Observation
 from ..subject import Raised
 from ..tensors import differing, element
 from ..trace import vocabulary
+from ..trace.facts import site_of
 from ..trace.finite import first_bad, is_bad
 from .context import Examination, Part, Reported
 
@@ -77,7 +78,7 @@ def _exempt(exam: Examination, seen: Observation, change: Change) -> bool:
     if change.slot.differentiable:
         return False
     statistics = any(
-        step.name in vocabulary.RUNNING_STATISTICS and any(fact.name == change.name for fact in step.operands[1:])
+        vocabulary.updates_statistics(step.name) and any(fact.name == change.name for fact in step.operands[1:])
         for step in seen.trace.steps
     )
     buffers = {slot.name for slot in exam.seen.subject.slots if slot.kind in ("state", "captured")}
@@ -106,9 +107,7 @@ def _mutation(part: Part, change: Change) -> Finding:
         (s for s in escapes if s.operands and s.operands[0].shape == change.before.shape and s.name != "item"), None
     )
     written = (
-        (change.write.site, "it is written here")
-        if change.write
-        else (escape and escape.site, "its memory is shared here")
+        (change.write.site, "it is written here") if change.write else (site_of(escape), "its memory is shared here")
     )
     places = source.locations(
         [written, *(part.backward_places if change.in_backward else part.forward_places[: 2 if part.call else 1])]

@@ -15,6 +15,7 @@ from ..observation import Recorder, observe
 from ..subject import Raised, Run, Subject
 from ..tensors import duplicate, is_dense
 from ..trace import vocabulary
+from ..trace.facts import site_of
 from ..trace.parting import parting_step
 from .context import Examination, Part, Reported, skipped
 
@@ -49,7 +50,7 @@ def determinism(exam: Examination) -> Reported:
     else:
         message = f"two identical calls give different values for {difference.what}"
         hint = "Look for a buffer that is never cleared, a race, or a generator made without a seed; pass that generator in as an argument."
-    locations = source.locations([(step and step.site, "the two calls part here"), *places])
+    locations = source.locations([(site_of(step), "the two calls part here"), *places])
     names = tuple(name for part in exam.parts for name in part.names)
     yield Finding(
         "nondeterministic", message, hint, locations, difference.evidence("second call", "first call"), names=names
@@ -186,7 +187,7 @@ def _try_layout(
         None,
     )
     own = part.forward_places if difference.role == "output" else part.backward_places
-    places = source.locations([own[0], (raw and raw.site, "memory is read directly here"), *own[1:]])
+    places = source.locations([own[0], (site_of(raw), "memory is read directly here"), *own[1:]])
     message = f"{difference.what} changes when {part.name} gets {given} with the same values"
     return Finding(
         "layout-dependent", message, hint, places, difference.evidence("that layout", "contiguous"), names=part.names

@@ -14,7 +14,7 @@ from ..faults.gradient import gradient_finding
 from ..faults.nonfinite import nonfinite_finding
 from ..inventory import Slot
 from ..numeric.locate import locate, relative_gap
-from ..numeric.verify import Doubt, Mismatch
+from ..numeric.verify import Agreement, Doubt, Mismatch
 from ..observation import Observation, random_upstream
 from ..subject import Raised, Subject, floating_outputs
 from ..tensors import dtype_name
@@ -55,7 +55,7 @@ def _backward_of(seen: Observation, exam: Examination) -> Part:
         for name, tensor in zip(names, upstream, strict=True)
     ]
     known = {field.name: getattr(subject, field.name) for field in fields(Subject)}
-    changed = {
+    changed: dict[str, Any] = {
         "inventory": subject.inventory.extended(extra),
         "values": (*subject.values, *upstream),
         "left_out": frozenset(),
@@ -116,7 +116,7 @@ def _assess(exam: Examination, part: Part) -> Finding | Check:
             return replace(
                 found, code="wrong-second-order", message=message, hint=_HINT, names=(*part.names, *found.names)
             )
-    assert not isinstance(judgement, Mismatch)
+    assert isinstance(judgement, Agreement)
     return Check(
         "second-order", "pass", dtype=dtype_name(result.subject.dtype), sensitivity=stated_sensitivity(judgement, part)
     )

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,7 +66,7 @@ def notes(device: torch.device) -> tuple[str, ...]:
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
     """TF32 keeps 10 bits of a float32. torch has an old and a new set of flags, and mixing them makes reads raise."""
-    backends = torch.backends
+    backends: Any = torch.backends
     owners = [
         backends,
         backends.cudnn,
@@ -73,7 +74,7 @@ def without_tf32() -> Iterator[None]:
         backends.cudnn.rnn,
         backends.cuda.matmul,
         backends.mkldnn.matmul,
-    ]  # type: ignore[attr-defined]
+    ]
     new = [owner.fp32_precision for owner in owners]
     matmul, cudnn = "highest", True
     with contextlib.suppress(RuntimeError):

@@ -26,19 +26,19 @@ class Unsimulated(RuntimeError):
 
 
 class SimTensor(Tensor):
-    inner: Tensor
+    host: Tensor
 
     @staticmethod
-    def __new__(cls, inner: Tensor) -> "SimTensor":
-        if inner.layout != torch.strided or inner.is_nested:
-            raise Unsimulated(f"it has no {inner.layout} tensors")
+    def __new__(cls, host: Tensor) -> "SimTensor":
+        if host.layout != torch.strided or host.is_nested:
+            raise Unsimulated(f"it has no {host.layout} tensors")
         self = Tensor._make_wrapper_subclass(
-            cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device=torch.device("sim", 0)
+            cls, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=torch.device("sim", 0)
         )
-        _C._set_conj(self, inner.is_conj())
-        _C._set_neg(self, inner.is_neg())
-        self.inner = inner
-        return self  # type: ignore[return-value]
+        _C._set_conj(self, host.is_conj())
+        _C._set_neg(self, host.is_neg())
+        self.host = host
+        return self
 
     __torch_function__ = _C._disabled_torch_function_impl
 
@@ -59,10 +59,8 @@ class SimTensor(Tensor):
             wrapped = tree_map(lambda value: SimTensor(value) if isinstance(value, Tensor) else value, result)
             if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
                 for tensor in tree_leaves((args, kwargs)):
-                    if (
-                        isinstance(tensor, SimTensor) and tensor.shape != tensor.inner.shape
-                    ):  # resized, as `out=` may be
-                        tensor.data = SimTensor(tensor.inner)
+                    if isinstance(tensor, SimTensor) and tensor.shape != tensor.host.shape:  # resized, as `out=` may be
+                        tensor.data = SimTensor(tensor.host)
             return None if result is None else return_and_correct_aliasing(func, args, kwargs, wrapped)
 
     @property
@@ -84,17 +82,17 @@ class SimTensor(Tensor):
         return self.detach().cpu().numpy()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"{self.inner!r}"[:-1] + ", device='sim:0')"
+        return f"{self.host!r}"[:-1] + ", device='sim:0')"
 
     def __format__(self, specification: str) -> str:
         return format(self.item(), specification) if self.dim() == 0 else repr(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.inner.__reduce_ex__(protocol)
+        return self.host.__reduce_ex__(protocol)
 
 
 def _unwrap(value: Any) -> Any:
-    return value.inner if isinstance(value, SimTensor) else value
+    return value.host if isinstance(value, SimTensor) else value
 
 
 def _check_placement(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -137,12 +135,12 @@ def become(tensor: Tensor, value: Tensor) -> None:
     """`tensor.data = value`, where either is simulated. The object stays the same, so tied weights stay tied."""
     with _C.DisableTorchFunction():
         if isinstance(tensor, SimTensor) and isinstance(value, SimTensor):
-            tensor.data, tensor.inner = value, value.inner
+            tensor.data, tensor.host = value, value.host
             return
         is_parameter, grad = isinstance(tensor, torch.nn.Parameter), tensor.grad
         other = torch.nn.Parameter(value, tensor.requires_grad) if is_parameter else value.detach()
         other.requires_grad_(tensor.requires_grad)
-        attributes = {name: kept for name, kept in vars(tensor).items() if name not in ("inner", "_is_param")}
+        attributes = {name: kept for name, kept in vars(tensor).items() if name not in ("host", "_is_param")}
         tensor.__class__, other.__class__ = other.__class__, tensor.__class__
         tensor.__dict__, other.__dict__ = attributes | vars(other), vars(tensor)
         _C._swap_tensor_impl(tensor, other)

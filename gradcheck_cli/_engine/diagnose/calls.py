@@ -82,7 +82,7 @@ class CallChecker:
         return due
 
     def check(self, calls: Sequence[Call]) -> list[Finding]:
-        findings = []
+        findings: list[Finding] = []
         for call in calls:
             history = self._histories[call.name]
             if not history.closed:
@@ -117,9 +117,8 @@ class CallChecker:
                 True,
                 Check(call.name, "fail") if unwaived else Check(call.name, "skipped", "its finding is waived"),
             )
-        elif (
-            history.status is None
-            or status.status == "pass"
+        elif history.status is None or (
+            status.status == "pass"
             and (history.status.status != "pass" or (status.sensitivity or 0) > (history.status.sensitivity or 0))
         ):
             history.status = Check(
@@ -169,7 +168,7 @@ def _undisturbed(call: Call) -> Iterator[None]:
             contextlib.redirect_stdout(io.StringIO()),
             torch.autocast("cpu", enabled=False),
         ):
-            undo.enter_context(context)  # type: ignore[arg-type]
+            undo.enter_context(context)
         if torch.cuda.is_initialized():
             undo.enter_context(torch.autocast("cuda", enabled=False))
             undo.enter_context(devices.without_tf32())

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._records import Finding
 from .. import internals
 from ..faults.cuts import cut_finding
-from ..trace.facts import OPTIMISER_STEP, Cut, Fact, Step
+from ..trace.facts import OPTIMISER_STEP, Cut, Fact, Step, site_of
 
 ANY_LEAF = 1  # the bit of everything that requires grad and is in no optimiser
 MAX_SUSPECTS = 256
@@ -100,7 +100,7 @@ class Parameters:
             write = writes.get(internals.storage_key(tensor))
             serial = write.serial if write and write.name != OPTIMISER_STEP else -1
             # One that the script updates by itself, as a moving average, is not waiting for a gradient.
-            if tensor.grad is not None or entry.last_write not in (None, serial) and serial >= 0:
+            if tensor.grad is not None or (entry.last_write not in (None, serial) and serial >= 0):
                 del self._waiting[id(tensor)]
                 self._suspects = [other for other in self._suspects if other is not entry]
             elif entry.cut and entry.name is None and tensor.requires_grad and len(self._suspects) < MAX_SUSPECTS:
@@ -112,7 +112,7 @@ class Parameters:
     def starved(self) -> Iterator[Finding]:
         by_site: dict[object, list[_Parameter]] = {}
         for entry in self._suspects:
-            by_site.setdefault(entry.cut and entry.cut.site, []).append(entry)
+            by_site.setdefault(site_of(entry.cut), []).append(entry)
         for entries in by_site.values():
             names, cut = [str(entry.name) for entry in entries], entries[0].cut
             assert cut is not None

@@ -10,7 +10,7 @@ from ..._records import Finding
 from .. import internals, source
 from ..inventory import argument_names
 from ..tensors import describe
-from ..trace.facts import OPTIMISER_STEP, Call, Step
+from ..trace.facts import OPTIMISER_STEP, Call, Step, site_of
 from ..trace.graph import Pass, step_of
 from ..trace.tracer import Tracer
 from ..trace.vocabulary import spelled
@@ -39,7 +39,7 @@ def backward_finding(error: BaseException, watched: Pass, trace: Tracer) -> Find
     cls = internals.function_of(node)
     call = step.call if step and step_of(node) is step else None
     if cls is not None and call is None and not cls.__module__.startswith("torch."):
-        call = Call(cls.__name__, cls.apply, step and step.site, (), internals.user_backward(cls))  # type: ignore[attr-defined]
+        call = Call(cls.__name__, cls.apply, site_of(step), (), internals.user_backward(cls))  # type: ignore[attr-defined]
     if call is not None:
         return _hand_written(error, call, watched, trace)
     if step is None or (source.frames(error) and cls is not None):
@@ -67,9 +67,9 @@ def _reused(watched: Pass, node: internals.Node, step: Step | None) -> Finding:
     wasted = carried.detached if carried and carried.detached and not carried.detached.used else None
     freed = carried.spent if carried and isinstance(carried.spent, source.Site) else None
     places = [
-        (wasted and wasted.site, "it is detached here, but the result is not kept"),
-        (carried and carried.site, "the tensor is made here"),
-        (user and user.site, "it is used again here"),
+        (site_of(wasted), "it is detached here, but the result is not kept"),
+        (site_of(carried), "the tensor is made here"),
+        (site_of(user), "it is used again here"),
         (freed, "this backward freed its graph"),
         (watched.site, "backward is called here"),
     ]
@@ -102,7 +102,7 @@ def _overwritten(text: str, step: Step | None, trace: Tracer) -> Finding:
         hint = "Call every backward before this step, or run the forward pass again after it."
     else:
         hint = "Make a new tensor instead: x = x + y for x += y, inplace=False, or clone() before the write."
-    places = [(write and write.site, f"{writer} overwrites it here"), (step and step.site, f"{saver} saved it here")]
+    places = [(site_of(write), f"{writer} overwrites it here"), (site_of(step), f"{saver} saved it here")]
     evidence = {"tensor": f"{fact.name or ''} {describe(fact.shape, fact.dtype)}".strip()} if fact else {"error": text}
     message = f"{writer} overwrites a tensor that the backward of {saver} needs"
     return Finding("inplace-modified", message, hint, source.locations(places), evidence)

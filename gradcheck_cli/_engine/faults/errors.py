@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._records import Finding, Location
 from .. import source
 from ..tensors import describe
-from ..trace.facts import Failure
+from ..trace.facts import Failure, site_of
 from ..trace.tracer import Tracer
 from ..trace.vocabulary import spelled
 from .backward import backward_finding
@@ -61,7 +61,7 @@ def error_finding(
     )
     step = watched.steps.get(watched.running) if watched else None
     more = [
-        (step and step.site, "the forward line of this backward"),
+        (site_of(step), "the forward line of this backward"),
         *([] if finding.locations else [(fallback, "in this function")]),
     ]
     known = [(source.Site(place.file, place.line), place.role) for place in finding.locations]

@@ -112,7 +112,7 @@ def gradient_finding(
         hint,
         source.locations(places),
         found,
-        cause=cause and cause.name,
+        cause=cause.name if cause else None,
         names=(*owners, name),
         picture=picture,
     )

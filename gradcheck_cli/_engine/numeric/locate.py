@@ -56,7 +56,7 @@ def locate(mismatch: Mismatch) -> Culprit:
             _difference(mismatch, whole, span, window[np.isnan(numeric[window])], numeric)
     except OutOfTime:
         pass  # the mismatch is established; only its address is rougher
-    unit = np.abs(worst.direction).max()
+    unit = np.abs(worst.direction[span]).max()
     if elements.size == 1 and index not in surface.subject.symmetric:
         numeric[elements[0]] = worst.numeric / worst.direction[span][elements[0]]
     # The map's differences are plain central ones, so only a gap well above the confirmed bound is marked.
@@ -66,10 +66,14 @@ def locate(mismatch: Mismatch) -> Culprit:
     return Culprit(index, whole, worst, elements, numeric, wrong)
 
 
-def _restricted(mismatch: Mismatch, like: Probe, where: slice | Array) -> Probe:
-    direction = np.zeros_like(like.direction)
+def _only(mismatch: Mismatch, like: Probe, where: slice | Array) -> Array:
+    direction = np.zeros(like.direction.size)
     direction[where] = like.direction[where]
-    return along(mismatch.surface, mismatch.surface.constrained(direction), like, mismatch.ladder)
+    return mismatch.surface.constrained(direction)
+
+
+def _restricted(mismatch: Mismatch, like: Probe, where: slice | Array) -> Probe:
+    return along(mismatch.surface, _only(mismatch, like, where), like, mismatch.ladder)
 
 
 def _find_input(mismatch: Mismatch) -> tuple[int, Probe]:
@@ -92,21 +96,26 @@ def _strength(probe: Probe) -> float:
 
 
 def _halve(mismatch: Mismatch, whole: Probe, span: slice, elements: Array) -> tuple[Array, Probe]:
-    """Follow the larger gap. Gaps add, so one half's tells the other's."""
-    best, gap = (elements, whole), whole.analytic - whole.numeric
-    while elements.size > 1:
-        first, second = np.array_split(elements, 2)
-        result = _restricted(mismatch, whole, first + span.start)
-        own = result.analytic - result.numeric
-        elements, gap = (first, own) if abs(own) >= abs(gap - own) else (second, gap - own)
-        if elements is first and result.mismatch:
-            best = first, result
-    single = _single(mismatch, whole, span, int(elements[0]))
-    return (elements, single) if single.mismatch else best
+    """Follow the larger gap, at two calls for each halving: gaps add, so one half's tells the other's."""
+    path, gap = [elements], whole.analytic - whole.numeric
+    while path[-1].size > 1:
+        first, second = np.array_split(path[-1], 2)
+        direction = _only(mismatch, whole, first + span.start)
+        own = dot(direction, whole.gradient) - _central(mismatch, direction, whole.upstream, 2.0**-mismatch.ladder.best)
+        if not math.isfinite(own):
+            break
+        path.append(first if abs(own) >= abs(gap - own) else second)
+        gap = own if path[-1] is first else gap - own
+    if path[-1].size == 1 and (single := _single(mismatch, whole, span, int(path[-1][0]))).mismatch:
+        return path[-1], single
+    for block in path[-2:0:-3]:  # one element's gap is lost in the noise
+        if (result := _restricted(mismatch, whole, block + span.start)).mismatch:
+            return block, result
+    return elements, whole
 
 
 def _unit_direction(mismatch: Mismatch, whole: Probe, flat: int) -> Array:
-    direction = np.zeros_like(whole.direction)
+    direction = np.zeros(whole.direction.size)
     direction[flat] = abs(whole.direction[flat])
     return mismatch.surface.constrained(direction)
 

@@ -10,6 +10,7 @@ from .surface import Precision, Surface
 
 MARGIN = 3.0  # a gap is a mismatch at this many bounds
 MAX_WEIGHT = 2.0**20  # beside a typical output's
+GOOD_ENOUGH = 1e-4  # the loosest target that a search may settle for
 USELESS = 0.05  # an output with a rough bound above this share of its slope counts as not measured
 
 
@@ -91,7 +92,8 @@ def measure(surface: Surface, direction: Array, ladder: Ladder) -> Slopes:
                 ladder.best = step
             if gained.sum() < loose.sum() / 4 and not (still or lost):
                 break
-    ladder.target = min(max(ladder.target, 8 * typical(looseness(surface, slopes))), max(ladder.target, 1e-4))
+    # What this search could not improve, the next one need not try to.
+    ladder.target = max(ladder.target, min(4 * typical(looseness(surface, slopes), 0.95), GOOD_ENOUGH))
     return slopes
 
 

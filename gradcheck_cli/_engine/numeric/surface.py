@@ -64,10 +64,11 @@ class Surface:
         return Surface(self.unanchored.with_inputs(self.tensors_at(point)))
 
     def _moved(self, direction: Array, distance: float) -> list[Tensor]:
-        return [
-            laid_out_like(value, from_array(self.point[span] + distance * direction[span], value))
-            for value, span in zip(self.inputs, self.spans, strict=True)
-        ]
+        moved = []
+        for value, span in zip(self.inputs, self.spans, strict=True):
+            fresh = torch.add(from_array(self.point[span], value), from_array(direction[span], value), alpha=distance)
+            moved.append(fresh.to(value.device, value.dtype) if value.is_contiguous() else laid_out_like(value, fresh))
+        return moved
 
     def change(self, direction: Array, distance: float) -> Array:
         """How the outputs change. NaN where the moved point is outside the domain or changes their shapes."""
@@ -77,7 +78,9 @@ class Surface:
             outputs = []
         if [output.shape for output in outputs] != [output.shape for output in self._all_outputs]:
             return np.full_like(self.centre, np.nan)
-        return np.subtract(flatten([outputs[i] for i in self._kept]), self.centre)
+        change = flatten([outputs[i] for i in self._kept])
+        change -= self.centre
+        return change
 
     def slopes(self, direction: Array, exponent: int) -> Slopes:
         step = 2.0**-exponent
@@ -139,11 +142,16 @@ class Surface:
             direction[self.spans[i]] = to_array(lower + lower.mH + diagonal)
         return direction
 
-    def nudged(self, rng: np.random.Generator, distance: float) -> "Surface | None":
-        """A nearby point that is off every kink and tie, and still inside the domain."""
+    def nudged(self, rng: np.random.Generator, distance: float, along: Array | None = None) -> "Surface | None":
+        """A nearby point that is off every kink and tie, and still inside the domain.
+
+        With `along`, only the inputs that it moves are nudged: another may be a label, which must stay exact.
+        """
         magnitude = np.where(np.isfinite(self.point), np.abs(self.point), 0)
         usual = np.concatenate([np.full(s.stop - s.start, typical(magnitude[s]) or 1.0) for s in self.spans])
         shift = distance * rng.uniform(0.25, 1, magnitude.size) * np.where(magnitude > 0, magnitude, usual)
+        for span in self.spans:
+            shift[span] *= along is None or along[span].any()
         zero, outward = self.point == 0, np.sign(self.point)
         # In any direction; else inward, as for probabilities; else outward; else with the zeros left alone.
         for way in (signs(rng, magnitude.size), zero - outward, zero + outward, -outward):

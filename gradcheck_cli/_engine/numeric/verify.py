@@ -12,7 +12,8 @@ from .stencil import Array, dot
 from .surface import Surface
 
 MAX_ROUNDS = 4  # of probes on ever weaker inputs
-MAX_NUDGES = 2
+MAX_NUDGES = 3
+MAX_APART = 8  # inputs to probe one by one
 BLIND_SHARE = 0.25  # of one output, beyond which a pass would say too little about it
 TIE_TRIALS = 8  # all of them pick the same side of a three-way tie once in 2,000 times
 
@@ -81,6 +82,17 @@ class Survey:
                 break
         return None
 
+    def run_apart(self, surface: Surface) -> Mismatch | None:
+        """Where a jump in one input blinds the joint probes, the others can still be checked at this very point."""
+        if len(surface.spans) == 1 or self.blind.mean() <= BLIND_SHARE:
+            return None
+        for i in range(min(len(surface.spans), MAX_APART)):
+            direction = surface.direction(self.rng, [i])
+            result = probe(surface, direction, surface.random_upstream(self.rng), replace(self.ladder))
+            if result.mismatch:
+                return Mismatch(surface, result, self.ladder)
+        return None
+
     def _record(self, surface: Surface, result: Probe, chosen: Sequence[int], *, whole: bool, aligned: bool) -> None:
         blind = unmeasured(surface, result.slopes)
         if whole:
@@ -130,6 +142,7 @@ def verify(
     original = surface
     while True:
         mismatch = survey.run(surface, first if surface is original else None)
+        mismatch = mismatch or (survey.run_apart(surface) if surface is original else None)
         nearby = None
         if mismatch is not None:
             if (other := _other_steps(mismatch, rng)) is not None:
@@ -138,7 +151,7 @@ def verify(
                 )
                 survey = Survey(surface, rng, other)
                 continue
-            nearby = original.nudged(rng, _nudge(survey.ladder))
+            nearby = surface.nudged(rng, _nudge(survey.ladder), mismatch.probe.direction)
             if nearby is None or _persists(mismatch, nearby, rng):
                 return mismatch
             if _wrong_only_here(mismatch, rng):
@@ -208,7 +221,7 @@ def _wrong_only_here(mismatch: Mismatch, rng: np.random.Generator) -> bool:
     """Whether backward gives the measured slope on every side of the point, so that there is no kink to excuse it."""
     failed = mismatch.probe
     for _ in range(TIE_TRIALS):
-        nearby = mismatch.surface.nudged(rng, _nudge(mismatch.ladder))
+        nearby = mismatch.surface.nudged(rng, _nudge(mismatch.ladder), failed.direction)
         if nearby is None or nearby.centre.size != failed.upstream.size:
             return False
         if not abs(dot(nearby.gradient(failed.upstream), failed.direction) - failed.numeric) < failed.gap / 8:

@@ -100,6 +100,10 @@ class Origin:
     earlier: Site | None = None  # where the mask that it came from was made
 
 
+def site_of(known: Step | Cut | Origin | None) -> Site | None:
+    return None if known is None else known.site
+
+
 class Recent(dict[int, Any]):
     """A dictionary that forgets its oldest entries."""
 

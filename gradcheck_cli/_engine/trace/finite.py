@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import internals
 from ..tensors import is_dense, is_finite, is_inexact
-from .facts import Fact, Origin, Recent, Step
+from .facts import Fact, Origin, Recent, Step, site_of
 from .vocabulary import CONSTRUCTORS
 
 # Of several non-finite operands, the one to follow. A buffer from `empty` is most likely being filled.
@@ -101,7 +101,7 @@ class Taints:
             kind = "input"
         else:
             kind = "mask" if value == "-inf" and (foreign or not fact.sources) else "computed"
-        return self.mark(fact.key, Origin(kind, step.name, step.site, value, evidence, inherited and inherited.site))
+        return self.mark(fact.key, Origin(kind, step.name, step.site, value, evidence, site_of(inherited)))
 
     def backward(
         self, node: internals.Node, step: Step | None, gradient: Tensor, upstream: Sequence[Tensor | None]
@@ -114,7 +114,7 @@ class Taints:
             if origin.kind != "mask" and (origin is own or origin.kind != "uninitialised"):
                 return origin
         saved = {("operand" if name == "self" else name): t for name, t in internals.saved_tensors(node).items()}
-        given = {"upstream": t for t in upstream[:1] if t is not None}
+        given = {"upstream": upstream[0]} if upstream and upstream[0] is not None else {}
         value, evidence = _evidence(gradient.to_dense() if gradient.is_sparse else gradient, {**saved, **given})
         name = step.name if step else node.name()
-        return Origin("backward", name, step and step.site, value, evidence, earlier[0].site if earlier else None)
+        return Origin("backward", name, site_of(step), value, evidence, earlier[0].site if earlier else None)

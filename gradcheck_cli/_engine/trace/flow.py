@@ -49,7 +49,7 @@ class Flow:
         if name not in vocabulary.DETACHES and name not in vocabulary.ESCAPES:
             floating = [result for result in results if result.is_floating_point() or result.is_complex()]
             rebuilt = (name in vocabulary.CONSTRUCTORS or name == "requires_grad_") and not any(
-                r.grad_fn or r is operands[0] and r.requires_grad for r in floating
+                r.grad_fn or (r is operands[0] and r.requires_grad) for r in floating
             )
             if not floating or not (no_grad or rebuilt):
                 return None

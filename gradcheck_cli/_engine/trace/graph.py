@@ -10,7 +10,7 @@ from .. import internals
 from ..internals import Node
 from ..source import Site
 from ..tensors import duplicate
-from .facts import Call, Origin, Step
+from .facts import Call, Origin, Step, site_of
 from .finite import Taints, is_bad
 
 _STAMP = "gradcheck_cli"
@@ -103,5 +103,5 @@ class Pass:
             hand_written = not cls.__module__.startswith("torch.") if cls else "CppNode" in node.name()
             if hand_written and own is None and not (step and step.call and not cls):
                 name = cls.__name__ if cls else node.name().partition("<")[2].removesuffix(">")
-                found.append((name, step and step.site, cls and internals.user_backward(cls)))
+                found.append((name, site_of(step), cls and internals.user_backward(cls)))
         return found

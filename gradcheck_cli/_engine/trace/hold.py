@@ -41,7 +41,7 @@ class Hold(TorchFunctionMode):
             return args, kwargs
         target = (
             args[0]
-            if args and (name in ("set_data", "__setitem__") or name.endswith("_") and not name.endswith("__"))
+            if args and (name in ("set_data", "__setitem__") or (name.endswith("_") and not name.endswith("__")))
             else None
         )
 

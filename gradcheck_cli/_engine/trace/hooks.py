@@ -108,7 +108,7 @@ def deaf() -> Iterator[None]:
     """Hide from the current listeners, to run checks in the middle of a traced script."""
     listeners, modes = _listeners[:], ambient[:]
     _listeners[:] = [(_Deaf(), 0)]
-    ambient[:] = [mode for mode in modes if all(mode is not listener for listener, _ in listeners)]
+    ambient[:] = [mode for mode in modes if id(mode) not in {id(listener) for listener, _ in listeners}]
     try:
         yield
     finally:

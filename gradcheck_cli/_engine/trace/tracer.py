@@ -292,8 +292,7 @@ def _check_devices(call: Call, returned: Any) -> None:
         for fact, gradient in zip(
             call.arguments, returned if isinstance(returned, tuple) else (returned,), strict=False
         ):
-            if fact and isinstance(gradient, Tensor) and gradient.dim() and gradient.device != fact.device:
-                if "sim" in (gradient.device.type, fact.device.type):
-                    raise RuntimeError(
-                        f"{call.name} returned an invalid gradient: expected device {fact.device} but got {gradient.device}"
-                    )
+            if fact is None or not isinstance(gradient, Tensor) or not gradient.dim():
+                continue
+            if gradient.device != fact.device and "sim" in (gradient.device.type, fact.device.type):
+                raise RuntimeError(f"invalid gradient: expected device {fact.device} but got {gradient.device}")

@@ -40,7 +40,6 @@ ASSIGNING = {
     "copy_",
 }
 SYMMETRIC = {"cholesky", "cholesky_ex", "eigh", "eigvalsh", "lobpcg"}
-RUNNING_STATISTICS = {"batch_norm", "instance_norm", "native_batch_norm"}
 RAW_MEMORY = {"as_strided", "data_ptr", "storage"}
 SUMS = {"add", "add_", "__radd__", "sub", "sub_", "__rsub__"}
 SCALINGS = {"mul", "mul_", "__rmul__", "div", "div_", "true_divide", "neg", "sum", "mean", "to", "float", "squeeze"}
@@ -72,6 +71,10 @@ def _name(func: Any) -> str | None:
 
 def is_custom_op(name: str) -> bool:
     return "::" in name and not name.startswith(("prim", "c10d", "_c10d", "quantized"))
+
+
+def updates_statistics(name: str) -> bool:
+    return any(kind in name for kind in ("batch_norm", "instance_norm", "moving_avg"))
 
 
 def spelled(name: str) -> str:

@@ -1,0 +1,95 @@
+"""Writing a fault and its mended twin as one function, and running either through the engine."""
+
+import inspect
+
+import pytest
+import torch
+
+from gradcheck_cli import _engine
+from gradcheck_cli._records import conclude
+from gradcheck_cli._settings import Monitor, Settings
+
+MARK = "# <-"
+
+
+def examine(build, **settings):
+    outcome = _engine.examine(build, "case", Settings(**settings), Monitor())
+    return conclude(outcome, id="case", file="", name="case", seconds=0.0, strict=False)
+
+
+def leaf(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype).requires_grad_()
+
+
+def op(forward, backward, name="Op"):
+    """A Function from `forward(*args)` and `backward(upstream, *args)`."""
+
+    def save_and_run(ctx, *args):
+        ctx.args = [None if torch.is_tensor(arg) else arg for arg in args]
+        ctx.save_for_backward(*(arg if torch.is_tensor(arg) else None for arg in args))
+        return forward(*args)
+
+    def load_and_run(ctx, upstream):
+        saved = zip(ctx.saved_tensors, ctx.args, strict=True)
+        return backward(upstream, *(plain if tensor is None else tensor for tensor, plain in saved))
+
+    load_and_run.__wrapped__ = backward
+    methods = {"forward": staticmethod(save_and_run), "backward": staticmethod(load_and_run)}
+    return type(name, (torch.autograd.Function,), methods).apply
+
+
+def only(dtype, fn):
+    """`fn` as a kernel that exists for one dtype."""
+
+    def kernel(*args):
+        if any(torch.is_tensor(arg) and arg.is_floating_point() and arg.dtype != dtype for arg in args):
+            raise TypeError("unsupported")
+        return fn(*args)
+
+    return kernel
+
+
+def summary(result):
+    return result.verdict, result.reason, [(f.code, f.cause, f.message, dict(f.evidence)) for f in result.findings]
+
+
+def assert_clean(result):
+    assert (result.verdict, result.findings) == ("pass", ()), summary(result)
+
+
+def marked_lines(fn):
+    lines, first = inspect.getsourcelines(fn)
+    return {first + offset for offset, line in enumerate(lines) if MARK in line}
+
+
+def assert_found(result, code, lines=(), *, cause=..., severity="error"):
+    assert [(f.code, f.severity) for f in result.findings] == [(code, severity)], summary(result)
+    (finding,) = result.findings
+    assert cause in (..., finding.cause), summary(result)
+    assert not lines or set(lines) & {place.line for place in finding.locations}, finding.locations
+
+
+def fault(code, *, cause=..., severity="error", **settings):
+    """Make a test of `build(bug)`: with the bug it draws `code` at a marked line, and without it nothing."""
+
+    def decorate(build):
+        @pytest.mark.parametrize("bug", [True, False], ids=["faulty", "mended"])
+        def test(bug, seed):
+            result = examine(lambda: build(bug), seed=seed, **settings)
+            if bug:
+                assert_found(result, code, marked_lines(build), cause=cause, severity=severity)
+            else:
+                assert_clean(result)
+
+        return test
+
+    return decorate
+
+
+def sound(build):
+    """Make a test of `build()`: it passes with no finding."""
+
+    def test(seed):
+        assert_clean(examine(build, seed=seed))
+
+    return test
