@@ -63,8 +63,6 @@ def check(
         case = fn if isinstance(fn, Case) else Case(fn, args, kwargs=kwargs or {}, reference=reference)
         case = replace(case, ignore=(*case.ignore, *waivers)) if waivers else case
         name, started = _name(case.fn), time.perf_counter()
-        if options.device != "cpu":
-            _engine.prepare(options.device)
         outcome = _engine.examine(lambda: case, name, options.settings(None), Monitor())
     except UsageError as error:
         raise ValueError(str(error)) from None

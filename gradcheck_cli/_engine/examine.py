@@ -59,14 +59,20 @@ def _examine(
         case = load_case(build, trace)
         if case.skip is not None:
             return Outcome(skip=case.skip)
-        return _check(case, name, settings, meter, device, trace)
+        outcome = _check(case, name, settings, meter, device, trace)
     except Unusable as unusable:
         if isinstance(unusable.reason, str):
             return Outcome(checks=(Check("load", "inconclusive", unusable.reason),))
-        places = unusable.reason.locations or source.locations(
-            [(source.returns_at(build), "the case is returned here")]
-        )
-        return Outcome((Check("load", "fail"),), (replace(unusable.reason, locations=places),))
+        outcome = Outcome((Check("load", "fail"),), (unusable.reason,))
+    return replace(outcome, findings=tuple(_with_own_line(finding, build) for finding in outcome.findings))
+
+
+def _with_own_line(finding: Finding, build: Callable[[], Any]) -> Finding:
+    """A finding about a library's code still needs a line of the user's, for an annotation to land on."""
+    if any(source.rank(place.file) == source.USER for place in finding.locations):
+        return finding
+    own = source.locations([(source.returns_at(build), "the case is returned here")])
+    return replace(finding, locations=(*finding.locations[:2], *own))
 
 
 def _check(

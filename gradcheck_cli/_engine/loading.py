@@ -38,7 +38,9 @@ def load_case(build: Callable[[], Any], trace: Tracer) -> Case:
         with torch.enable_grad(), trace.active():
             built = source.enter(build)
     except (Exception, SystemExit) as error:
-        if isinstance(error, TypeError) and not source.frames(error) and "argument" in str(error):
+        if source.is_our_fault(error):
+            raise
+        if isinstance(error, TypeError) and not source.frames(error) and "argument" in source.text_of(error):
             raise _refusal(
                 "the case function takes arguments", "A case function takes none: make its inputs inside it."
             ) from None

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import internals
+from . import internals, source
 from .inventory import Slot
 from .numeric.surface import PRECISIONS, signs
 from .subject import Raised, Run, Session, Subject, floating_outputs
@@ -32,6 +32,7 @@ class Recorder(Tracer):
         self.steps: list[Step] = []
         self.cuts: list[Cut] = []
         self.autocast = False
+        self.first_serial = 0  # of the steps since `begin`
         self._keep_values, self._copied = keep_values, 0
 
     def begin(self) -> None:
@@ -39,6 +40,7 @@ class Recorder(Tracer):
         self.steps, self.cuts, self._copied, self.autocast = [], [], 0, False
         self.values_matter = self.poison = True
         self.failure = None
+        self.first_serial = next(self._serials)
         self.writes.clear()
 
     def on_step(self, step: Step, results: Sequence[Tensor], cut: Cut | None) -> None:
@@ -123,9 +125,9 @@ def observe(
 ) -> Observation:
     """The subject that comes back knows what the trace showed: how to pass its arguments, and what to leave out."""
     seen = _observe(subject, rng, trace or Recorder(), upstream)
-    if seen.raised and "leaf Variable that requires grad" in str(seen.raised.error) and not subject.shielded:
+    if seen.raised and "leaf Variable that requires grad" in source.text_of(seen.raised.error) and not subject.shielded:
         return observe(replace(subject, shielded=True), rng, seen.trace, upstream)
-    seen.subject = replace(seen.subject, symmetric=_symmetric_inputs(seen))
+    seen.subject = replace(seen.subject, symmetric=_symmetric_inputs(seen), frozen=_frozen_rows(seen))
     return seen
 
 
@@ -227,6 +229,12 @@ def _symmetric_inputs(seen: Observation) -> frozenset[int]:
     return frozenset(
         i for i, value in enumerate(seen.subject.inputs) if reaching & input_bit(i) and is_symmetric(value)
     )
+
+
+def _frozen_rows(seen: Observation) -> frozenset[tuple[int, int]]:
+    names = seen.subject.names
+    tables = ((step.operands[1].name, step.padding) for step in seen.trace.steps if len(step.operands) > 1)
+    return frozenset((names.index(name), row) for name, row in tables if row is not None and name in names)
 
 
 def is_symmetric(value: Tensor) -> bool:

@@ -39,8 +39,9 @@ _PACKAGE = os.path.dirname(gradcheck_cli.__file__)
 _OURS = (*(folder + "_" for folder in _folders(_PACKAGE)), *_folders(*torch.__path__, *numpy.__path__))
 _STANDARD = _folders(sysconfig.get_path("stdlib"))
 _BUNDLED_OPS = _folders(*(os.path.join(path, "ops") for path in gradcheck_cli.__path__))
+_BUNDLED_CASES = _folders(*(os.path.join(path, "cases") for path in gradcheck_cli.__path__))
 _UTILITIES = _folders(os.path.dirname(torch.nn.utils.__file__))
-_BOOKKEEPING = {"_record", "new_step", "_call", "_walk", "_before", "_after", "_after_backward", "_after_step"}
+_BOOKKEEPING = {"_record", "_held", "new_step", "_call", "_walk", "_before", "_after", "_after_backward", "_after_step"}
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 
 
@@ -49,6 +50,8 @@ def rank(file: str) -> int:
     """A line of the user's is preferred to an installed library's. One of torch's, Python's or ours never counts."""
     if file.startswith(_OURS) or file.startswith("<frozen"):
         return FRAMEWORK
+    if file.startswith(_BUNDLED_CASES):
+        return USER
     if file.startswith(_BUNDLED_OPS) or any(part in file for part in _INSTALLED):
         return LIBRARY
     return FRAMEWORK if file.startswith(_STANDARD) else USER
@@ -98,6 +101,13 @@ def frames(error: BaseException) -> list[tuple[FrameType, Site]]:
         if chosen := [pair for pair in reversed(walked) if rank(pair[1].file) == kind]:
             return chosen
     return []
+
+
+def text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return ""
 
 
 def is_our_fault(error: BaseException) -> bool:

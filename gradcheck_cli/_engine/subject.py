@@ -45,8 +45,8 @@ class Meter:
         self.calls += not backward
         try:
             yield
-        except (Exception, SystemExit) as error:
-            if source.is_our_fault(error):
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) or source.is_our_fault(error):
                 raise
             raise Raised(error, backward) from None
         finally:
@@ -76,6 +76,7 @@ class Subject:
     shielded: bool = False  # arguments are passed as clones, since autograd forbids writing to a leaf
     left_out: frozenset[int] = frozenset()  # the outputs that an op declares non-differentiable
     symmetric: frozenset[int] = frozenset()  # the inputs that may move in symmetric directions only
+    frozen: frozenset[tuple[int, int]] = frozenset()  # (input, row): an embedding's padding, which torch never trains
 
     @classmethod
     def of(

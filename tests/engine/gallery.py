@@ -1,6 +1,8 @@
 """Writing a fault and its mended twin as one function, and running either through the engine."""
 
+import ast
 import inspect
+import os
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ MARK = "# <-"
 
 
 def examine(build, **settings):
+    settings.setdefault("device", os.environ.get("TEST_DEVICE", "cpu"))
     outcome = _engine.examine(build, "case", Settings(**settings), Monitor())
     return conclude(outcome, id="case", file="", name="case", seconds=0.0, strict=False)
 
@@ -58,8 +61,12 @@ def assert_clean(result):
 
 
 def marked_lines(fn):
+    """The lines of the statements that end in the mark."""
     lines, first = inspect.getsourcelines(fn)
-    return {first + offset for offset, line in enumerate(lines) if MARK in line}
+    statements = [node for node in ast.walk(ast.parse("".join(lines))) if isinstance(node, ast.stmt)]
+    marked = [node for node in statements if not hasattr(node, "body") and MARK in lines[node.end_lineno - 1]]
+    assert marked
+    return {first - 1 + line for node in marked for line in range(node.lineno, node.end_lineno + 1)}
 
 
 def assert_found(result, code, lines=(), *, cause=..., severity="error"):

@@ -111,6 +111,8 @@ FAMILIES = {
         lambda x: x.sum().detach().requires_grad_(),
         lambda x: x.sum().item(),
         lambda x: np.sin(x),
+        lambda x: F.mse_loss(x.argmax(1).float(), torch.ones(3)),
+        lambda x: F.gumbel_softmax(x, hard=True),
     ],
     "non-finite": [
         lambda x: x.log(),
@@ -201,10 +203,9 @@ def test_nan_made_inside_a_backward(bug):
 @fault("non-finite")
 def test_nan_made_in_numpy(bug):
     def forward(x):
-        return torch.from_numpy(np.log(x.detach().numpy() + (0 if bug else 9)))
+        return torch.from_numpy(np.log(x.detach().numpy() + (0 if bug else 9)))  # <-
 
-    log = op(forward, lambda g, x: g / (x + 9))
-    return lambda x: log(x), (torch.tensor([-1.0, 2.0], requires_grad=True),)  # <-
+    return op(forward, lambda g, x: g / (x + 9)), (torch.tensor([-1.0, 2.0], requires_grad=True),)
 
 
 @fault("graph-cut")
@@ -230,7 +231,27 @@ def test_weight_generated_into_data(bug):
 
 
 @fault("graph-cut")
-def test_weight_copied_under_no_grad(bug):
+def test_penalty_on_a_gradient_made_without_create_graph(bug):
+    def loss(x):
+        y = x.sin().sum()
+        (slope,) = torch.autograd.grad(y, x, retain_graph=True, create_graph=not bug)  # <-
+        return y + slope.square().sum()
+
+    return loss, (leaf(4),)
+
+
+@fault("graph-cut")
+def test_saved_result_changed_through_data(bug):
+    def clipped(x):
+        y = x.exp()
+        y.data.clamp_(max=1 if bug else 1e9)  # <-
+        return y
+
+    return clipped, (leaf(20),)
+
+
+@fault("wrong-gradient")
+def test_part_of_a_result_overwritten_under_no_grad(bug):
     def blend(a, b):
         out = a * 1
         with torch.set_grad_enabled(not bug):
@@ -244,7 +265,7 @@ def test_weight_copied_under_no_grad(bug):
 def test_the_rest_is_verified_around_a_waived_cut(factor):
     sine = op(torch.sin, lambda g, x: factor * g * x.cos())
     result = examine(lambda: Case(lambda x: sine(x) * x.exp().detach(), (leaf(4),), ignore=("graph-cut",)))
-    expected = [("wrong-gradient", "error")] * (factor - 1) + [("graph-cut", "waived")]
+    expected = [("graph-cut", "waived") if factor == 1 else ("wrong-gradient", "error")]
     assert [(finding.code, finding.severity) for finding in result.findings] == expected
 
 

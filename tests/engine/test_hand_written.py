@@ -27,13 +27,17 @@ def test_custom_op_without_a_formula(bug):
 
 @fault("grad-count")
 def test_custom_op_with_a_gradient_too_few(bug):
-    scale = custom(lambda x, k: x * k, lambda ctx, g: g * 2 if bug else (g * 2, None), "(Tensor x, float k) -> Tensor")  # <-
+    scale = custom(
+        lambda x, k: x * k, lambda ctx, g: g * 2 if bug else (g * 2, None), "(Tensor x, float k) -> Tensor"
+    )  # <-
     return scale, (leaf(3), 2.0)
 
 
 @fault("wrong-gradient", cause="scaled")
 def test_custom_op_with_a_tensor_list_inside_a_model(bug):
-    total = custom(lambda xs: xs[0] + 2 * xs[1], lambda ctx, g: [g, g * (1 if bug else 2)], "(Tensor[] xs) -> Tensor")  # <-
+    total = custom(
+        lambda xs: xs[0] + 2 * xs[1], lambda ctx, g: [g, g * (1 if bug else 2)], "(Tensor[] xs) -> Tensor"
+    )  # <-
     return lambda a, b: total([a.sin(), b]).exp(), (leaf(3), leaf(3))
 
 

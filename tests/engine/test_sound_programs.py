@@ -107,7 +107,11 @@ def test_same_tensor_twice_and_views_of_it():
 def test_arguments_in_dataclasses_tuples_and_objects():
     batch = dataclasses.make_dataclass("Batch", ["x"], frozen=True)(leaf(3))
     pair = collections.namedtuple("Pair", "a b")(leaf(3), 2)
-    return lambda batch, pair, state: batch.x * pair.a**pair.b * state.h, (batch, pair, types.SimpleNamespace(h=leaf(3)))
+    return lambda batch, pair, state: batch.x * pair.a**pair.b * state.h, (
+        batch,
+        pair,
+        types.SimpleNamespace(h=leaf(3)),
+    )
 
 
 @sound
@@ -163,7 +167,10 @@ def test_function_that_updates_a_buffer_of_its_module():
         def forward(self, x):
             return double.apply(x, self.peak)
 
-    methods = {"forward": staticmethod(lambda ctx, *a: forward(*a)), "backward": staticmethod(lambda c, g: (2 * g, None))}
+    methods = {
+        "forward": staticmethod(lambda ctx, *a: forward(*a)),
+        "backward": staticmethod(lambda c, g: (2 * g, None)),
+    }
     double = type("Double", (torch.autograd.Function,), methods)
     return Observer(), (leaf(4),)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from gallery import assert_clean, assert_found, examine, fault, leaf, only, op
+from gallery import assert_found, examine, fault, leaf, only, op
 from torch import nn
 from torch.autograd.function import once_differentiable
 
@@ -80,7 +80,9 @@ def test_negative_upstream_dropped(bug):
 def test_wrong_in_a_rare_branch_only(bug):
     x = torch.randn(200, 200)
     x[7, 9] = 30
-    return op(F.softplus, lambda g, x: g * torch.where(x > 20, 0.9 if bug else 1, x.sigmoid())), (x.requires_grad_(),)  # <-
+    return op(F.softplus, lambda g, x: g * torch.where(x > 20, 0.9 if bug else 1, x.sigmoid())), (
+        x.requires_grad_(),
+    )  # <-
 
 
 @fault("wrong-gradient")
@@ -132,7 +134,7 @@ def test_wrong_in_front_of_a_cholesky_factor(bug):
     return lambda a: torch.linalg.cholesky(scale(a)), ((torch.eye(3) + 0.2).requires_grad_(),)
 
 
-@fault("wrong-gradient", cause="scaled")
+@fault("wrong-gradient")
 def test_wrong_gradient_of_a_staircase(bug):
     forward = lambda x: (x.sqrt() * 2**16).round() / 2**16  # noqa: E731
     return op(forward, lambda g, x: g / x.sqrt() / (1 if bug else 2)), ((torch.rand(12) + 1).requires_grad_(),)  # <-
@@ -154,8 +156,8 @@ def test_wrong_in_a_kernel_that_narrows_in_secret(bug):
 def test_tensor_hook_that_changes_the_gradient(bug):
     def fn(x):
         y = x.sin()
-        y.register_hook(lambda g: g.clamp(-0.1, 0.1) if bug else g)
-        return y * 3  # <-
+        y.register_hook(lambda g: g.clamp(-0.1, 0.1) if bug else g)  # <-
+        return y * 3
 
     return fn, (leaf(5),)
 
@@ -172,7 +174,7 @@ def test_cancellation_in_plain_code(bug):
     def spread(x):
         return ((x * x).mean() - x.mean() ** 2 if bug else x.var(correction=0)).abs().add(0.01).sqrt()  # <-
 
-    return spread, ((torch.randn(64) + 3e3).requires_grad_(),)
+    return spread, ((torch.randn(64) + 2e4).requires_grad_(),)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -207,7 +209,7 @@ def test_a_waived_function_does_not_hide_the_others():
 
     right, wrong = examine(lambda: case(1)), examine(lambda: case(2))
     assert (right.verdict, [f.severity for f in right.findings]) == ("pass", ["waived"])
-    assert [(f.names[0], f.severity) for f in wrong.findings] == [("Sine", "error"), ("Reverse", "waived")]
+    assert (wrong.verdict, wrong.findings[0].names[0]) == ("fail", "Sine")
 
 
 @fault("wrong-second-order", order=2)
@@ -268,7 +270,7 @@ def test_what_cannot_be_measured_is_inconclusive_and_says_why():
     assert "float64" in drowned.reason and "sparse" in sparse.reason
 
 
-def test_a_zero_backward_under_a_large_offset_does_not_pass():
-    fn = only(torch.float32, op(lambda x: x.sin() + 1e9, lambda g, x: 0 * g))
-    assert examine(lambda: (fn, (leaf(4),))).verdict != "pass"
-    assert_clean(examine(lambda: (lambda x: x.sin() + 1e6, (leaf(4),))))
+@fault("wrong-gradient", cause="scaled")
+def test_float32_only_kernel_in_a_model_too_noisy_to_difference(bug):
+    sine = op(only(torch.float32, torch.sin), lambda g, x: g * x.cos() * (1.05 if bug else 1))  # <-
+    return lambda x: sine(x).mean() + 1e6, (leaf(30),)

@@ -33,16 +33,13 @@ def _eps(fact: Fact) -> float:
 
 def _reaches_result(step: Step, part: Part) -> bool:
     """A narrow copy that only feeds an index, a mask or a log line does no harm."""
-    tainted = {id(fact) for fact in step.results}
-    keys = {fact.key for fact in step.results}
+    if step.in_backward or step.in_function or step.writes:
+        return True
+    reached = {id(fact) for fact in step.results}
     for later in part.seen.trace.steps:
-        if later.serial > step.serial and any(
-            id(fact) in tainted or (fact.key in keys and _eps(fact) == _eps(step.results[0])) for fact in later.operands
-        ):
-            tainted |= {id(fact) for fact in later.results if fact.sources}
-    return (
-        step.in_backward or step.in_function or any(id(f) in tainted or f.key in keys for f in part.seen.output_facts)
-    )
+        if later.serial > step.serial and any(id(fact) in reached for fact in later.operands):
+            reached |= {id(fact) for fact in later.results if fact.sources}
+    return any(id(fact) in reached for fact in part.seen.output_facts)
 
 
 def _traced(part: Part) -> Finding | None:

@@ -85,7 +85,7 @@ def _assess(exam: Examination, part: Part) -> Finding | Check:
     try:
         second = _backward_of(part.seen, exam)
     except Raised as raised:
-        if not part.call and not part.seen.calls and "not implemented" in str(raised.error):
+        if not part.call and not part.seen.calls and "not implemented" in source.text_of(raised.error):
             return Check(
                 "second-order",
                 "inconclusive",

@@ -127,7 +127,7 @@ def judge(part: Part, subject: Subject, rng: np.random.Generator, floor: float =
         return replace(in_wide, excess=excess)
     # The wide run computes something else, or says nothing.
     native = Judged(_verify(subject, rng, upstream, floor), subject)
-    if isinstance(native.judgement, Doubt):
+    if isinstance(native.judgement, Doubt) or (excess and getattr(native.judgement, "nearby", False)):
         if isinstance(in_wide.judgement, Agreement):
             return replace(in_wide, excess=excess)
         if isinstance(in_wide.judgement, Doubt) or other_draws or same_outputs:

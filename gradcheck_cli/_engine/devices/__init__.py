@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._settings import UsageError
+from .. import source
 
 _POINTER = "Use --device sim to find placement faults without a GPU."
 
@@ -108,7 +109,7 @@ def using(device: torch.device) -> Iterator[None]:
 
 def unsimulated(error: BaseException) -> str | None:
     """The reason, if this error is the simulated device's and not the code's."""
-    text = str(error)
+    text = source.text_of(error)
     if type(error).__name__ == "Unsimulated" or re.search(
         r"PrivateUse1|'sim' backend|torch\.sim\b|_overrideable|[Dd]evice type SIM|device_type.*sim", text
     ):

@@ -14,7 +14,7 @@ from ..trace.facts import OPTIMISER_STEP, Call, Step, site_of
 from ..trace.graph import Pass, step_of
 from ..trace.tracer import Tracer
 from ..trace.vocabulary import spelled
-from .operands import code_by_message, dtype_finding, first_line, shape_finding
+from .operands import code_by_message, dtype_finding, error_text, shape_finding
 
 
 def call_places(call: Call) -> list[tuple[source.Site | None, str]]:
@@ -28,7 +28,7 @@ def call_places(call: Call) -> list[tuple[source.Site | None, str]]:
 
 
 def backward_finding(error: BaseException, watched: Pass, trace: Tracer) -> Finding | None:
-    node, text = watched.running, first_line(error)
+    node, text = watched.running, error_text(error)
     if node is None:
         return None
     step = watched.steps.get(node)
@@ -75,6 +75,8 @@ def _reused(watched: Pass, node: internals.Node, step: Step | None) -> Finding:
     ]
     if wasted:
         hint = "detach() returns a new tensor. Store that in place of the old one."
+    elif freed is not None and "grad(" in source.locations([(freed, "")])[0].source:
+        hint = "Pass create_graph=True to torch.autograd.grad, or retain_graph=True if its result is not trained on."
     elif freed is not None and freed != watched.site and user is None:
         hint = "Add the losses and call backward once, or pass retain_graph=True to the first call."
     else:
@@ -109,7 +111,7 @@ def _overwritten(text: str, step: Step | None, trace: Tracer) -> Finding:
 
 
 def _hand_written(error: BaseException, call: Call, watched: Pass, trace: Tracer) -> Finding | None:
-    text, places = first_line(error), call_places(call)
+    text, places = error_text(error), call_places(call)
 
     def finding(code: str, message: str, hint: str, **evidence: object) -> Finding:
         return Finding(code, message, hint, source.locations(places), evidence, names=(call.name,))

@@ -6,6 +6,7 @@ from typing import Any
 from ..._records import Finding
 from .. import source
 from ..trace.facts import Cut
+from ..trace.vocabulary import STRAIGHT_THROUGH, spelled
 
 _NUMPY = ("NumPy", "Compute it with torch ops, or wrap the NumPy code in an autograd.Function with a backward.")
 _NUMBER = "Keep the value as a tensor: use torch.stack for a list, and torch functions for those of math."
@@ -20,6 +21,7 @@ _WORDING = {
     "tolist": (".tolist()", _NUMBER),
     "__float__": ("conversion to a Python float", _NUMBER),
     "__deepcopy__": ("deepcopy", "Use the original, or clone()."),
+    "grad": ("torch.autograd.grad", "Pass create_graph=True, so that the gradient can be differentiated in turn."),
     "numpy": _NUMPY,
     "__array__": _NUMPY,
 }
@@ -27,6 +29,12 @@ _WORDING = {
 
 def wording(cut: Cut) -> tuple[str, str]:
     """What to call a cut, and how to mend it."""
+    if cut.discrete:
+        return spelled(
+            cut.op
+        ), "Its result is discrete and has no gradient. Use the scores or probabilities themselves."
+    if cut.op in STRAIGHT_THROUGH and not cut.no_grad:
+        return cut.op, "It is a straight-through estimator, whose gradient is not that of its output."
     if cut.no_grad:
         return "no_grad", "Compute it outside torch.no_grad(), which may also be a decorator on the function."
     return _WORDING.get(

@@ -15,7 +15,7 @@ from ..trace.vocabulary import spelled
 from .backward import backward_finding
 from .cuts import cut_finding
 from .legacy import legacy_finding
-from .operands import code_by_message, first_line, operand_finding
+from .operands import code_by_message, error_text, operand_finding
 
 _HINTS = {
     "shape-mismatch": "Compare the shapes with what the code expects, and mend the line that made the wrong one.",
@@ -27,7 +27,7 @@ _HINTS = {
 def summary(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"sys.exit({error.code!r}) was called"
-    text = first_line(error)
+    text = error_text(error)
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
@@ -36,7 +36,7 @@ def stack(error: BaseException) -> list[tuple[source.Site | None, str]]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or bool(re.search(r"can't allocate memory|out of memory", first_line(error)))
+    return isinstance(error, MemoryError) or bool(re.search(r"can't allocate memory|out of memory", error_text(error)))
 
 
 def error_finding(
@@ -76,13 +76,13 @@ def _raised_inside(failure: Failure) -> bool:
 
 
 def _graph_refusal(failure: Failure, trace: Tracer) -> Finding | None:
-    text, step = first_line(failure.error), failure.step
+    text, step = error_text(failure.error), failure.step
     here = source.locations([(step.site, f"{spelled(step.name)} is called here")])
     if (
         "does not require grad and does not have a grad_fn" in text
         or "appears to not have been used in the graph" in text
     ):
-        cuts = [cut for fact in step.operands for cut in fact.cuts]
+        cuts = [cut for fact in step.operands for cut in fact.cuts or filter(None, [fact.ended])]
         if cuts:
             return cut_finding(cuts[-3:], "the tensor that backward starts from", {"error": text}, after=step.site)
         hint = (
@@ -133,7 +133,7 @@ def _plain(error: BaseException, failure: Failure | None, in_backward: bool) -> 
     }
     if failure is not None and failure.step.name != "backward":
         evidence = {"op": spelled(failure.step.name), **evidence}
-    code = code_by_message(error) if "implicitly created only for scalar" not in str(error) else None
+    code = code_by_message(error) if "implicitly created only for scalar" not in source.text_of(error) else None
     hint = _HINTS.get(
         code or "", "Mend the line that raised; the error is the code's own, and no probe had changed its inputs."
     )

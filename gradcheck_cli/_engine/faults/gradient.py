@@ -7,6 +7,7 @@ from ..._records import Finding
 from .. import source
 from ..numeric.causes import Cause
 from ..numeric.locate import Culprit, draw
+from ..numeric.probe import MARGIN
 from ..numeric.verify import Mismatch
 from ..tensors import dtype_name, element, position
 
@@ -30,7 +31,7 @@ def evidence(mismatch: Mismatch, culprit: Culprit, scale: float) -> dict[str, An
     found |= {
         "analytic": worst.analytic / unit + 0.0,
         "numeric": worst.numeric / unit + 0.0,
-        "bound": worst.bound / abs(unit),
+        "bound": MARGIN * worst.bound / abs(unit),
     }
     return found | {"measured in": dtype_name(surface.subject.dtype)}
 

@@ -69,7 +69,7 @@ _BY_MESSAGE = {
 
 
 def _removed_name(error: BaseException) -> str | None:
-    text = str(error)
+    text = source.text_of(error)
     if isinstance(error, AttributeError) and error.name:
         owner = error.obj
         ours = (
@@ -105,10 +105,10 @@ def legacy_finding(error: BaseException) -> Finding | None:
             f"torch no longer has {name} in this form",
             REPLACEMENTS[name],
             source.locations(places),
-            {"error": str(error).partition("\n")[0]},
+            {"error": source.text_of(error).partition("\n")[0]},
         )
     for text, (message, hint) in _BY_MESSAGE.items():
-        if text in str(error):
+        if text in source.text_of(error):
             if cls := _old_function(error):
                 message = f"{cls.__name__} is an old-style Function, which torch no longer runs"
                 places.insert(0, (source.defined_at(cls.forward), "forward takes self"))  # type: ignore[attr-defined]

@@ -28,12 +28,9 @@ _DEVICE_WORDS = re.compile(
 )
 
 
-def first_line(error: BaseException) -> str:
-    try:
-        text = str(error).strip()
-    except Exception:
-        text = ""
-    return text[:600].partition("\nException raised from")[0]
+def error_text(error: BaseException) -> str:
+    """Bounded, and without a C++ stack."""
+    return source.text_of(error).strip()[:600].partition("\nException raised from")[0]
 
 
 def code_by_message(error: BaseException) -> str | None:
@@ -42,7 +39,7 @@ def code_by_message(error: BaseException) -> str | None:
         error, RecursionError
     ):
         return None
-    text = first_line(error)
+    text = error_text(error)
     if isinstance(error, TypeError) and re.search(r"argument|operand type", text):
         return "device-mismatch" if "device type tensor" in text else None
     by_pattern = (
@@ -88,11 +85,11 @@ def operand_finding(failure: Failure, trace: Tracer) -> Finding | None:
     step, error = failure.step, failure.error
     operands = tensors_in(failure.args, failure.kwargs)
     births = [fact.site or source.assigned_at(id(t), error) for t, fact in zip(operands, step.operands, strict=False)]
-    if "device-side assert" in str(error):
+    if "device-side assert" in source.text_of(error):
         return None
     code = code_by_message(error)
     if len({fact.device for fact in step.operands}) > 1 and code == "device-mismatch":
-        return device_finding(step, births, first_line(error))
+        return device_finding(step, births, error_text(error))
     if (bad := find_bad_index(step.name, failure.args, failure.kwargs)) is not None and not bad.warning:
         return index_finding(bad, step, trace)
     if step.name == "view" and operands and not operands[0].is_contiguous() and _works_with(failure, Tensor.contiguous):
@@ -102,9 +99,9 @@ def operand_finding(failure: Failure, trace: Tracer) -> Finding | None:
     if code == "dtype-mismatch" or (
         mixed and floating and step.call is None and _works_with(failure, lambda t: t.to(floating[0]))
     ):
-        return dtype_finding(step, births, first_line(error))
+        return dtype_finding(step, births, error_text(error))
     if code == "shape-mismatch":
-        return shape_finding(step, births, first_line(error))
+        return shape_finding(step, births, error_text(error))
     return None
 
 

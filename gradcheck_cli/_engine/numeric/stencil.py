@@ -27,6 +27,8 @@ WEIGHTS = _weights()
 # The slope's error, in standard deviations of the residual: 0.34 for white noise, 1.1 for a fifth derivative,
 # and at most 4.6 for a kink at or near the centre.
 COVER = 5.0
+# The same, in half units of the last place: three standard deviations of what rounding the outputs does.
+ROUNDING_COVER = 0.5
 # A residual above this share of the samples' spread means that the quartic does not describe them at all...
 UNRESOLVED_SHARE = 0.02
 # ...unless it is this small beside the values themselves, which is a constant output computed in float32.
@@ -97,7 +99,7 @@ def fit(centre: Array, differences: Array, step: float, spans: Sequence[slice], 
         # Four degrees of freedom can be small by luck, so the rest of the tensor sets a floor.
         pooled = typical(deviation[span], 0.25)
         excess = np.maximum(np.maximum(deviation[span], pooled) - rounding, 0)
-        bound[span] = rounding + COVER * excess
+        bound[span] = ROUNDING_COVER * rounding + COVER * excess
         rough[span] = deviation[span] > 16 * np.maximum(rounding, epsilon * typical(size[span]))
         if flat[span].any():
             floor = typical(bound[span][~flat[span]]) or epsilon * (typical(size[span]) or 1.0)

@@ -22,6 +22,7 @@ TIE_TRIALS = 8  # all of them pick the same side of a three-way tie once in 2,00
 class Agreement:
     sensitivity: float | None  # None if the whole gradient is zero
     notes: tuple[str, ...] = ()
+    nearby: bool = False  # it was measured near the point, and not at it
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,7 @@ class Survey:
         self.sensitivity = np.full(count, np.inf)  # to a wrong factor in each input's gradient
         self.silent = np.zeros(count, dtype=bool)  # the gradient is zero, as far as can be measured
         self.blind = surface.live.copy()  # the outputs that no probe has measured
-        self.overall = np.inf
-        self.noisy = False
+        self._strongest = 0.0  # the largest share of any input, for a unit of upstream gradient
 
     def run(self, surface: Surface, first: Array | None) -> Mismatch | None:
         """Probe all inputs together, and then again those whose share was too small to judge."""
@@ -97,14 +97,19 @@ class Survey:
         blind = unmeasured(surface, result.slopes)
         if whole:
             self.blind = self.blind & blind if blind.size == self.blind.size else blind
-            self.overall = min(self.overall, np.divide(result.threshold, abs(result.analytic)))
         if blind[surface.live].all() or not np.isfinite(result.threshold):
             return
-        for i in chosen:
-            share = abs(dot(result.gradient[surface.spans[i]], result.direction[surface.spans[i]]))
+        spans, sent = surface.spans, float(np.abs(result.upstream).sum())
+        shares = {i: abs(dot(result.gradient[spans[i]], result.direction[spans[i]])) for i in chosen}
+        self._strongest = max(self._strongest, *(np.divide(share, sent) for share in shares.values()))
+        for i, share in shares.items():
             self.sensitivity[i] = min(self.sensitivity[i], np.divide(result.threshold, share) if share else np.inf)
-            if aligned:  # below the bound by so much, it is backward's own rounding
-                self.silent[i] = share <= 0.05 * result.bound
+            # A gradient below the bound may be backward's own rounding, or a real one under a large constant.
+            rounding = max(1e-5, 16 * self.ladder.floor) * max(
+                1, (spans[i].stop - spans[i].start) / result.upstream.size
+            )
+            if aligned:
+                self.silent[i] = share <= min(0.05 * result.bound, sent * max(rounding, 1e-3 * self._strongest))
 
     def conclusion(self, surface: Surface) -> Agreement | Doubt:
         loosest, dtype = surface.precision.loosest, str(surface.subject.dtype).removeprefix("torch.")
@@ -173,8 +178,8 @@ def verify(
     if isinstance(conclusion, Doubt):
         return conclusion
     if nudges:
-        notes.append("the inputs lie on a kink or a tie, so the gradient was checked at a nearby point")
-    return replace(conclusion, notes=tuple(notes))
+        notes.append("the output is not smooth here, as at a kink or a tie, so the gradient was checked at a nearby point")
+    return replace(conclusion, notes=tuple(notes), nearby=nudges > 0)
 
 
 def _nudge(ladder: Ladder) -> float:

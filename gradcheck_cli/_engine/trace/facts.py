@@ -25,6 +25,7 @@ class Cut:
     no_grad: bool
     round: int  # the number of backward passes before it
     by_design: bool = False  # torch's own code made it
+    discrete: bool = False  # its result is integers or booleans
     used: bool = False  # its result has been an operand since
 
 
@@ -41,6 +42,7 @@ class Fact:
     cuts: tuple[Cut, ...] = ()  # between those inputs and it
     terms: tuple[tuple[Cut, Site | None], ...] = ()  # cut values that are summands of it, with the line that added each
     declared: bool = False  # an op says that it is not differentiable
+    ended: Cut | None = None  # the comparison, argmax or cast to integers that its dependence on the inputs ends in
     squeezed: bool = False  # it has no dimensions only because `squeeze` met a single element
 
 
@@ -74,6 +76,8 @@ class Step:
     value: Tensor | None = None  # kept only to compare devices
     spent: Site | bool = False  # the backward call that freed its graph
     detached: Cut | None = None
+    writes: bool = False
+    padding: int | None = None  # the row of an embedding that gets no gradient
     direct: bool = False  # it reads raw memory, and the user's own line called it
 
 

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from .. import source
 from ..source import Site
+from ..tensors import is_inexact
 from . import vocabulary
 from .facts import Cut, Fact, Step
-from .graph import step_of
+from .graph import node_of, step_of
 
 MAX_CUTS = 8  # remembered for one tensor
 # A value that left as NumPy or Python numbers is taken to come back if its function builds a tensor this soon.
@@ -39,28 +40,34 @@ class Flow:
         self._escape: tuple[Step, tuple[Cut, ...], Any] | None = None
 
     def cut(
-        self, step: Step, operands: Sequence[Tensor], results: Sequence[Tensor], attached: Sequence[bool]
+        self, step: Step, operands: Sequence[Tensor], results: Sequence[Tensor], attached: Sequence[bool], hard: bool
     ) -> Cut | None:
         """The cut that this op makes, if any. `attached` says which operands required grad before it ran."""
         name, span = step.name, valued(step.name, len(operands))
         if step.in_function or step.in_backward or not any(attached[span]):
             return None
-        no_grad = not torch.is_grad_enabled()
-        if name not in vocabulary.DETACHES and name not in vocabulary.ESCAPES:
-            floating = [result for result in results if result.is_floating_point() or result.is_complex()]
-            rebuilt = (name in vocabulary.CONSTRUCTORS or name == "requires_grad_") and not any(
-                r.grad_fn or (r is operands[0] and r.requires_grad) for r in floating
-            )
-            if not floating or not (no_grad or rebuilt):
+        explicit = name in vocabulary.DETACHES or name in vocabulary.ESCAPES
+        no_grad = not explicit and not torch.is_grad_enabled()
+        if not explicit:
+            floating = [result for result in results if is_inexact(result)]
+            rebuilds = name in vocabulary.CONSTRUCTORS or name in ("requires_grad_", "grad")
+            kept = any(node_of(result) or (result is operands[0] and result.requires_grad) for result in floating)
+            estimates = name in vocabulary.STRAIGHT_THROUGH and hard
+            if not floating or not (no_grad or estimates or (rebuilds and not kept)):
                 return None
         sources = 0
         for fact in step.operands[span]:
             sources |= fact.sources
-        explicit = name in vocabulary.DETACHES or name in vocabulary.ESCAPES
-        cut = Cut(name, step.site, sources, no_grad and not explicit, self.round, source.inside_torch_utility())
-        if name == "detach" and (maker := step_of(operands[0].grad_fn)) is not None:
+        cut = Cut(name, step.site, sources, no_grad, self.round, source.inside_torch_utility())
+        if name == "detach" and (maker := step_of(node_of(operands[0]))) is not None:
             maker.detached = cut
         return cut
+
+    def ending(self, step: Step, inputs: Sequence[Fact], attached: bool, result: Tensor) -> Cut | None:
+        """For a result that does not require grad: the op whose integers or booleans it was computed from."""
+        if attached and not is_inexact(result):
+            return Cut(step.name, step.site, 0, False, self.round, discrete=True)
+        return next((fact.ended for fact in inputs if fact.ended), None)
 
     def escaped(self, step: Step, cuts: tuple[Cut, ...], value: Any) -> None:
         if cuts:

@@ -16,10 +16,16 @@ from .finite import Taints, is_bad
 _STAMP = "gradcheck_cli"
 
 
-def stamp(tensor: Tensor, step: Step) -> None:
+def node_of(tensor: Tensor) -> Node | None:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view that was made and then written to under no_grad
+        return None
+
+
+def stamp(node: Node, step: Step) -> None:
     """Tie a node to its op. The note lives exactly as long as the graph does."""
-    if (node := tensor.grad_fn) is not None:
-        node.metadata.setdefault(_STAMP, step)  # type: ignore[attr-defined]
+    node.metadata.setdefault(_STAMP, step)
 
 
 def step_of(node: Node) -> Step | None:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -46,7 +47,9 @@ class Hold(TorchFunctionMode):
         )
 
         def hold(tensor: Tensor) -> Tensor:
-            if not tensor.requires_grad or (tensor is target and name not in ("detach_", "requires_grad_")):
+            if not (tensor.requires_grad or name == "grad") or (
+                tensor is target and name not in ("detach_", "requires_grad_")
+            ):
                 return tensor
             self._counts[place] += 1
             key = (place, self._counts[place], tensor.dtype, tensor.shape)
@@ -58,6 +61,8 @@ class Hold(TorchFunctionMode):
             return map_tensors((args, kwargs), hold)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.autograd.grad:  # what it loses is in its results
+            return self._held("grad", func(*args, **(kwargs or {})), {})[0]
         args, kwargs = self._held(vocabulary.name_of(func), args, kwargs or {})
         return func(*args, **kwargs)
 

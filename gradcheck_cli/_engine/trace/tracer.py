@@ -17,7 +17,7 @@ from . import hooks, vocabulary
 from .facts import Call, Cut, Fact, Failure, Origin, Recent, Step
 from .finite import Taints, is_bad
 from .flow import Flow, merged, valued
-from .graph import Pass, stamp, step_of
+from .graph import Pass, node_of, stamp, step_of
 from .indices import INDEXING, BadIndex, find_bad_index
 
 BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
@@ -114,9 +114,10 @@ class Tracer(TorchFunctionMode):
             raise
         finally:
             self._running.pop()
-        with internals.untraced():
+        # Some kinds of tensor refuse to be looked at. They lose their place in the trace, and the code runs on.
+        with internals.untraced(), contextlib.suppress(RuntimeError):
             written = [t for t, old in zip(operands, versions, strict=True) if internals.version(t) != old]
-            self._record(step, operands, attached, written, result, (*args, *kwargs.values()))
+            self._record(step, operands, attached, written, result, args, kwargs)
         return result
 
     def _check_index(self, step: Step, args: Any, kwargs: Mapping[str, Any], operands: Sequence[Tensor]) -> None:
@@ -160,14 +161,19 @@ class Tracer(TorchFunctionMode):
         attached: list[bool],
         written: list[Tensor],
         result: Any,
-        scalars: Sequence[Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
     ) -> None:
-        name = step.name
+        name, scalars = step.name, (*args, *kwargs.values())
+        step.writes = bool(written)
+        if name == "embedding":
+            step.padding = kwargs.get("padding_idx")
         returned = [result] if isinstance(result, Tensor) else vocabulary.tensors_in([result])
         if name == "set_data":
             written = operands[:1]
         results = returned + [tensor for tensor in written if all(tensor is not other for other in returned)]
-        cut = self.flow.cut(step, operands, results, attached)
+        cut = self.flow.cut(step, operands, results, attached, kwargs.get("hard", True))
+        any_attached = any(attached[valued(name, len(operands))])
         inputs = step.operands[valued(name, len(operands))]
         returning = self.flow.returning(step, scalars)
         cuts, sources, declared = merged(inputs, (cut, *returning) if cut else returning), 0, False
@@ -186,10 +192,12 @@ class Tracer(TorchFunctionMode):
             if not changed and not cut and any(tensor is operand for operand in operands) and step.call is None:
                 continue
             fact = self._result(step, tensor, operands, changed)
+            if not tensor.requires_grad:
+                fact.ended = self.flow.ending(step, inputs, any_attached, tensor)
             if is_inexact(tensor):
                 fact.sources, fact.cuts, fact.terms = fact.sources | sources, cuts, terms
                 if not tensor.requires_grad and cut is None:
-                    fact.declared = declared or any(attached[valued(name, len(operands))])
+                    fact.declared = declared or any_attached
                 self._inspect(step, tensor, fact, operands, scalars, changed)
             facts.append(fact)
         step.results = tuple(facts)
@@ -201,17 +209,17 @@ class Tracer(TorchFunctionMode):
         if changed and step.name != "set_data":
             old = self.fact(tensor)
             self.writes.put(old.key, step)
-            if tensor.is_leaf and tensor.requires_grad:
+            if tensor.requires_grad and node_of(tensor) is None:
                 return self.learn(tensor, site=old.site, root=old.root, name=old.name, sources=old.sources)
             fact = self.learn(tensor, site=old.site or step.site, root=old.root, name=old.name)
         else:
             alike = (f.root for f in step.operands if f.dtype == tensor.dtype and f.device == tensor.device)
             fact = self.learn(tensor, site=step.site, root=next(alike, step.site))
             fact.squeezed = not fact.shape and (step.name == "squeeze" or any(f.squeezed for f in step.operands))
-        if tensor.requires_grad:
-            stamp(tensor, step)
-            if tensor.is_leaf:
-                fact.sources = self.bit_for(tensor)
+        if (node := node_of(tensor)) is not None:
+            stamp(node, step)
+        elif tensor.requires_grad and (torch.is_grad_enabled() or step.name == "set_data"):
+            fact.sources = self.bit_for(tensor)
         return fact
 
     def _inspect(
@@ -269,12 +277,17 @@ class Tracer(TorchFunctionMode):
             return self.guarded_backward(func, args, kwargs)
 
     def guarded_backward(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        roots = roots_of(args, kwargs)
         try:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
         except Exception as error:
             if self.failure is None or self.failure.error is not error:
-                self.failure = Failure(self.new_step("backward", roots_of(args, kwargs)), func, args, kwargs, error)
+                self.failure = Failure(self.new_step("backward", roots), func, args, kwargs, error)
             raise
+        if func is torch.autograd.grad:  # without create_graph, its results are cut from the graph
+            with internals.untraced():
+                self._record(self.new_step("grad", roots), roots, [True] * len(roots), [], result, (), {})
+        return result
 
 
 def roots_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

@@ -11,7 +11,7 @@ from .. import internals
 _PASSIVE = {
     *("size", "dim", "numel", "stride", "ndimension", "nelement", "element_size", "storage_offset", "get_device"),
     *("is_contiguous", "is_floating_point", "is_complex", "__len__", "__hash__", "__repr__", "__format__"),
-    *("_set_grad_enabled", "_has_compatible_shallow_copy_type", "register_hook", "retain_grad", "device", "_is_view"),
+    *("_set_grad_enabled", "_has_compatible_shallow_copy_type", "retain_grad", "device", "_is_view"),
     *("__reduce_ex__", "__dir__", "untyped_storage", "has_names", "is_inference", "_is_zerotensor"),
 }
 _TENSOR_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
@@ -20,6 +20,8 @@ ESCAPES = {"item", "tolist", "numpy", "__array__", "__float__", "__complex__", "
 DETACHES = {"detach", "detach_", "data", "set_data", "Parameter", "Variable", "__deepcopy__"}
 # These build a tensor from plain numbers, and so from the mere values of any tensors that they are given.
 CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "from_numpy", "full", "linspace", "logspace", "arange"}
+# These are straight-through estimators: gumbel_softmax only if it is hard.
+STRAIGHT_THROUGH = {"gumbel_softmax", "fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"}
 UNINITIALISED = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
 # These take only the shape, dtype and device of their first operand.
 TEMPLATED = {
