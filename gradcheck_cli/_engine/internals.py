@@ -54,6 +54,12 @@ def inside_function_forward() -> bool:
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def is_being_recorded() -> bool:
+    """Whether something else records ops, so that any of ours would end up in its graph or its counts."""
+    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return bool(_C._is_tracing() or _C._len_torch_dispatch_stack() or capturing)
+
+
 def untraced() -> contextlib.AbstractContextManager[None]:
     guard: contextlib.AbstractContextManager[None] = _C.DisableTorchFunction()
     return guard

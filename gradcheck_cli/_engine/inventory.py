@@ -16,12 +16,14 @@ from . import internals, source
 from .randomness import GENERATOR_TYPES
 from .tensors import is_dense, named_leaves
 
-# "state" is a buffer, or a parameter of a module that the function merely closes over. "captured" is any other
-# tensor that it can reach. Both are pinned and widened, but a captured tensor is not moved to a device: Module.to
-# would leave it behind too.
-Kind = Literal["argument", "parameter", "state", "captured"]
+# "state" is a buffer, or a module or tensor that the function closes over. An "attribute" hangs on a module without
+# being registered, and "captured" is any other tensor within reach, such as a global. All are pinned and widened, but
+# the last two are not moved to a device, since the user's own program would leave them behind too.
+Kind = Literal["argument", "parameter", "state", "attribute", "captured"]
+STAYING = ("attribute", "captured")
 Setter = Callable[[Tensor], None]
 
+_RANKS = {"captured": 0, "attribute": 0, "state": 1, "parameter": 2, "argument": 2}  # of the ways to reach one tensor
 MAX_DEPTH = 3  # of closures and plain objects
 MAX_CAPTURED_ELEMENTS = 2**22  # a larger global is a data set, too costly to copy for every call
 
@@ -49,7 +51,8 @@ class Inventory:
         leaves = [leaf for name, argument in arguments for leaf in named_leaves(argument, name)]
         for name, leaf in leaves:
             if isinstance(leaf, Tensor):
-                self._add(name, "argument", leaf, None)
+                # A PackedSequence keeps these on the CPU, whatever its device.
+                self._add(name, "captured" if name.endswith(".batch_sizes") else "argument", leaf, None)
         self._callable(fn, "", self._owned, 0)
         for name, leaf in leaves:
             if isinstance(leaf, nn.Module):
@@ -68,13 +71,13 @@ class Inventory:
         slot = self._slots.get(id(tensor))
         if slot is None:
             foreign = tensor.grad_fn is not None or not is_dense(tensor) or nn.parameter.is_lazy(tensor)
-            if kind in ("captured", "state") and foreign:
+            if _RANKS[kind] < 2 and foreign:
                 return
-            if kind == "captured" and tensor.numel() > MAX_CAPTURED_ELEMENTS:
+            if kind in STAYING and tensor.numel() > MAX_CAPTURED_ELEMENTS:
                 return
             differentiable = tensor.requires_grad and kind in ("argument", "parameter")
             slot = self._slots[id(tensor)] = Slot(name, kind, tensor, differentiable)
-        elif slot.kind == "captured" and kind != "captured":
+        elif _RANKS[kind] > _RANKS[slot.kind]:
             slot.name, slot.kind = name, kind
             slot.differentiable = tensor.requires_grad and kind != "state"
         if setter is not None:
@@ -88,8 +91,8 @@ class Inventory:
     def _callable(self, fn: Any, prefix: str, kind: Kind, depth: int) -> None:
         if isinstance(fn, functools.partial):
             self._callable(fn.func, prefix, kind, depth)
-            for name, value in (("args", fn.args), ("keywords", fn.keywords)):
-                self._visit(name, value, None, depth)
+            self._visit("args", fn.args, None, depth)
+            self._visit("keywords", fn.keywords, None, depth, "state")
         elif isinstance(fn, nn.Module):
             self._module(fn, prefix, kind, depth)
         elif inspect.ismethod(fn):
@@ -107,7 +110,9 @@ class Inventory:
             return
         for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # an empty cell
-                self._visit(name, cell.cell_contents, functools.partial(setattr, cell, "cell_contents"), depth + 1)
+                self._visit(
+                    name, cell.cell_contents, functools.partial(setattr, cell, "cell_contents"), depth + 1, "state"
+                )
         for name in _global_names(fn.__code__):
             if name in fn.__globals__:
                 self._visit(name, fn.__globals__[name], functools.partial(fn.__globals__.__setitem__, name), depth + 1)
@@ -118,13 +123,16 @@ class Inventory:
         modules = [(path, module) for path, module in modules if self._first_visit(module)]
         for path, module in modules:
             parameters, buffers = internals.module_tensors(module)
-            holders: tuple[tuple[dict[str, Any], Kind], ...] = ((parameters, kind), (buffers, "state"))
+            holders: tuple[tuple[dict[str, Any], Kind], ...] = (
+                (parameters, kind),
+                (buffers, kind if kind in STAYING else "state"),
+            )
             for holder, held in holders:
                 for name, tensor in holder.items():
                     if tensor is not None:
                         self._add(path + name, held, tensor, functools.partial(holder.__setitem__, name))
         for path, module in modules:
-            self._attributes(module, path, depth, "captured")
+            self._attributes(module, path, depth, "attribute")
             self._callable(type(module).forward, path, "state", depth)
 
     def _attributes(self, owner: object, prefix: str, depth: int, kind: Kind) -> None:
@@ -142,7 +150,7 @@ class Inventory:
         elif depth > MAX_DEPTH or isinstance(value, ModuleType):
             return
         elif isinstance(value, nn.Module):
-            self._module(value, f"{name}.", "state", depth)
+            self._module(value, f"{name}.", kind if kind == "attribute" else "state", depth)
         elif isinstance(value, list | tuple | dict):
             self._items(name, value, depth, kind)
         elif inspect.isfunction(value) or inspect.ismethod(value) or isinstance(value, functools.partial):
@@ -150,7 +158,7 @@ class Inventory:
         elif isinstance(value, type) and issubclass(value, torch.autograd.Function):
             self._callable(value.forward, f"{name}.", "state", depth)
         elif _is_plain_object(value, kind) and self._first_visit(value):
-            self._attributes(value, f"{name}.", depth, kind)
+            self._attributes(value, f"{name}.", depth, "captured" if kind == "state" else kind)
 
     def _items(self, name: str, container: Any, depth: int, kind: Kind) -> None:
         if len(container) > 256:

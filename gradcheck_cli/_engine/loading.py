@@ -120,4 +120,7 @@ def make_subject(case: Case, settings: Settings, meter: Meter, device: torch.dev
         return subject, None
     if device.type == "mps" and any(value.dtype in (torch.float64, torch.complex128) for value in subject.values):
         raise Unusable("MPS has no float64; use --dtype float32")
-    return subject.moved(device), subject.moved(torch.device("cpu"))
+    try:
+        return subject.moved(device), subject.moved(torch.device("cpu"))
+    except (RuntimeError, TypeError) as error:
+        raise Unusable(f"the inputs cannot be moved to {device}: {source.text_of(error)[:200]}") from None

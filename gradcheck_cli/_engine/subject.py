@@ -12,7 +12,7 @@ from torch import Tensor
 from .._settings import Monitor
 from . import internals, source
 from .devices import synchronise
-from .inventory import Inventory, Slot
+from .inventory import STAYING, Inventory, Slot
 from .randomness import RandomState
 from .tensors import duplicate, is_dense, is_inexact, laid_out_like, map_tensors, matching, named_tensors
 
@@ -117,21 +117,21 @@ class Subject:
         pairs = zip(self.slots, self.values, strict=True)
         return replace(self, values=tuple(next(supply) if slot.differentiable else value for slot, value in pairs))
 
-    def cast(self, real: torch.dtype, *, captured: bool = True) -> "Subject":
-        def convert(slot: Slot, value: Tensor) -> Tensor:
-            if not is_inexact(value) or (slot.kind == "captured" and not captured):
+    def cast(self, real: torch.dtype) -> "Subject":
+        def convert(value: Tensor) -> Tensor:
+            if not is_inexact(value):
                 return value
             dtype = matching(value.dtype, real)
             return laid_out_like(value, value, dtype) if is_dense(value) and dtype != value.dtype else value.to(dtype)
 
-        return replace(self, values=tuple(map(convert, self.slots, self.values)))
+        return replace(self, values=tuple(map(convert, self.values)))
 
     def widened(self, real: torch.dtype) -> "Subject":
         return replace(self.cast(real), default_dtype=real)
 
     def moved(self, device: torch.device) -> "Subject":
         def move(slot: Slot, value: Tensor) -> Tensor:
-            if slot.kind == "captured" or value.device == device:
+            if slot.kind in STAYING or value.device == device:
                 return value
             return laid_out_like(value, value, device=device) if is_dense(value) else value.to(device)
 

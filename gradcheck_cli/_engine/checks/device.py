@@ -19,6 +19,9 @@ from .context import Examination, Reported, skipped
 from .widening import jittered, widen
 
 FAR = 16.0  # times the error that the CPU and the dtype explain
+OTHER_FUNCTION = (
+    0.1  # a float64 output this far from the CPU's own took another branch or other draws, and is no yardstick
+)
 
 
 def device(exam: Examination) -> Reported:
@@ -67,6 +70,8 @@ def _divergence(seen: Observation, ours: Run, on_cpu: Subject, cpu: Run) -> Diff
     tolerance = FAR * _rounding(seen) / (4 if epsilon(seen.coarsest) > 1e-4 else 1)
     difference = first_difference(seen, ours, cpu, tolerance)
     if difference is None or not same_shapes(ours, cpu) or (exact := widen(seen, on_cpu)) is None:
+        return difference
+    if any(rms(pair.gaps) > OTHER_FUNCTION * pair.scale for pair in output_pairs(seen, cpu, exact[1])):
         return difference
     own = {(pair.role, pair.name): rms(pair.gaps) for pair in _pairs(seen, cpu, exact[1])}
     for pair, direct in zip(_pairs(seen, ours, exact[1]), _pairs(seen, ours, cpu), strict=False):

@@ -81,7 +81,7 @@ def _exempt(exam: Examination, seen: Observation, change: Change) -> bool:
         vocabulary.updates_statistics(step.name) and any(fact.name == change.name for fact in step.operands[1:])
         for step in seen.trace.steps
     )
-    buffers = {slot.name for slot in exam.seen.subject.slots if slot.kind in ("state", "captured")}
+    buffers = {slot.name for slot in exam.seen.subject.slots if slot.kind not in ("argument", "parameter")}
     call = next((part.call for part in exam.parts if part.seen is seen), None)
     passed = (
         dict(zip((slot.name for slot in seen.subject.slots), filter(None, call.arguments), strict=False))

@@ -172,6 +172,15 @@ def _copy_from(origin: Tensor, target: Tensor, non_blocking: bool = False) -> Te
     return target
 
 
+# What torch calls without asking the subclass.
+_KERNELS: dict[str, Any] = {
+    "empty.memory_format": _empty,
+    "empty_strided": _empty_strided,
+    "_copy_from": _copy_from,
+    "_local_scalar_dense": lambda tensor: tensor.host.item(),
+}
+
+
 @functools.cache
 def register() -> list[torch.library.Library]:
     """Once for a process, before its first backward. The libraries must stay alive."""
@@ -183,11 +192,7 @@ def register() -> list[torch.library.Library]:
     except RuntimeError as error:
         raise UsageError(f"--device sim cannot be set up beside another out-of-tree device: {error}") from None
     kernels, autocast = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL", "AutocastPrivateUse1")
-    for name, kernel in (
-        ("empty.memory_format", _empty),
-        ("empty_strided", _empty_strided),
-        ("_copy_from", _copy_from),
-    ):
+    for name, kernel in _KERNELS.items():
         kernels.impl(name, kernel, "PrivateUse1")
     autocast.fallback(torch.library.fallthrough_kernel)
     return [kernels, autocast]

@@ -191,7 +191,7 @@ class Watcher(Tracer):
         self._backwards += 1
         if trains:
             self._scaler = None
-            self.flow.round += 1
+            self.flow.next_round()
             if not self._parameters.any_optimiser:
                 self._next_step()
 

@@ -178,7 +178,9 @@ def verify(
     if isinstance(conclusion, Doubt):
         return conclusion
     if nudges:
-        notes.append("the output is not smooth here, as at a kink or a tie, so the gradient was checked at a nearby point")
+        notes.append(
+            "the output is not smooth here, as at a kink or a tie, so the gradient was checked at a nearby point"
+        )
     return replace(conclusion, notes=tuple(notes), nearby=nudges > 0)
 
 

@@ -1,5 +1,6 @@
 """How dependence on the inputs, and its loss, passes from an op's operands to its results."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,12 @@ class Flow:
     def __init__(self) -> None:
         self.round = 0
         self._escape: tuple[Step, tuple[Cut, ...], Any] | None = None
+        self._totals: dict[Site | None, tuple[float, tuple[Cut, ...]]] = {}  # of the numbers that left in this round
+        self._ratios: dict[tuple[Site | None, Site | None], tuple[float, float]] = {}
+
+    def next_round(self) -> None:
+        self.round += 1
+        self._totals.clear()
 
     def cut(
         self, step: Step, operands: Sequence[Tensor], results: Sequence[Tensor], attached: Sequence[bool], hard: bool
@@ -72,6 +79,23 @@ class Flow:
     def escaped(self, step: Step, cuts: tuple[Cut, ...], value: Any) -> None:
         if cuts:
             self._escape = step, cuts, value if isinstance(value, float) else None
+            if isinstance(value, float):
+                self._totals[step.site] = self._totals.get(step.site, (0.0,))[0] + value, cuts
+
+    def _tracking(self, step: Step, number: float) -> tuple[Cut, ...]:
+        """A number that changes, and stays the same multiple of what left at some line, was computed from that."""
+        found: tuple[Cut, ...] = ()
+        for site, (total, cuts) in self._totals.items():
+            ratio = number / total if total else 0.0
+            earlier, earlier_ratio = self._ratios.get((step.site, site), (number, ratio))
+            self._ratios[step.site, site] = number, ratio
+            if (
+                ratio
+                and not math.isclose(number, earlier, rel_tol=1e-7)
+                and math.isclose(ratio, earlier_ratio, rel_tol=1e-12)
+            ):
+                found = cuts
+        return found
 
     def returning(self, step: Step, scalars: Sequence[Any]) -> tuple[Cut, ...]:
         """The cuts behind the plain numbers that this op was given."""
@@ -80,6 +104,9 @@ class Flow:
         escape, cuts, value = self._escape
         if value is not None and any(scalar is value for scalar in scalars):
             return cuts
+        numbers = [scalar for scalar in scalars if isinstance(scalar, float)]
+        if step.name in vocabulary.SUMS:
+            return self._tracking(step, numbers[0]) if numbers else ()
         if (
             step.serial - escape.serial > MAX_ESCAPE_STEPS
             or not step.site
@@ -89,7 +116,7 @@ class Flow:
             return ()
         if step.name in vocabulary.CONSTRUCTORS and not step.operands and step.site.function == escape.site.function:
             return cuts
-        return cuts if step.site == escape.site and any(isinstance(scalar, float) for scalar in scalars) else ()
+        return cuts if step.site == escape.site and numbers else ()
 
     def terms(self, step: Step, attached: Sequence[bool], returning: tuple[Cut, ...]) -> Terms:
         """The cut values that are summands of this op's result."""
@@ -104,10 +131,11 @@ class Flow:
         for fact, flag in zip(step.operands, attached, strict=True):
             if not flag and not any(id(cut) in shared for cut in fact.cuts):
                 terms += tuple((cut, step.site) for cut in fact.cuts if self._is_term(cut, fact, step))
-        terms += tuple((cut, step.site) for cut in returning[:1] if cut.round == self.round)
+        if math.prod(live[0].shape) == 1:
+            terms += tuple((c, step.site) for c in returning[:1] if c.round == self.round and id(c) not in shared)
         return terms[-MAX_CUTS:]
 
     def _is_term(self, cut: Cut, fact: Fact, step: Step) -> bool:
         """Among whole tensors, a subtraction is a baseline or target, and an added `detach` is straight-through."""
-        scalar = all(size == 1 for size in fact.shape)
+        scalar = math.prod(fact.shape) == 1
         return cut.round == self.round and (scalar or ("add" in step.name and cut.op != "detach"))

@@ -85,7 +85,7 @@ class Tracer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.paused or (name := vocabulary.name_of(func)) is None:
+        if self.paused or (name := vocabulary.name_of(func)) is None or internals.is_being_recorded():
             return func(*args, **kwargs)
         if func in BACKWARDS:
             return self.user_backward(func, args, kwargs)
@@ -239,7 +239,7 @@ class Tracer(TorchFunctionMode):
                 self.taints.forward(step, tensor, fact, operands, scalars)
 
     def function_forward(self, apply: Callable[..., Any], cls: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-        if self.paused:
+        if self.paused or internals.is_being_recorded():
             return apply(*args, **kwargs)
         if cls.__name__.startswith(internals.CUSTOM_OP_PREFIX):
             if self._running and (call := self._running[-1].call) is not None:
@@ -270,6 +270,11 @@ class Tracer(TorchFunctionMode):
         with watched:
             yield watched
         del self.passes[depth:]
+        if self.in_backward and self.passes:  # a Function runs a backward of its own, as a checkpoint does
+            self.passes[-1].spoilt += watched.spoilt
+            for leaf, origin in watched.spoilt:
+                if leaf.grad is not None:
+                    self.taints.mark(internals.storage_key(leaf.grad), origin)
 
     def user_backward(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         """The user's code calls `backward` or `grad`."""

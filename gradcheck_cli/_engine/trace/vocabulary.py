@@ -43,7 +43,7 @@ ASSIGNING = {
 }
 SYMMETRIC = {"cholesky", "cholesky_ex", "eigh", "eigvalsh", "lobpcg"}
 RAW_MEMORY = {"as_strided", "data_ptr", "storage"}
-SUMS = {"add", "add_", "__radd__", "sub", "sub_", "__rsub__"}
+SUMS = {"add", "add_", "__radd__", "sub", "sub_", "__rsub__", "stack", "cat"}
 SCALINGS = {"mul", "mul_", "__rmul__", "div", "div_", "true_divide", "neg", "sum", "mean", "to", "float", "squeeze"}
 
 _names: dict[Any, str | None] = {}
