@@ -12,7 +12,7 @@ import time
 
 SIZES = (100, 4_096, 10_000, 100_000, 1_000_000)
 TOOLS = ("gradcheck-cli", "gradcheck", "gradcheck, fast mode")
-MAX_JACOBIAN_BYTES = 2**30  # default gradcheck holds several of them
+MAX_JACOBIAN_BYTES = 2**28  # default gradcheck holds several of them
 
 
 def measure(tool: str, size: int) -> dict[str, float]:

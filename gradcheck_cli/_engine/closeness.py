@@ -82,8 +82,9 @@ def rms(values: Array) -> float:
 
 
 def output_pairs(seen: Observation, ours: Run, theirs: Run) -> Iterator[Pair]:
+    floor = 0.01 * _largest(theirs.outputs)
     for name, a, b in zip(seen.output_names, ours.outputs, theirs.outputs, strict=False):
-        yield Pair("output", name, a, to_array(a), to_array(b.to(torch.complex128) if a.is_complex() else b), 0.0)
+        yield Pair("output", name, a, to_array(a), to_array(b.to(torch.complex128) if a.is_complex() else b), floor)
 
 
 def gradient_pairs(seen: Observation, ours: Run, theirs: Run) -> Iterator[Pair]:

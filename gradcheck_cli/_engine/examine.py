@@ -1,6 +1,7 @@
 """One case, from its function to its outcome."""
 
 import contextlib
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -24,6 +25,8 @@ from .randomness import RandomState, probe_generator, seed_all
 from .subject import Meter
 from .tensors import dtype_name, is_dense
 from .trace import hooks
+
+SMALL_ELEMENTS = 2**15  # torch's own grain size
 
 
 def examine(build: Callable[[], Any], name: str | None, settings: Settings, monitor: Monitor) -> Outcome:
@@ -85,7 +88,7 @@ def _check(
         return Outcome(checks=(Check("runs", "inconclusive", reason),))
     waivers = (*settings.ignore, *case.ignore)
     exam = Examination(Part(seen), settings, name, waivers, max(settings.order, case.order), case.reference, on_cpu)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _threads_for(seen):
         warnings.simplefilter("ignore")  # the first run has shown the user's own
         reported = list(run_checks(exam, applicable(exam)))
     checks = tuple(item for item in reported if isinstance(item, Check))
@@ -98,6 +101,20 @@ def _check(
     notes = tuple(dict.fromkeys(item for item in reported if isinstance(item, str)))
     tensors = () if devices.is_spoilt() else tuple(_table(seen))
     return Outcome(checks, tuple(sorted(findings, key=lambda f: f.severity != "error")), tensors, comparisons, notes)
+
+
+@contextlib.contextmanager
+def _threads_for(seen: Observation) -> Iterator[None]:
+    """Small ops gain nothing from threads, and on a busy machine wait for them a hundred times as long as they work."""
+    sizes = (math.prod(fact.shape) for step in seen.trace.steps for fact in (*step.operands, *step.results))
+    threads = torch.get_num_threads()
+    if threads > 1 and max(sizes, default=0) <= SMALL_ELEMENTS:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
 
 
 def _table(seen: Observation) -> Iterator[TensorSummary]:

@@ -108,7 +108,8 @@ def make_subject(case: Case, settings: Settings, meter: Meter, device: torch.dev
                 "nested" if value.is_nested else "meta" if value.is_meta else str(value.layout).removeprefix("torch.")
             )
             raise Unusable(
-                f"{name} is a {kind} tensor, which cannot be differenced; pass its values as a dense tensor and build it inside the function"
+                f"{name} is a {kind} tensor, which cannot be differenced; "
+                "pass its values as a dense tensor and build it inside the function"
             )
         if value.dtype.to_real() not in PRECISIONS and settings.dtype is None:
             raise Unusable(

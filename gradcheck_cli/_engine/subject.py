@@ -230,7 +230,7 @@ def _densified(tensor: Tensor) -> Tensor:
 
 
 def _install(slot: Slot, value: Tensor, undo: contextlib.ExitStack) -> Tensor:
-    """Give the user's own tensor the new value where torch allows it, so that every alias and hook of it still holds."""
+    """Give the user's own tensor the new value where torch allows it, so that its aliases and hooks still hold."""
     tensor = slot.tensor
     plain = type(tensor) in (Tensor, torch.nn.Parameter) and type(value) is Tensor and is_dense(value)
     if plain and tensor.is_leaf and not (internals.is_view(tensor) or tensor.is_inference()):

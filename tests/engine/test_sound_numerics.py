@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from gallery import assert_clean, examine, leaf, only, op, sound
 from torch import nn
 
+from gradcheck_cli import Case
+
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 SMOOTH = {
     "tanh": torch.tanh,
@@ -115,6 +117,28 @@ def test_constant_output():
 @sound
 def test_constant_output_of_a_float32_kernel():
     return only(torch.float32, lambda x: (x.softmax(-1).sum(-1), x * 2)), (leaf(4, 5),)
+
+
+@sound
+def test_outputs_that_are_zero_but_for_rounding():
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+    return lambda x: (model(x), model(x).mean(0), x.softmax(-1).sum(-1) - 1), (leaf(4, 3),)
+
+
+@sound
+def test_the_only_output_is_zero_but_for_rounding():
+    return lambda x: (x - x.mean()).sum(), (leaf(9),)
+
+
+@sound
+def test_second_order_of_a_bias_that_a_norm_cancels():
+    return Case(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), (leaf(6, 3),), order=2)
+
+
+@pytest.mark.parametrize("widens", [True, False], ids=["any-dtype", "float32-only"])
+def test_tiny_outputs_beside_large_ones(widens, seed):
+    fn = lambda x: (1e-9 * x.sin(), 1e-9 * x.relu(), 1e3 * x.cos())  # noqa: E731
+    assert_clean(examine(lambda: (fn if widens else only(torch.float32, fn), (leaf(9),)), seed=seed))
 
 
 @sound

@@ -65,7 +65,9 @@ def guilty_cuts(part: Part, mismatch: Mismatch, already: Collection[Place]) -> l
             surface, failed = Surface(held(mismatch.surface.unanchored, {*already, *places})), mismatch.probe
             if surface.centre.size != failed.upstream.size:
                 return False
-            return not probe(surface, failed.direction, failed.upstream, replace(mismatch.ladder)).mismatch
+            return not probe(
+                surface, failed.direction, failed.upstream, replace(mismatch.ladder), weighted=True
+            ).mismatch
         except Raised:
             return False
 
@@ -168,6 +170,9 @@ def imprecise(part: Part, result: Judged) -> Finding:
         f"{excess.difference.what}{f' from {part.name}' if part.call else ''} is right in {wide}, "
         f"but off by {excess.error:.2%} in {native}, where rounding explains {excess.explained:.1e}"
     )
-    hint = "Carry long sums in a wider dtype, avoid subtracting nearly equal numbers, and compare any branch for this dtype."
+    hint = (
+        "Carry long sums in a wider dtype, avoid subtracting nearly equal numbers, "
+        "and compare any branch for this dtype."
+    )
     found, places = excess.difference.evidence(native, wide), source.locations(part.backward_places)
     return Finding("precision-loss", message, hint, places, found, names=(*part.names, excess.difference.name))

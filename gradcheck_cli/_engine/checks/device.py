@@ -60,7 +60,7 @@ def _row(pair: Pair) -> Comparison:
 
 
 def _rounding(seen: Observation) -> float:
-    """Summing n terms one by one, as atomics do, loses about the square root of n roundings. 16-bit sums are carried in float32."""
+    """Adding n terms one by one, as atomics do, costs about √n roundings. 16-bit sums are carried in float32."""
     longest = max((math.prod(fact.shape) for step in seen.trace.steps for fact in step.operands), default=1)
     carried = min(epsilon(seen.coarsest), epsilon(torch.float32))
     return max(epsilon(seen.coarsest), carried * math.sqrt(longest) / 4, 1e-9) / 2
@@ -106,7 +106,10 @@ def _finding(exam: Examination, on_cpu: Subject, difference: Difference) -> Find
     step = parting_step(ours.steps, theirs.steps, FAR * _rounding(seen))
     places = exam.whole.forward_places if difference.role == "output" else exam.whole.backward_places
     where = element(difference.name, difference.index)
-    message = f"{where if difference.role == 'output' else f'the gradient at {where}'} is {difference.ours:.6g} on {name} and {difference.theirs:.6g} on the CPU"
+    message = (
+        f"{where if difference.role == 'output' else f'the gradient at {where}'} is {difference.ours:.6g} on "
+        f"{name} and {difference.theirs:.6g} on the CPU"
+    )
     evidence = difference.evidence(name, "cpu") | ({"first op": spelled(step.name)} if step else {})
     locations = source.locations([(site_of(step), "the two runs part here"), *places[: 1 if step else 3]])
     hint = "Compare the branch or kernel that this device takes with the CPU's."

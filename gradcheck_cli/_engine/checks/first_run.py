@@ -134,7 +134,8 @@ def _mutation(part: Part, change: Change) -> Finding:
     else:
         actor, hint = (
             part.name,
-            "Work on a clone(). .data, .numpy(), and a .float() or .to() that converts nothing all share the caller's memory.",
+            "Work on a clone(). .data, .numpy(), "
+            "and a .float() or .to() that converts nothing all share the caller's memory.",
         )
     return Finding(
         "mutates-input",

@@ -12,7 +12,10 @@ from ..trace.facts import Fact, Step
 from ..trace.vocabulary import spelled
 from .context import Examination, Part, Reported
 
-_HINT = "Follow the input's dtype, with x.new_zeros or dtype=x.dtype. If it is meant, waive it with --ignore precision-loss."
+_HINT = (
+    "Follow the input's dtype, with x.new_zeros or dtype=x.dtype. If it is meant, "
+    "waive it with --ignore precision-loss."
+)
 # This many distinct values that all fit a narrower dtype exactly are no coincidence.
 MIN_DISTINCT = 3
 

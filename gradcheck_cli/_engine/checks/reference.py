@@ -135,7 +135,10 @@ def reference_output(exam: Examination) -> Reported:
     if difference := _difference(exam, answer, output_pairs) or next(
         filter(None, (pair.difference(0.0) for pair in exact)), None
     ):
-        message = f"{element(difference.name, difference.index)} is {difference.ours:.6g}, and the reference gives {difference.theirs:.6g}"
+        message = (
+            f"{element(difference.name, difference.index)} is {difference.ours:.6g}, "
+            f"and the reference gives {difference.theirs:.6g}"
+        )
         yield Finding(
             "wrong-output",
             message,
@@ -174,7 +177,10 @@ def reference_gradient(exam: Examination) -> Reported:
     if difference is None:
         yield Check("reference-gradient", "pass")
         return
-    message = f"the gradient at {element(difference.name, difference.index)} is {difference.ours:.6g}, and the reference's is {difference.theirs:.6g}"
+    message = (
+        f"the gradient at {element(difference.name, difference.index)} is {difference.ours:.6g}, "
+        f"and the reference's is {difference.theirs:.6g}"
+    )
     hint = "Finite differences found nothing, so look at ties and kinks, where the two may choose different elements."
     names = (*(call.name for call in exam.seen.calls), difference.name)
     evidence = {

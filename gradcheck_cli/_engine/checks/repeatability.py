@@ -49,7 +49,10 @@ def determinism(exam: Examination) -> Reported:
         )
     else:
         message = f"two identical calls give different values for {difference.what}"
-        hint = "Look for a buffer that is never cleared, a race, or a generator made without a seed; pass that generator in as an argument."
+        hint = (
+            "Look for a buffer that is never cleared, a race, or a generator made without a seed; "
+            "pass that generator in as an argument."
+        )
     locations = source.locations([(site_of(step), "the two calls part here"), *places])
     names = tuple(name for part in exam.parts for name in part.names)
     yield Finding(
@@ -218,7 +221,10 @@ def _others(subject: Subject, passed: list[Tensor], shuffle: bool) -> list[Tenso
 
 def _corrupted(part: Part) -> Finding | None:
     seen = part.seen
-    hint = "Keep each call's state on ctx, with save_for_backward, and not on the class, in a global or in a reused buffer."
+    hint = (
+        "Keep each call's state on ctx, with save_for_backward, and not on the class, "
+        "in a global or in a reused buffer."
+    )
     places = source.locations([part.backward_places[0], *part.forward_places])
     message = f"a second forward of {part.name} corrupts the first one's "
     for shuffle in (True, False):

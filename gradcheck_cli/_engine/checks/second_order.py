@@ -23,7 +23,10 @@ from .context import Examination, Part, Reported, skipped
 from .gradient import HARMLESS, stated_sensitivity
 from .widening import judge
 
-_HINT = "Build backward from differentiable ops on the inputs and outputs. An intermediate saved by forward has no history: compute it again."
+_HINT = (
+    "Build backward from differentiable ops on the inputs and outputs. "
+    "An intermediate saved by forward has no history: compute it again."
+)
 
 
 @dataclass(frozen=True, eq=False)

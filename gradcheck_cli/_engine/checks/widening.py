@@ -104,7 +104,8 @@ def _verify(subject: Subject, rng: np.random.Generator, upstream: Sequence[Tenso
         return verify(subject, rng, upstream, floor)
     except Raised as raised:
         return Doubt(
-            f"the code raised {type(raised.error).__name__} for a probe's inputs or upstream gradient; give it inputs well inside its domain"
+            f"the code raised {type(raised.error).__name__} for a probe's inputs or upstream gradient; "
+            "give it inputs well inside its domain"
         )
 
 

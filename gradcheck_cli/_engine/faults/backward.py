@@ -136,8 +136,14 @@ def _hand_written(error: BaseException, call: Call, watched: Pass, trace: Tracer
     if counts := re.search(r"incorrect number of gradients \(expected (\d+)[^,]*, got (\d+)", text):
         extra = 1 if "::" in call.name and text.startswith("function") else 0  # torch adds an argument of its own
         wanted, given = int(counts[1]) - extra, int(counts[2]) - extra
-        message = f"the backward of {call.name} returns {given} gradient{'s' * (given != 1)} for {wanted} argument{'s' * (wanted != 1)}"
-        hint = f"Return one value for each of ({', '.join(argument_names(call.fn, wanted))}), with None for those that need no gradient."
+        message = (
+            f"the backward of {call.name} returns {given} gradient{'s' * (given != 1)} for {wanted} "
+            f"argument{'s' * (wanted != 1)}"
+        )
+        hint = (
+            f"Return one value for each of ({', '.join(argument_names(call.fn, wanted))}), "
+            "with None for those that need no gradient."
+        )
         return finding("grad-count", message, hint, expected=wanted, returned=given)
     if position := re.search(r"gradient different than None at position (\d+)", text):
         name = argument_names(call.fn, int(position[1]))[-1]
@@ -177,7 +183,10 @@ def _misfit(call: Call, returned: Sequence[object], trace: Tracer) -> Finding | 
         made, shape = trace.fact(gradient), tuple(gradient.shape)
         if gradient.device != fact.device and gradient.dim():
             places = [(made.root, f"this tensor is on {gradient.device}"), *call_places(call)]
-            message = f"the backward of {call.name} returns the gradient of {name} on {gradient.device}, but {name} is on {fact.device}"
+            message = (
+                f"the backward of {call.name} returns the gradient of {name} on {gradient.device}, "
+                f"but {name} is on {fact.device}"
+            )
             hint = "Make the buffer from the upstream gradient, as in grad.new_zeros(shape)."
             return Finding("device-mismatch", message, hint, source.locations(places), names=(call.name, name))
         # torch sums a gradient over the dimensions that the input would broadcast along.
@@ -185,7 +194,10 @@ def _misfit(call: Call, returned: Sequence[object], trace: Tracer) -> Finding | 
             own not in (1, given) for own, given in zip(fact.shape[::-1], shape[::-1], strict=False)
         ):
             places = [call_places(call)[0], (made.site, "the gradient is made here"), *call_places(call)[1:]]
-            message = f"the backward of {call.name} returns a {describe(shape)} gradient for {name}, which has shape {describe(fact.shape)}"
+            message = (
+                f"the backward of {call.name} returns a {describe(shape)} gradient for {name}, "
+                f"which has shape {describe(fact.shape)}"
+            )
             twin = next((n for n, f in zip(names, call.arguments, strict=True) if f and f.shape == shape), None)
             hint = (
                 f"That is the shape of {twin}: return the gradients in the order of forward's arguments."

@@ -19,7 +19,9 @@ from .operands import code_by_message, error_text, operand_finding
 
 _HINTS = {
     "shape-mismatch": "Compare the shapes with what the code expects, and mend the line that made the wrong one.",
-    "dtype-mismatch": "Convert the tensor to the dtype that the code expects, or let the code follow its input's dtype.",
+    "dtype-mismatch": (
+        "Convert the tensor to the dtype that the code expects, or let the code follow its input's dtype."
+    ),
     "device-mismatch": "Move the tensor with .to(device), or with .cpu() before it goes to NumPy.",
 }
 

@@ -41,7 +41,10 @@ def _by_cause(cause: Cause, name: str, everywhere: bool) -> tuple[str, str]:
     if cause.name == "scaled":
         factor = max(abs(cause.factor), 1 / abs(cause.factor))
         kind = "a missing" if abs(cause.factor) < 1 else "an extra"
-        hint = f"Look for {kind} constant factor of {factor:.{4 if factor > 1.01 else 7}g}, or for a mean over the wrong count."
+        hint = (
+            f"Look for {kind} constant factor of {factor:.{4 if factor > 1.01 else 7}g}, "
+            "or for a mean over the wrong count."
+        )
         return f"is {cause.factor:.{4 if factor > 1.01 else 7}g} times what it should be", hint
     return {
         "sign": ("has the wrong sign", "Look for a missing minus sign, or a subtraction the wrong way round."),
@@ -61,7 +64,8 @@ def _by_cause(cause: Cause, name: str, everywhere: bool) -> tuple[str, str]:
         ),
         "overwrites": (
             "keeps one contribution where several must add up",
-            "Accumulate with index_add_, scatter_add_ or index_put_(accumulate=True). With repeated indices, += keeps only one too.",
+            "Accumulate with index_add_, scatter_add_ or index_put_(accumulate=True). With repeated indices, "
+            "+= keeps only one too.",
         ),
     }[cause.name]
 

@@ -38,7 +38,10 @@ def nonfinite_finding(
 ) -> Finding:
     """`victim` is the output or gradient that the value reaches."""
     if origin is None:
-        hint = "It arose in code that the trace cannot see, such as NumPy or a compiled kernel. Check that code's operands."
+        hint = (
+            "It arose in code that the trace cannot see, such as NumPy or a compiled kernel. "
+            "Check that code's operands."
+        )
         return Finding(
             "non-finite",
             f"{victim} is not finite",
@@ -60,13 +63,19 @@ def nonfinite_finding(
     hint = _HINTS.get(op, "Keep its operands within the range where it and its slope are finite.")
     if origin.kind == "input":
         message = f"{op} carries a non-finite value of {origin.evidence.get('input', 'its data')} into {victim}"
-        hint = "Clean the data, or replace those entries before this op. Masking them afterwards does not help, since 0 times NaN is NaN."
+        hint = (
+            "Clean the data, or replace those entries before this op. Masking them afterwards does not help, "
+            "since 0 times NaN is NaN."
+        )
     elif origin.kind == "backward":
         message = f"the backward of {op} makes {origin.value} from a finite upstream gradient, and it reaches {victim}"
     else:
         message = f"{op} makes {origin.value}, and it reaches {victim}"
     if origin.earlier and op not in _HINTS:
-        hint = "An infinite mask value meets 0 or another infinity here. Apply the mask with masked_fill or where, after this op."
+        hint = (
+            "An infinite mask value meets 0 or another infinity here. Apply the mask with masked_fill or where, "
+            "after this op."
+        )
     places = source.locations(
         [(origin.site or fallback, "it begins here"), (origin.earlier, "the infinite mask is made here")]
     )

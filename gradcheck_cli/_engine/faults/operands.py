@@ -17,14 +17,17 @@ from ..trace.tracer import Tracer
 from ..trace.vocabulary import spelled, tensors_in
 
 _DTYPE_WORDS = re.compile(
-    r"dtype|scalar type|not implemented for '|[Ii]nput type|result type|can't be cast|\b(b?float(16|32|64)|u?int(8|32|64))\b"
+    r"dtype|scalar type|not implemented for '|[Ii]nput type|result type|can't be cast"
+    r"|\b(b?float(16|32|64)|u?int(8|32|64))\b"
     r"|\b(Double|Float|Half|BFloat16|Long)\b"
 )
 _SHAPE_WORDS = re.compile(
-    r"shape|\bsizes?\b|[Dd]imension|\bdims?\b|broadcast|\b\d-?D\b|channels|batch_size|elements|must be a matrix|non-empty"
+    r"shape|\bsizes?\b|[Dd]imension|\bdims?\b|broadcast|\b\d-?D\b|channels|batch_size|elements"
+    r"|must be a matrix|non-empty"
 )
 _DEVICE_WORDS = re.compile(
-    r"same device|two devices|expected device|device type tensor|[Ii]nput type .* weight type.*cuda|is on \w+.*, different from"
+    r"same device|two devices|expected device|device type tensor"
+    r"|[Ii]nput type .* weight type.*cuda|is on \w+.*, different from"
 )
 
 
@@ -128,7 +131,10 @@ def device_finding(step: Step, births: Sequence[Site | None], error: str) -> Fin
     stray, birth = max(on_cpu or facts, key=lambda pair: (pair[0].dtype.is_floating_point, len(pair[0].shape)))
     other = next((fact.device for fact, _ in facts if fact.device != stray.device), "another device")
     if stray.name:
-        hint = f"If {stray.name} belongs to a module, register it with register_buffer so that it moves too. Otherwise move it with .to(x.device)."
+        hint = (
+            f"If {stray.name} belongs to a module, register it with register_buffer so that it moves too. "
+            "Otherwise move it with .to(x.device)."
+        )
     else:
         hint = "Make it on the device of the input: pass device=x.device, or use x.new_zeros and its relatives."
     places = [(stray.root or birth, f"this tensor is on {stray.device}"), (step.site, f"it meets one on {other} here")]
@@ -164,7 +170,10 @@ def _shape_hint(step: Step) -> str:
     if step.name in ("view", "reshape", "unflatten"):
         return "Take the sizes from the tensor's own shape, instead of fixing them."
     if len(shapes) > 1 and len(shapes[0]) != len(shapes[1]):
-        return "The operands differ in their number of dimensions: look for a squeeze without a dim, or a missing or extra keepdim."
+        return (
+            "The operands differ in their number of dimensions: look for a squeeze without a dim, "
+            "or a missing or extra keepdim."
+        )
     if len(shapes) > 1 and shapes[0] != shapes[1] and sorted(shapes[0]) == sorted(shapes[1]):
         return "The sizes are the same but in another order: transpose or permute one operand."
     return "Compare the shapes with what the op expects, and mend the line that made the wrong one."
@@ -183,6 +192,9 @@ def shape_finding(step: Step, births: Sequence[Site | None], error: str, *, in_b
         else f"{op} is given impossible sizes"
     )
     if step.name == "__setitem__" and len(step.operands) > 1:
-        message = f"a {describe(step.operands[-1].shape)} value does not fit the part of the {describe(step.operands[0].shape)} tensor that it is assigned to"
+        message = (
+            f"a {describe(step.operands[-1].shape)} value does not fit the part of the "
+            f"{describe(step.operands[0].shape)} tensor that it is assigned to"
+        )
     places = [(step.site, f"{spelled(step.name)} is called here"), *made]
     return Finding("shape-mismatch", message, _shape_hint(step), source.locations(places), _evidence(step, error))

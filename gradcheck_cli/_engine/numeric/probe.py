@@ -114,8 +114,13 @@ def compare(direction: Array, upstream: Array, gradient: Array, slopes: Slopes, 
     )
 
 
-def probe(surface: Surface, direction: Array, upstream: Array, ladder: Ladder) -> Probe:
-    return weighed(surface, direction, upstream, measure(surface, direction, ladder), ladder.floor)
+def probe(surface: Surface, direction: Array, upstream: Array, ladder: Ladder, *, weighted: bool = False) -> Probe:
+    """`weighted` says that `upstream` has its weights from an earlier probe, and is to keep them."""
+    slopes = measure(surface, direction, ladder)
+    if not weighted:
+        return weighed(surface, direction, upstream, slopes, ladder.floor)
+    upstream = upstream * np.isfinite(slopes.bound)
+    return compare(direction, upstream, surface.gradient(upstream), slopes, ladder.floor)
 
 
 def weighed(surface: Surface, direction: Array, upstream: Array, slopes: Slopes, floor: float) -> Probe:

@@ -42,7 +42,7 @@ class Slopes:
     value: Array
     bound: Array  # infinite where the samples say nothing
     residual: Array  # (4, elements), in the units of `value`; zero where rounding explains it
-    flat: Array  # all nine samples were equal
+    flat: Array  # the nine samples were equal, or zero but for rounding
     rough: Array  # the bound comes from the residual, and not from the dtype's rounding
 
     def where(self, chosen: Array, other: "Slopes") -> "Slopes":
@@ -93,19 +93,24 @@ def fit(centre: Array, differences: Array, step: float, spans: Sequence[slice], 
     fitted = np.einsum("kp,pm->km", WEIGHTS, differences)
     deviation = np.sqrt(np.einsum("km,km->m", fitted[1:], fitted[1:]))
     flat, size = (spread == 0) & known, np.abs(centre) + spread
+    erratic = deviation > UNRESOLVED_SHARE * spread
+    levels = [typical(size[span]) for span in spans]
+    overall = max(levels) if max(levels) > NOISE_SHARE else 1.0
     bound, rough = np.empty_like(size), np.zeros_like(flat)
-    for span, epsilon in zip(spans, epsilons, strict=True):
-        rounding = epsilon / 2 * size[span]
+    for span, epsilon, level in zip(spans, epsilons, levels, strict=True):
+        rounding, noise = epsilon / 2 * size[span], max(NOISE_SHARE, 4 * epsilon)
         # Four degrees of freedom can be small by luck, so the rest of the tensor sets a floor.
-        pooled = typical(deviation[span], 0.25)
-        excess = np.maximum(np.maximum(deviation[span], pooled) - rounding, 0)
+        excess = np.maximum(np.maximum(deviation[span], typical(deviation[span], 0.25)) - rounding, 0)
         bound[span] = ROUNDING_COVER * rounding + COVER * excess
-        rough[span] = deviation[span] > 16 * np.maximum(rounding, epsilon * typical(size[span]))
+        # An output that is zero but for rounding is as good as constant. Its error is that of the terms that cancelled.
+        dust = erratic[span] & (size[span] < min(noise, NOISE_SHARE * 10) * overall) & known[span]
+        flat[span] |= dust
         if flat[span].any():
-            floor = typical(bound[span][~flat[span]]) or epsilon * (typical(size[span]) or 1.0)
+            cancelled = overall if level < noise * overall else level
+            floor = typical(bound[span][~flat[span]]) or epsilon * cancelled
             bound[span] = np.where(flat[span], np.maximum(bound[span], floor), bound[span])
-        significant = deviation[span] > max(NOISE_SHARE, 4 * epsilon) * np.maximum(size[span], typical(size[span]))
-        known[span] &= ~(significant & (deviation[span] > UNRESOLVED_SHARE * spread[span]))
+        rough[span] = ~dust & (deviation[span] > 16 * np.maximum(rounding, epsilon * level))
+        known[span] &= dust | ~erratic[span] | (deviation[span] <= noise * np.maximum(size[span], level))
     fitted /= step
     fitted *= known
     fitted[1:] *= deviation > bound / (2 * COVER)
@@ -120,4 +125,4 @@ def merge(fine: Slopes, coarse: Slopes) -> Slopes:
     """
     agree = np.abs(fine.value - coarse.value) <= 2 * (fine.bound + coarse.bound)
     unseen = fine.flat & (np.abs(coarse.value) > 4 * coarse.bound)
-    return fine.where((agree & (coarse.bound < fine.bound)) | unseen, coarse)
+    return fine.where((agree & (coarse.bound < fine.bound) & ~(fine.flat & coarse.flat)) | unseen, coarse)

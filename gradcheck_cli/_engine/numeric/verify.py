@@ -59,11 +59,12 @@ class Survey:
         upstream = surface.random_upstream(self.rng) if first is None else first
         lead = surface.gradient(upstream)
         for round_ in range(MAX_ROUNDS):
+            if round_ and self.silent[pending].all():
+                break
             for kind in ("aligned", "random", "relative")[: 2 if round_ else 3]:
                 aligned = kind == "aligned"
-                direction = surface.direction(
-                    self.rng, pending, relative=kind == "relative", along=lead if aligned else None
-                )
+                signs = lead if aligned else None
+                direction = surface.direction(self.rng, pending, relative=kind == "relative", along=signs)
                 result = probe(
                     surface, direction, upstream if aligned else surface.random_upstream(self.rng), self.ladder
                 )
@@ -74,13 +75,20 @@ class Survey:
                     return None
             goal = min(max(200 * self.ladder.floor, 4 * self.sensitivity[pending].min()), surface.precision.loosest)
             weak = [i for i in pending if self.sensitivity[i] > goal]
-            if len(weak) == len(pending):
-                if len(weak) == 1 or self.silent[weak].all():
-                    break
+            if len(weak) == len(pending) and not self.silent[weak].all():
                 weak.remove(min(weak, key=lambda i: self.sensitivity[i]))
             if not (pending := weak):
                 break
-        return None
+        return self._run_silent(surface)
+
+    def _run_silent(self, surface: Surface) -> Mismatch | None:
+        """The inputs with a zero gradient, apart from the others, whose share would hide a small true one."""
+        chosen = [i for i, span in enumerate(surface.spans) if self.silent[i] and span.stop > span.start]
+        if not chosen or self.silent.all():
+            return None
+        ladder = replace(self.ladder, target=np.inf)  # there is no slope for a bound to be tight against
+        result = probe(surface, surface.direction(self.rng, chosen), surface.random_upstream(self.rng), ladder)
+        return Mismatch(surface, result, self.ladder) if result.mismatch else None
 
     def run_apart(self, surface: Surface) -> Mismatch | None:
         """Where a jump in one input blinds the joint probes, the others can still be checked at this very point."""
@@ -168,7 +176,8 @@ def verify(
             break
         if nudges == MAX_NUDGES:
             return Doubt(
-                "finite differences disagree with backward at some nearby points and agree at others; choose inputs away from kinks and ties, or give a reference"
+                "finite differences disagree with backward at some nearby points and agree at others; "
+                "choose inputs away from kinks and ties, or give a reference"
             )
         nudges += 1
         nearby = nearby or original.nudged(rng, _nudge(survey.ladder) if nudges == 1 else 2.0**-4)
@@ -212,14 +221,16 @@ def _persists(mismatch: Mismatch, nearby: Surface, rng: np.random.Generator) -> 
     """Whether the gap is there at a nearby point too. At a tie, even a right gradient has one."""
     failed = mismatch.probe
     same_outputs = nearby.centre.size == failed.upstream.size
-    upstream = np.sign(failed.upstream) * np.abs(nearby.random_upstream(rng)) if same_outputs else None
     for attempt in range(2):
-        if upstream is None or attempt:
-            upstream = nearby.random_upstream(rng)
+        alike = same_outputs and not attempt
         try:
-            if probe(nearby, failed.direction, upstream, replace(mismatch.ladder)).mismatch:
-                return True
+            upstream = failed.upstream if alike else nearby.random_upstream(rng)
+            result = probe(nearby, failed.direction, upstream, replace(mismatch.ladder), weighted=alike)
         except Raised:
+            return True
+        # The same gap a second time is no accident, even where this point's bound is wider.
+        ratio = (result.analytic - result.numeric) / (failed.analytic - failed.numeric)
+        if result.mismatch or (alike and 0.6 < ratio < 1.6 and result.gap > result.bound / 2):
             return True
     return False
 

@@ -82,7 +82,10 @@ def _vector(name: str, get: _Arguments) -> Iterator[BadIndex]:
     size, of = _size(data, dim)
     yield from _range(index, "index", -size if name.startswith("index_fill") else 0, size, of)
     if index.dim() == 0:
-        hint = "squeeze() leaves no dimension when one element is left, which older torch refuses. Use squeeze(1) or view(-1)."
+        hint = (
+            "squeeze() leaves no dimension when one element is left, which older torch refuses. "
+            "Use squeeze(1) or view(-1)."
+        )
         yield _rank(index, "be a vector", hint, warning=True)
 
 
@@ -143,7 +146,10 @@ def _target(name: str, get: _Arguments) -> Iterator[BadIndex]:
 def _mask_shape(mask: Tensor, data: Tensor, wanted: str) -> BadIndex:
     message = f"the mask has shape {describe(mask.shape)}, and must {wanted}"
     if mask.dim() > 1 and sorted(mask.shape) == sorted(data.shape[: mask.dim()]):
-        hint = "Its dimensions are in another order. Build it in the tensor's order: reshaping it would pick wrong elements."
+        hint = (
+            "Its dimensions are in another order. Build it in the tensor's order: "
+            "reshaping it would pick wrong elements."
+        )
     else:
         hint = "Build the mask from the tensor that it selects from, or add the missing dimensions with [:, None]."
     return BadIndex("mask-shape", mask, message, hint, {"mask": describe(mask.shape), "tensor": describe(data.shape)})
