@@ -18,6 +18,8 @@ from .tensors import element, position, to_array
 # last place for 16 bits, where sums are carried in float32, and otherwise room for long sums and float32 constants.
 TOLERANCE = {torch.float64: 2e-6, torch.float32: 3e-5, torch.float16: 2**-8, torch.bfloat16: 2**-5}
 
+FLOOR_SHARE = 0.03  # of the largest gradient: the least that a smaller one is measured against
+
 
 def loose_tolerance(dtype: torch.dtype) -> float:
     """For a probe whose faults are gross, and which must stay quiet on badly conditioned code."""
@@ -91,7 +93,10 @@ def gradient_pairs(seen: Observation, ours: Run, theirs: Run) -> Iterator[Pair]:
     """A gradient whose true value is zero is all rounding, so it is measured against the others and the outputs."""
     inputs = seen.subject.inputs
     reach = _largest(ours.outputs) * _largest(seen.upstream) / (_largest(inputs) or 1.0)
-    floor = max(0.03 * _largest(theirs.gradients), 0.03 * reach / max(1.0, _most(inputs) / max(_most(ours.outputs), 1)))
+    floor = max(
+        FLOOR_SHARE * _largest(theirs.gradients),
+        FLOOR_SHARE * reach / max(1.0, _most(inputs) / max(_most(ours.outputs), 1)),
+    )
     for name, value, a, b in zip(seen.subject.names, inputs, ours.gradients, theirs.gradients, strict=False):
         if a is not None or b is not None:
             first, second = (to_array(torch.zeros_like(value) if g is None else g) for g in (a, b))

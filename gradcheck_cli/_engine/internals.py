@@ -7,12 +7,13 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction, Function
 from torch.autograd.graph import _engine_run_backward
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode_temporarily
 
 Node = Any  # torch.autograd.graph.Node is abstract, and declares only part of what nodes have
 CUSTOM_OP_PREFIX = "GeneratedBackwardFor_"
@@ -67,6 +68,21 @@ def untraced() -> contextlib.AbstractContextManager[None]:
 
 def is_active(mode: TorchFunctionMode) -> bool:
     return any(mode is other for other in _get_current_function_mode_stack())
+
+
+@contextlib.contextmanager
+def fast_paths_kept(mode: TorchFunctionMode) -> Iterator[None]:
+    """Transformer layers leave their fused inference path under any mode, and then fill padded positions otherwise."""
+    original = torch.overrides.has_torch_function
+
+    def without_mode(args: Any) -> bool:
+        if _get_current_function_mode_stack()[-1:] != [mode]:
+            return bool(original(args))
+        with _pop_mode_temporarily():
+            return bool(original(args))
+
+    with mock.patch.object(torch.overrides, "has_torch_function", without_mode):
+        yield
 
 
 def is_transformed(tensor: Tensor) -> bool:

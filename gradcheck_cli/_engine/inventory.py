@@ -1,12 +1,14 @@
 """Everything that a call reads and may change: its tensors, its objects' attributes and its generators."""
 
+import argparse
+import collections
 import contextlib
 import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, Literal
 
 import torch
@@ -24,6 +26,7 @@ STAYING = ("attribute", "captured")
 Setter = Callable[[Tensor], None]
 
 _RANKS = {"captured": 0, "attribute": 0, "state": 1, "parameter": 2, "argument": 2}  # of the ways to reach one tensor
+MAX_ITEMS = 256
 MAX_DEPTH = 3  # of closures and plain objects
 MAX_CAPTURED_ELEMENTS = 2**22  # a larger global is a data set, too costly to copy for every call
 
@@ -39,9 +42,22 @@ class Slot:
 
 class Inventory:
     def __init__(
-        self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, arguments_only: bool, reference: Any
+        self,
+        fn: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        *,
+        arguments_only: bool = False,
+        helpers: Sequence[Any] = (),
+        pin_variables: bool = False,
     ) -> None:
-        """With `arguments_only`, no module's parameters are differentiated."""
+        """`helpers` are other functions that will be called on the same state.
+
+        With `arguments_only`, no module's parameters are differentiated. With `pin_variables`, the globals, closures
+        and class attributes that the code uses are put back after each call too, as a live script needs.
+        """
+        self._pin_variables = pin_variables
+        self.bindings: list[Callable[[], None]] = []  # each puts one variable back
         self._slots: dict[int, Slot] = {}
         self._seen: set[int] = set()
         self._owned: Kind = "state" if arguments_only else "parameter"
@@ -59,7 +75,8 @@ class Inventory:
                 self._module(leaf, f"{name}.", self._owned, 0)
             elif not isinstance(leaf, Tensor):
                 self._visit(name, leaf, None, 0, "captured" if arguments_only else "argument")
-        self._visit("reference", reference, None, 0)
+        for helper in helpers:
+            self._visit("reference", helper, None, 0)
         self.slots = list(self._slots.values())
 
     def extended(self, slots: Sequence[Slot]) -> "Inventory":
@@ -99,6 +116,9 @@ class Inventory:
             self._callable(fn.__self__, prefix, kind, depth)
             self._callable(fn.__func__, prefix, kind, depth)
         elif isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
+            for name, value in list(vars(fn).items()) if self._pin_variables and self._first_visit(fn) else ():
+                if not name.startswith("_") and not isinstance(value, staticmethod | classmethod):
+                    self._visit(name, value, functools.partial(setattr, fn, name), depth + 1)
             self._callable(fn.forward, prefix, kind, depth)
         elif isinstance(fn, FunctionType):
             self._function(fn, depth)
@@ -133,7 +153,8 @@ class Inventory:
                         self._add(path + name, held, tensor, functools.partial(holder.__setitem__, name))
         for path, module in modules:
             self._attributes(module, path, depth, "attribute")
-            self._callable(type(module).forward, path, "state", depth)
+            if inspect.isfunction(forward := inspect.getattr_static(type(module), "forward", None)):
+                self._function(forward, depth)
 
     def _attributes(self, owner: object, prefix: str, depth: int, kind: Kind) -> None:
         attributes = vars(owner)
@@ -143,6 +164,9 @@ class Inventory:
                 self._visit(prefix + name, value, functools.partial(attributes.__setitem__, name), depth + 1, kind)
 
     def _visit(self, name: str, value: Any, setter: Setter | None, depth: int, kind: Kind = "captured") -> None:
+        if self._pin_variables and setter is not None:
+            self.bindings.append(functools.partial(setter, value))
+            self.containers += [value] if type(value) in (list, dict, collections.defaultdict) else []
         if isinstance(value, Tensor):
             self._add(name, kind, value, setter)
         elif isinstance(value, GENERATOR_TYPES):
@@ -153,15 +177,18 @@ class Inventory:
             self._module(value, f"{name}.", kind if kind == "attribute" else "state", depth)
         elif isinstance(value, list | tuple | dict):
             self._items(name, value, depth, kind)
-        elif inspect.isfunction(value) or inspect.ismethod(value) or isinstance(value, functools.partial):
+        elif (
+            inspect.isfunction(value)
+            or inspect.ismethod(value)
+            or isinstance(value, functools.partial)
+            or (isinstance(value, type) and issubclass(value, torch.autograd.Function))
+        ):
             self._callable(value, f"{name}.", "state", depth)
-        elif isinstance(value, type) and issubclass(value, torch.autograd.Function):
-            self._callable(value.forward, f"{name}.", "state", depth)
         elif _is_plain_object(value, kind) and self._first_visit(value):
             self._attributes(value, f"{name}.", depth, "captured" if kind == "state" else kind)
 
     def _items(self, name: str, container: Any, depth: int, kind: Kind) -> None:
-        if len(container) > 256:
+        if len(container) > MAX_ITEMS:
             return
         for key, item in list(container.items() if isinstance(container, dict) else enumerate(container)):
             setter = None if isinstance(container, tuple) else functools.partial(container.__setitem__, key)
@@ -172,6 +199,8 @@ def _is_plain_object(value: object, kind: Kind) -> bool:
     """An argument's attributes are always looked at; a captured object's only if its class is the user's own."""
     if not isinstance(getattr(value, "__dict__", None), dict):
         return False
+    if type(value) in (argparse.Namespace, SimpleNamespace):
+        return True
     file = getattr(inspect.getmodule(type(value)), "__file__", None)
     return kind == "argument" or file is None or source.rank(file) == source.USER
 

@@ -98,7 +98,7 @@ def make_subject(case: Case, settings: Settings, meter: Meter, device: torch.dev
                 "the module has lazy parameters that a first call did not initialise",
                 "Call it once in the case function.",
             )
-    subject = Subject.of(case.fn, case.args, case.kwargs, meter, reference=case.reference)
+    subject = Subject.of(case.fn, case.args, case.kwargs, meter, helpers=[case.reference])
     if not subject.inputs:
         hint = "Make a floating-point input with requires_grad=True, or pass a module with parameters."
         raise _refusal("there is nothing to differentiate: no argument requires grad", hint)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import internals, source
+from .constraints import constrained, input_bit
 from .inventory import Slot
 from .numeric.surface import PRECISIONS, signs
 from .subject import Raised, Run, Session, Subject, floating_outputs
@@ -18,7 +19,7 @@ from .tensors import differing, duplicate, epsilon, from_array, is_dense, is_ine
 from .trace import vocabulary
 from .trace.facts import Call, Cut, Fact, Origin, Step
 from .trace.finite import is_bad
-from .trace.graph import Pass
+from .trace.graph import Pass, node_of, step_of
 from .trace.tracer import UPSTREAM_BIT, Tracer
 
 MAX_CALLS_COPIED = 256
@@ -32,6 +33,8 @@ class Recorder(Tracer):
         self.steps: list[Step] = []
         self.cuts: list[Cut] = []
         self.autocast = False
+        self.overflow: Origin | None = None  # the first infinity made from finite values
+        self.reads_limits = False  # the code asks torch.finfo, and so depends on its dtype
         self.first_serial = 0  # of the steps since `begin`
         self._keep_values, self._copied = keep_values, 0
 
@@ -47,6 +50,11 @@ class Recorder(Tracer):
         if not self.values_matter:
             return
         self.steps.append(step)
+        self.reads_limits = self.reads_limits or source.caller_uses("finfo")
+        origins = (self.taints.of(result) for result in results[:1] if self.overflow is None and is_inexact(result))
+        self.overflow = self.overflow or next(
+            (o for o in origins if o and o.kind == "computed" and o.value == "inf"), None
+        )
         self.autocast |= torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
         if cut is not None:
             self.cuts.append(cut)
@@ -54,9 +62,26 @@ class Recorder(Tracer):
             kept = (t for t in results if is_dense(t) and not internals.is_transformed(t))
             step.value = next((t.detach().to("cpu", copy=True) for t in kept), None)
 
+    def before_step(self, step: Step, args: Sequence[Any]) -> None:
+        if step.in_backward and step.name in vocabulary.ASSIGNING:
+            step.overwrites = _overwrites(step.name, args)
+
     def wants(self, call: Call, args: Sequence[Any]) -> bool:
         self._copied += 1
         return self.values_matter and self._copied <= MAX_CALLS_COPIED
+
+
+def _overwrites(name: str, args: Sequence[Any]) -> bool:
+    """Whether an assignment loses something: a value that was there, or one of its own through a repeated index."""
+    if name not in ("__setitem__", "copy_"):
+        return True
+    try:
+        key = args[1] if name == "__setitem__" else ...
+        old, hit = args[0].detach()[key], torch.zeros_like(args[0], dtype=torch.bool)
+        hit[key] = True
+        return bool(old.nan_to_num(0).any()) or int(hit.sum()) < old.numel()
+    except (RuntimeError, IndexError, TypeError):
+        return False  # the op itself is about to raise
 
 
 @dataclass(frozen=True)
@@ -88,6 +113,8 @@ class Observation:
     run: Run = field(default_factory=lambda: Run([], []))
     backward: Pass | None = None
     changes: list[Change] = field(default_factory=list)
+    written: list[str] = field(default_factory=list)  # the parameters that forward wrote to
+    kept: list[str] = field(default_factory=list)  # the attributes that hold on to this call's graph
     draws_forward: bool = False
     draws_backward: bool = False
 
@@ -127,7 +154,8 @@ def observe(
     seen = _observe(subject, rng, trace or Recorder(), upstream)
     if seen.raised and "leaf Variable that requires grad" in source.text_of(seen.raised.error) and not subject.shielded:
         return observe(replace(subject, shielded=True), rng, seen.trace, upstream)
-    seen.subject = replace(seen.subject, symmetric=_symmetric_inputs(seen), frozen=_frozen_rows(seen))
+    if seen.raised is None:
+        seen.subject = constrained(seen.subject, seen.trace.steps, seen.written)
     return seen
 
 
@@ -145,6 +173,7 @@ def _observe(
             seen.draws_forward = between != before
             _note_outputs(seen, session, outputs)
             _note_changes(seen, session, versions, in_backward=False)
+            _note_state(seen, session)
             drawn = random_upstream(outputs, rng)
             fits = given is not None and [t.shape for t in given if t is not None] == [
                 o.shape for o, t in zip(outputs, given, strict=False) if t is not None
@@ -160,10 +189,6 @@ def _observe(
         except Raised as raised:
             seen.raised = raised
     return seen
-
-
-def input_bit(index: int) -> int:
-    return UPSTREAM_BIT << (index + 1)
 
 
 def _introduce(session: Session, trace: Recorder) -> None:
@@ -184,8 +209,25 @@ def _note_outputs(seen: Observation, session: Session, outputs: Sequence[Tensor]
     seen.origins = [trace.taints.of(output) if is_bad(output) else None for output in outputs]
     seen.run = Run([output.detach().clone() for output in outputs], [])
     pairs = enumerate(zip(seen.output_facts, seen.tracked, strict=True))
-    left_out = frozenset(i for i, (fact, tracked) in pairs if not tracked and fact.declared and not fact.cuts)
+    # A detached alias of another output, as for logging, is checked through that one.
+    attached = {(f.key, f.shape) for f, tracked in zip(seen.output_facts, seen.tracked, strict=True) if tracked}
+    left_out = frozenset(
+        i for i, (f, tracked) in pairs if not tracked and ((f.declared and not f.cuts) or (f.key, f.shape) in attached)
+    )
     session.subject = seen.subject = replace(seen.subject, left_out=left_out)
+
+
+def _note_state(seen: Observation, session: Session) -> None:
+    changed = {change.name for change in seen.changes}
+    for slot, tensor in zip(seen.subject.slots, session.live, strict=True):
+        if slot.kind == "parameter" and (slot.name in changed or internals.storage_key(tensor) in seen.trace.writes):
+            seen.written.append(slot.name)
+    for holder in seen.subject.inventory.containers:
+        for name, value in holder.items() if isinstance(holder, dict) else ():
+            tensors = vocabulary.tensors_in([value])
+            steps = (step_of(node_of(tensor)) for tensor in tensors if id(tensor) not in map(id, session.live))
+            if any(step and step.serial > seen.trace.first_serial for step in steps):
+                seen.kept.append(name)
 
 
 def _backward(seen: Observation, session: Session, outputs: Sequence[Tensor]) -> None:
@@ -218,32 +260,3 @@ def _note_changes(seen: Observation, session: Session, versions: Sequence[int], 
                 slot.name, slot, before, after.detach(), write, in_backward, announced, id(after) in returned
             )
             seen.changes.append(change)
-
-
-def _symmetric_inputs(seen: Observation) -> frozenset[int]:
-    """Those that are symmetric and reach an op that reads one triangle only. Symmetrising any other hides faults."""
-    reaching = 0
-    for step in seen.trace.steps:
-        if step.name in vocabulary.SYMMETRIC and step.operands:
-            reaching |= step.operands[0].sources
-    return frozenset(
-        i for i, value in enumerate(seen.subject.inputs) if reaching & input_bit(i) and is_symmetric(value)
-    )
-
-
-def _frozen_rows(seen: Observation) -> frozenset[tuple[int, int]]:
-    names = seen.subject.names
-    tables = ((step.operands[1].name, step.padding) for step in seen.trace.steps if len(step.operands) > 1)
-    return frozenset((names.index(name), row) for name, row in tables if row is not None and name in names)
-
-
-def is_symmetric(value: Tensor) -> bool:
-    if (
-        value.dim() < 2
-        or value.shape[-1] != value.shape[-2]
-        or value.shape[-1] < 2
-        or not is_inexact(value)
-        or not value.numel()
-    ):
-        return False
-    return bool((value - value.mH).abs().max() <= 1e-5 * value.abs().max())

@@ -84,11 +84,21 @@ def called_by_user() -> bool:
     return frame is not None and rank(frame.f_code.co_filename) != FRAMEWORK
 
 
-def inside_torch_utility() -> bool:
-    """Whether one of torch's own reparametrisations, such as the spectral norm, is on the way to the user's line."""
+def way_in() -> tuple[str, bool]:
+    """The function of torch's that the user's line called, and whether one of torch's reparametrisations is at work."""
     frame: FrameType | None = sys._getframe(1)
+    entry, utility = "", False
     while frame is not None and rank(frame.f_code.co_filename) == FRAMEWORK:
-        if frame.f_code.co_filename.startswith(_UTILITIES):
+        entry, utility = frame.f_code.co_name, utility or frame.f_code.co_filename.startswith(_UTILITIES)
+        frame = frame.f_back
+    return entry, utility
+
+
+def caller_uses(name: str) -> bool:
+    """Whether any function on the way from the user's call to here refers to `name`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not enter.__code__:
+        if name in frame.f_code.co_names:
             return True
         frame = frame.f_back
     return False

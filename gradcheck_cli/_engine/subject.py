@@ -14,7 +14,7 @@ from . import internals, source
 from .devices import synchronise
 from .inventory import STAYING, Inventory, Slot
 from .randomness import RandomState
-from .tensors import duplicate, is_dense, is_inexact, laid_out_like, map_tensors, matching, named_tensors
+from .tensors import duplicate, is_dense, is_inexact, laid_out_like, map_tensors, matching, reachable_tensors
 
 Scope = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -76,20 +76,12 @@ class Subject:
     shielded: bool = False  # arguments are passed as clones, since autograd forbids writing to a leaf
     left_out: frozenset[int] = frozenset()  # the outputs that an op declares non-differentiable
     symmetric: frozenset[int] = frozenset()  # the inputs that may move in symmetric directions only
-    frozen: frozenset[tuple[int, int]] = frozenset()  # (input, row): an embedding's padding, which torch never trains
+    frozen: Mapping[int, Any] = field(default_factory=dict)  # by input, a flat mask of the elements that may not move
 
     @classmethod
-    def of(
-        cls,
-        fn: Any,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        meter: Meter,
-        *,
-        arguments_only: bool = False,
-        reference: Any = None,
-    ) -> "Subject":
-        inventory = Inventory(fn, args, kwargs, arguments_only=arguments_only, reference=reference)
+    def of(cls, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], meter: Meter, **options: Any) -> "Subject":
+        """`options` are those of `Inventory`."""
+        inventory = Inventory(fn, args, kwargs, **options)
         values = tuple(slot.tensor.detach() for slot in inventory.slots)
         random = RandomState(inventory.generators, (value.device for value in values))
         return cls(fn, tuple(args), kwargs, inventory, values, random, meter)
@@ -161,6 +153,8 @@ class Subject:
         supply = iter(fresh_inputs or ())
         with contextlib.ExitStack() as undo:
             undo.callback(_restore, [(held, held.copy()) for held in self.inventory.containers])
+            for rebind in self.inventory.bindings:
+                undo.callback(rebind)
             live = [
                 _install(slot, next(supply) if fresh_inputs and slot.differentiable else duplicate(value), undo)
                 for slot, value in zip(self.slots, self.values, strict=True)
@@ -220,7 +214,7 @@ class Session:
 
 
 def floating_outputs(returned: Any) -> list[tuple[str, Tensor]]:
-    return [(name, _densified(tensor)) for name, tensor in named_tensors(returned, "output") if is_inexact(tensor)]
+    return [(name, _densified(tensor)) for name, tensor in reachable_tensors(returned, "output") if is_inexact(tensor)]
 
 
 def _densified(tensor: Tensor) -> Tensor:
@@ -255,5 +249,9 @@ def _uninstall(tensor: Tensor, data: Tensor, grad: Tensor | None) -> None:
 
 def _restore(snapshots: Sequence[tuple[Any, Any]]) -> None:
     for container, contents in snapshots:
-        container.clear()
-        container.extend(contents) if isinstance(container, list) else container.update(contents)
+        if isinstance(container, list):
+            container[:] = contents
+        else:
+            for key in container.keys() - contents.keys():
+                del container[key]
+            container.update(contents)

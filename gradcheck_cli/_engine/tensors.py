@@ -4,11 +4,14 @@ import copy
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+MAX_OFFSET = 16  # a copy of a slice keeps this much of its offset, enough to trip code that ignores offsets
 
 
 def _children(tree: Any) -> Sequence[tuple[Any, str, Any]]:
@@ -32,8 +35,16 @@ def named_leaves(tree: Any, name: str, _above: tuple[int, ...] = ()) -> Iterator
             yield from named_leaves(child, name + label, (*_above, id(tree)))
 
 
-def named_tensors(tree: Any, name: str) -> list[tuple[str, Tensor]]:
-    return [(label, leaf) for label, leaf in named_leaves(tree, name) if isinstance(leaf, Tensor)]
+def reachable_tensors(tree: Any, name: str, depth: int = 2) -> list[tuple[str, Tensor]]:
+    """Also those that other objects hold as attributes, as a distribution does."""
+    found = []
+    for label, leaf in named_leaves(tree, name):
+        if isinstance(leaf, Tensor):
+            found.append((label, leaf))
+        elif depth and not callable(leaf) and not isinstance(leaf, ModuleType):
+            for attribute, value in getattr(leaf, "__dict__", {}).items():
+                found += reachable_tensors(value, f"{label}.{attribute}", depth - 1)
+    return found
 
 
 def map_tensors(tree: Any, change: Callable[[Tensor], Tensor], _above: tuple[int, ...] = ()) -> Any:
@@ -61,6 +72,10 @@ def map_tensors(tree: Any, change: Callable[[Tensor], Tensor], _above: tuple[int
 
 def is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def is_floating(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -112,12 +127,14 @@ def _extent(tensor: Tensor) -> int:
 def duplicate(tensor: Tensor) -> Tensor:
     """The same values and strides in fresh memory, with no history."""
     tensor = tensor.detach()
-    if not is_dense(tensor) or tensor.is_contiguous():
+    if not is_dense(tensor) or not tensor.numel() or (tensor.is_contiguous() and not tensor.storage_offset()):
         return tensor.clone()
     span = tensor.as_strided((_extent(tensor),), (1,)).clone()
     if len(span) < tensor.numel():  # a kernel that ignores the strides of an expanded tensor must not crash the probe
         span = torch.cat([span, span.new_zeros(tensor.numel() - len(span))])
-    return span.as_strided(tensor.shape, tensor.stride()).detach()
+    if offset := min(tensor.storage_offset(), MAX_OFFSET):
+        span = torch.cat([span.new_zeros(offset), span])
+    return span.as_strided(tensor.shape, tensor.stride(), offset).detach()
 
 
 def to_array(tensor: Tensor) -> np.ndarray[Any, np.dtype[np.float64]]:

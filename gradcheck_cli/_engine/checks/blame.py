@@ -7,6 +7,7 @@ import numpy as np
 
 from ..._records import Finding
 from .. import source
+from ..constraints import input_bit, is_symmetric
 from ..faults.cuts import cut_finding
 from ..faults.gradient import evidence, gradient_finding, upstream_scale
 from ..numeric.causes import find_cause
@@ -14,7 +15,6 @@ from ..numeric.locate import Culprit
 from ..numeric.probe import probe
 from ..numeric.surface import Surface
 from ..numeric.verify import Mismatch
-from ..observation import input_bit, is_symmetric
 from ..subject import Raised
 from ..tensors import dtype_name, from_array, to_array
 from ..trace import vocabulary
@@ -22,7 +22,7 @@ from ..trace.facts import Cut, Step
 from ..trace.graph import step_of
 from ..trace.hold import Place, held
 from .context import Part
-from .widening import Judged
+from .judging import Judged
 
 MAX_CUT_TRIALS = 12
 
@@ -40,8 +40,8 @@ def disconnected(part: Part) -> Finding | None:
     return Finding("load-error", "the function returns no tensor that can be differentiated", hint, places, evidence)
 
 
-def read_as_symmetric(mismatch: Mismatch, rng: np.random.Generator) -> frozenset[int]:
-    """The symmetric inputs of which forward reads one triangle only, in code that the trace cannot see into."""
+def read_as_symmetric(mismatch: Mismatch, rng: np.random.Generator, *, solver: bool) -> frozenset[int]:
+    """The symmetric inputs that forward relies on being so: it reads one triangle only, or iterates on them."""
     surface, found = mismatch.surface, set()
     for i, (value, span) in enumerate(zip(surface.inputs, surface.spans, strict=True)):
         if i in surface.subject.symmetric or not is_symmetric(value):
@@ -51,7 +51,7 @@ def read_as_symmetric(mismatch: Mismatch, rng: np.random.Generator) -> frozenset
         for triangle in (matrix.triu(1), matrix.tril(-1)):
             direction[span] = to_array(triangle)
             moves.append(bool(surface.change(direction, 2.0**-8).any()))
-        if moves[0] != moves[1]:
+        if moves[0] != moves[1] or solver:
             found.add(i)
     return frozenset(found)
 
@@ -129,7 +129,7 @@ def wrong(part: Part, mismatch: Mismatch, culprit: Culprit, rng: np.random.Gener
         places = source.locations([(stale.site, "it is computed once, here"), *part.forward_places[:1]])
         return Finding("graph-reused", message, hint, places, evidence(mismatch, culprit, upstream_scale(culprit)))
     steps = [step for step in seen.trace.steps if step.in_backward]
-    writes = [step for step in steps if step.name in vocabulary.ASSIGNING]
+    writes = [step for step in steps if step.overwrites]
     unseen = part.call is not None and (part.call.backward is None or any(s.name in vocabulary.ESCAPES for s in steps))
     cause = find_cause(mismatch, culprit, rng, assigns=bool(writes) or unseen)
     lines, owners = part.backward_places, part.names
@@ -158,6 +158,8 @@ def _no_gradient(part: Part, mismatch: Mismatch, culprit: Culprit) -> Finding:
         returns = [(source.returns_at(opaque[0][2]), "it returns here")] if opaque else []
         places = source.locations([*returns, *part.backward_places])
         return Finding("backward-missing", message, hint, places, found, names=(*owners, name))
+    if hidden := [cut for cut in part.seen.trace.cuts if cut.via == "closure"]:
+        return cut_finding(hidden[:1], name, found, names=(name,))
     hint = "It passes through code that autograd does not record, such as a compiled kernel. Wrap that in a Function."
     message = f"the output depends on {name}, but the graph does not connect them"
     return Finding("graph-cut", message, hint, source.locations(part.forward_places), found, names=(name,))
@@ -174,5 +176,8 @@ def imprecise(part: Part, result: Judged) -> Finding:
         "Carry long sums in a wider dtype, avoid subtracting nearly equal numbers, "
         "and compare any branch for this dtype."
     )
-    found, places = excess.difference.evidence(native, wide), source.locations(part.backward_places)
+    found, lines = excess.difference.evidence(native, wide), part.backward_places
+    if overflow := part.seen.trace.overflow:
+        hint, lines = f"Compute that op in a wider dtype than {native}.", [(overflow.site, "this overflows"), *lines]
+    places = source.locations(lines)
     return Finding("precision-loss", message, hint, places, found, names=(*part.names, excess.difference.name))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,13 @@ import torch
 from ..._records import Check, Comparison, Finding
 from ..._settings import Settings
 from ..._waivers import matches
-from .. import source
+from .. import internals, source
 from ..faults.backward import call_places
 from ..observation import Observation, observe
 from ..randomness import probe_generator
 from ..subject import Meter, Subject
 from ..tensors import is_dense
-from ..trace.facts import Call
+from ..trace.facts import Call, Fact
 from ..trace.finite import is_bad
 from ..trace.vocabulary import tensors_in
 
@@ -65,9 +65,11 @@ class Part:
         return [place for call in self.seen.calls[:1] for place in call_places(call)] or self.forward_places
 
 
-def call_subject(call: Call, meter: Meter) -> Subject:
+def call_subject(call: Call, meter: Meter, *, live: bool = False) -> Subject:
+    """`live` says that a script is running, whose variables the extra calls must not change."""
     assert call.copies is not None
-    subject = Subject.of(call.fn, *call.copies, meter, arguments_only=True)
+    helpers = (call.backward, internals.operator_body(call.fn)) if live else ()
+    subject = Subject.of(call.fn, *call.copies, meter, arguments_only=True, helpers=helpers, pin_variables=live)
     return subject.within(functools.partial(torch.autocast, *call.autocast)) if call.autocast else subject
 
 
@@ -79,6 +81,14 @@ def isolate(call: Call, subject: Subject, rng: np.random.Generator) -> Part | No
     usable = any(upstream.any() for upstream in real) and not any(map(is_bad, real))
     seen = observe(subject, rng, upstream=call.upstream if usable else None)
     return None if seen.raised else Part(seen, call)
+
+
+def forget_changes(part: Part, is_buffer: Callable[[Fact], bool]) -> None:
+    """A call may update a module's buffer that it is given."""
+    assert part.call is not None and part.call.copies is not None
+    facts = {id(copy): fact for copy, fact in zip(part.call.copies[0], part.call.arguments, strict=True) if fact}
+    changes = [(change, facts.get(id(change.slot.tensor)) if change.slot else None) for change in part.seen.changes]
+    part.seen.changes = [change for change, fact in changes if fact is None or not is_buffer(fact)]
 
 
 def signature(call: Call, args: Sequence[Any]) -> tuple[Any, ...]:
@@ -105,17 +115,25 @@ class Examination:
     def seen(self) -> Observation:
         return self.whole.seen
 
+    def of(self, whole: Part) -> "Examination":
+        return replace(self, whole=whole, _isolated={})
+
     def rng(self, purpose: str) -> np.random.Generator:
         return probe_generator(self.settings.seed, purpose)
 
     def waived(self, finding: Finding) -> bool:
         return any(matches(waiver, finding, self.name) for waiver in self.waivers)
 
+    def _is_state(self, fact: Fact) -> bool:
+        return any(s.name == fact.name and s.kind not in ("argument", "parameter") for s in self.seen.subject.slots)
+
     def isolated(self, calls: Sequence[Call]) -> Iterator[Part]:
         for call in calls:
             if id(call) not in self._isolated:
                 subject = call_subject(call, self.seen.subject.meter)
-                self._isolated[id(call)] = isolate(call, subject, self.rng("isolate"))
+                self._isolated[id(call)] = fresh = isolate(call, subject, self.rng("isolate"))
+                if fresh is not None:
+                    forget_changes(fresh, self._is_state)
             if (part := self._isolated[id(call)]) is not None:
                 yield part
 

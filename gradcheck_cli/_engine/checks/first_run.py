@@ -62,13 +62,13 @@ def _reference_agrees(exam: Examination, index: int) -> bool:
 
 def mutation(exam: Examination) -> Reported:
     for part in (*exam.parts, exam.whole):
-        findings = [_mutation(part, change) for change in part.seen.changes if not _exempt(exam, part.seen, change)]
+        findings = [_mutation(part, change) for change in part.seen.changes if not _exempt(part.seen, change)]
         if findings:
             yield min(findings, key=lambda finding: finding.severity != "error")
             return
 
 
-def _exempt(exam: Examination, seen: Observation, change: Change) -> bool:
+def _exempt(seen: Observation, change: Change) -> bool:
     if change.slot is None:
         return False
     if change.returned and change.announced and change.write and change.write.call:  # declared with mark_dirty
@@ -81,15 +81,7 @@ def _exempt(exam: Examination, seen: Observation, change: Change) -> bool:
         vocabulary.updates_statistics(step.name) and any(fact.name == change.name for fact in step.operands[1:])
         for step in seen.trace.steps
     )
-    buffers = {slot.name for slot in exam.seen.subject.slots if slot.kind not in ("argument", "parameter")}
-    call = next((part.call for part in exam.parts if part.seen is seen), None)
-    passed = (
-        dict(zip((slot.name for slot in seen.subject.slots), filter(None, call.arguments), strict=False))
-        if call
-        else {}
-    )
-    is_buffer = change.name in passed and passed[change.name].name in buffers
-    return statistics or is_buffer or bool(re.search(r"running|moving|(\b|_)ema(\b|_)", change.name))
+    return statistics or bool(re.search(r"running|moving|(\b|_)ema(\b|_)", change.name))
 
 
 def _mutation(part: Part, change: Change) -> Finding:

@@ -9,14 +9,17 @@ import torch
 
 from ..._records import Check, Finding
 from ..numeric.locate import locate, relative_gap
-from ..numeric.probe import MARGIN
+from ..numeric.probe import MARGIN, probe
+from ..numeric.surface import Surface
 from ..numeric.verify import Agreement, Doubt, Mismatch
 from ..observation import observe
+from ..subject import Raised
 from ..tensors import dtype_name, epsilon
 from ..trace.hold import Place, held
 from . import blame
 from .context import Examination, Part, Reported, skipped
-from .widening import Judged, find_excess, judge, widen
+from .judging import Judged, judge
+from .widening import find_excess, shifted, widen
 
 # A gap that float64 can measure is no fault in a case whose own dtype cannot hold it: float32 code may use a
 # polynomial for erf.
@@ -42,11 +45,14 @@ def gradient(exam: Examination) -> Reported:
         if exam.waived(finding):
             yield Check("gradient", "inconclusive", "no output requires grad, so there is no gradient to check")
         return
+    if seen.kept:
+        yield f"{seen.kept[0]} keeps this call's graph; if the next call uses it, detach or reset it between steps"
     places = {(cut.op, cut.site) for cut in seen.trace.cuts if cut.by_design}
     if places or seen.subject.frozen:
-        yield "what torch's own modules keep out of the graph on purpose was held constant"
+        yield "what is kept out of the graph by design, such as padding rows and masked weights, was held constant"
     while True:
         result, blamed = _assess(exam, exam.whole, places)
+        blamed = blamed or _masked_by_initialisation(exam, result, places)
         if blamed is None:
             yield from _conclude(exam, result, places)
             return
@@ -64,7 +70,7 @@ def _assess(exam: Examination, part: Part, places: Collection[Place]) -> tuple[J
     subject, rng = held(part.seen.subject, places), exam.rng("gradient")
     result = judge(part, subject, rng)
     if isinstance(result.judgement, Mismatch):
-        if symmetric := blame.read_as_symmetric(result.judgement, rng):
+        if symmetric := blame.read_as_symmetric(result.judgement, rng, solver=_is_solver(part)):
             seen = replace(part.seen, subject=replace(part.seen.subject, symmetric=subject.symmetric | symmetric))
             return _assess(exam, replace(part, seen=seen), places)
         harmless = _harmless(exam, part, result)
@@ -80,11 +86,43 @@ def _assess(exam: Examination, part: Part, places: Collection[Place]) -> tuple[J
     return result, next(_imprecise_calls(exam, part), None)
 
 
-def _harmless(exam: Examination, part: Part, result: Judged) -> float:
-    """The relative gap that this code may have without being wrong."""
+def _masked_by_initialisation(exam: Examination, result: Judged, places: Collection[Place]) -> Blame | None:
+    """A gain of all ones or a gate of all zeros hides a wrong backward, until the first optimiser step."""
+    subject, rng = exam.seen.subject, exam.rng("initialisation")
+    kinds = [slot.kind for slot in subject.slots if slot.differentiable]
+    uniform = [
+        k == "parameter" and bool((v == v.flatten()[:1]).all()) for k, v in zip(kinds, subject.inputs, strict=True)
+    ]
+    if not exam.calls or not any(uniform) or not isinstance(result.judgement, Agreement) or not result.judgement.ladder:
+        return None
+    moved = subject.with_inputs(
+        [shifted(value, rng) if flag else value for value, flag in zip(subject.inputs, uniform, strict=True)]
+    )
+    try:
+        surface = Surface(held(moved.widened(result.subject.dtype) if result.subject.default_dtype else moved, places))
+        direction = surface.direction(rng, range(len(kinds)))
+        if not probe(surface, direction, surface.random_upstream(rng), replace(result.judgement.ladder)).mismatch:
+            return None
+    except Raised:
+        return None
+    seen = observe(moved, rng)
+    blamed = None if seen.raised else next(_wrong_calls(exam.of(Part(seen)), Part(seen), places), None)
+    if blamed is None:
+        return None
+    when = {"shows": "once the parameters that start at a constant have moved"}
+    return replace(blamed, finding=replace(blamed.finding, evidence={**blamed.finding.evidence, **when}))
+
+
+def _is_solver(part: Part) -> bool:
+    """Whether a Function's forward tests a tensor again and again, as a loop that runs to a tolerance does."""
     steps = part.seen.trace.steps
     tests = Counter(s.site for s in steps if s.in_function and not s.in_backward and s.name in ("__bool__", "item"))
-    solver = HARMLESS_FOR_SOLVERS if max(tests.values(), default=0) >= MIN_SOLVER_TESTS else 0.0
+    return max(tests.values(), default=0) >= MIN_SOLVER_TESTS
+
+
+def _harmless(exam: Examination, part: Part, result: Judged) -> float:
+    """The relative gap that this code may have without being wrong."""
+    solver = HARMLESS_FOR_SOLVERS if _is_solver(part) else 0.0
     rounding = 0.0
     if epsilon(part.seen.coarsest) > epsilon(torch.float32):
         coarsest = observe(result.subject, exam.rng("rounding")).coarsest

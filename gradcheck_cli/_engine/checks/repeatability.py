@@ -60,6 +60,10 @@ def determinism(exam: Examination) -> Reported:
     )
 
 
+def _contiguous(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def _transposed(tensor: Tensor) -> Tensor:
     order = list(range(tensor.dim()))[::-1]
     return tensor.permute(order).contiguous().permute(order)
@@ -68,6 +72,10 @@ def _transposed(tensor: Tensor) -> Tensor:
 def _strided(tensor: Tensor) -> Tensor:
     """As after `cat` or `stack`. The gaps hold zeros, which are valid as indices too."""
     return torch.stack([torch.zeros_like(tensor), tensor], -1).contiguous()[..., 1].detach()
+
+
+def _sliced(tensor: Tensor) -> Tensor:
+    return torch.stack([torch.zeros_like(tensor), tensor]).contiguous()[1].detach()
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
@@ -79,8 +87,18 @@ def _expanded(tensor: Tensor) -> Tensor:
 
 
 Layout = Callable[[Tensor], Tensor]
-UPSTREAM_LAYOUTS: dict[str, Layout] = {"transposed": _transposed, "strided": _strided, "expanded": _expanded}
-INPUT_LAYOUTS: dict[str, Layout] = {"transposed": _transposed, "strided": _strided, "channels-last": _channels_last}
+UPSTREAM_LAYOUTS: dict[str, Layout] = {
+    "transposed": _transposed,
+    "strided": _strided,
+    "sliced": _sliced,
+    "expanded": _expanded,
+}
+INPUT_LAYOUTS: dict[str, Layout] = {
+    "transposed": _transposed,
+    "strided": _strided,
+    "sliced": _sliced,
+    "channels-last": _channels_last,
+}
 
 
 def layout(exam: Examination) -> Reported:
@@ -108,15 +126,15 @@ def _relaid(subject: Subject, lay: Layout, only: str | None = None) -> Subject:
 
 
 def _layout_fault(part: Part) -> Finding | None:
-    seen, plain = part.seen, _relaid(part.seen.subject, Tensor.contiguous)
-    upstream = [tensor.contiguous() for tensor in seen.upstream]
+    seen, plain = part.seen, _relaid(part.seen.subject, _contiguous)
+    upstream = list(map(_contiguous, seen.upstream))
     try:
         baseline = plain.run(upstream)
     except Raised:  # it needs the layout that it was given
         return None
     for name, lay in UPSTREAM_LAYOUTS.items():
         laid = [lay(tensor) for tensor in upstream]
-        if not all(tensor.is_contiguous() for tensor in laid):
+        if any(tensor.storage_offset() or not tensor.is_contiguous() for tensor in laid):
             with contextlib.suppress(Raised):
                 expected = plain.run([tensor.contiguous() for tensor in laid]) if name == "expanded" else baseline
                 if finding := _try_layout(
@@ -137,7 +155,7 @@ def _input_faults(part: Part, plain: Subject, upstream: list[Tensor], baseline: 
         moved = [
             s.name
             for s, a, b in zip(subject.slots, subject.values, plain.values, strict=True)
-            if is_dense(a) and a.stride() != b.stride()
+            if is_dense(a) and (a.stride(), a.storage_offset()) != (b.stride(), b.storage_offset())
         ]
         if (
             not moved
@@ -201,9 +219,32 @@ def shared_state(exam: Examination) -> Reported:
     if not exam.parts:
         yield skipped("shared-state", _NO_PARTS)
     for part in exam.parts:
-        if finding := _corrupted(part):
+        if finding := _corrupted(part) or _spent(part):
             yield finding
             return
+
+
+def _spent(part: Part) -> Finding | None:
+    """With retain_graph, backward runs twice on one forward. Raising then is torch's own, loud, way to refuse."""
+    seen = part.seen
+    if seen.draws_backward:
+        return None
+    with seen.subject.entered() as session:
+        try:
+            outputs = session.forward()
+            for _ in range(2):
+                for leaf in session.leaves:
+                    leaf.grad = None
+                gradients = session.backward(outputs, list(map(duplicate, seen.upstream)))
+        except Raised:
+            return None
+    difference = first_difference(seen, Run(seen.run.outputs, gradients), seen.run, loose_tolerance(seen.coarsest))
+    if difference is None:
+        return None
+    message = f"a second backward of {part.name} through the same graph gives another gradient for {difference.name}"
+    hint = "backward overwrites something that forward kept for it. Compute into a new tensor."
+    places, evidence = source.locations(part.backward_places), difference.evidence("second", "first")
+    return Finding("nondeterministic", message, hint, places, evidence, names=part.names)
 
 
 def _others(subject: Subject, passed: list[Tensor], shuffle: bool) -> list[Tensor]:

@@ -11,7 +11,6 @@ from ..._records import Check, Finding
 from .. import internals, source
 from ..faults.errors import summary
 from ..faults.gradient import gradient_finding
-from ..faults.nonfinite import nonfinite_finding
 from ..inventory import Slot
 from ..numeric.locate import locate, relative_gap
 from ..numeric.verify import Agreement, Doubt, Mismatch
@@ -21,7 +20,7 @@ from ..tensors import dtype_name
 from ..trace.finite import is_bad
 from .context import Examination, Part, Reported, skipped
 from .gradient import HARMLESS, stated_sensitivity
-from .widening import judge
+from .judging import judge
 
 _HINT = (
     "Build backward from differentiable ops on the inputs and outputs. "
@@ -105,7 +104,8 @@ def _assess(exam: Examination, part: Part) -> Finding | Check:
         )
     for name, gradient in zip(second.seen.subject.names, second.seen.run.gradients, strict=True):
         if is_bad(gradient):
-            return nonfinite_finding(None, f"the second derivative for {name}", fallback=part.backward_places[0][0])
+            hint = "Some op has a finite slope but no finite curvature here, as x**1.5 has at 0. Keep its operand away."
+            return Finding("non-finite", f"the second derivative for {name} is not finite", hint, places)
     harmless = HARMLESS[part.seen.coarsest]
     for floor in (0.0, harmless):
         result = judge(second, second.seen.subject, exam.rng("second-order probes"), floor)

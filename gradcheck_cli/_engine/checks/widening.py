@@ -1,15 +1,13 @@
-"""Judging a gradient in the widest dtype that computes the same function, and holding the native one against it."""
+"""Running a case in a wider dtype, and holding its native results against that."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..closeness import Difference, Pair, gradient_pairs, loose_tolerance, output_pairs, rms, same_shapes
+from ..closeness import FLOOR_SHARE, Difference, Pair, gradient_pairs, loose_tolerance, output_pairs, rms, same_shapes
 from ..numeric.surface import signs
-from ..numeric.verify import Agreement, Doubt, Judgement, Mismatch, verify
 from ..observation import Observation
 from ..subject import Raised, Run, Subject
 from ..tensors import epsilon, laid_out_like
@@ -30,13 +28,6 @@ class Excess:
     difference: Difference
     error: float  # relative, over the whole tensor
     explained: float
-
-
-@dataclass(frozen=True)
-class Judged:
-    judgement: Judgement
-    subject: Subject  # what was differenced
-    excess: Excess | None = None
 
 
 def widen(seen: Observation, subject: Subject) -> tuple[Subject, Run] | None:
@@ -61,8 +52,16 @@ def jittered(subject: Subject, rng: np.random.Generator, distance: float, *, zer
     return subject.with_inputs([move(value) for value in subject.inputs])
 
 
+def shifted(value: Tensor, rng: np.random.Generator) -> Tensor:
+    """Each element a tenth or so of its size, or of 1, further from zero."""
+    drawn = torch.from_numpy(rng.uniform(0.05, 0.25, value.numel())).view(value.shape).to(value.dtype).to(value.device)
+    return laid_out_like(value, value * (1 + drawn) + drawn * (value.abs() < 1e-2))
+
+
 def _error(pair: Pair) -> float:
-    return (rms(pair.gaps) if np.isfinite(pair.gaps).all() else np.inf) / (pair.scale or 1.0)
+    """A gradient that is truly zero is a sum of large terms that cancel, so it is held to the largest gradient."""
+    scale = pair.floor / FLOOR_SHARE if rms(pair.theirs) < FLOOR_SHARE * pair.floor else pair.scale
+    return (rms(pair.gaps) if np.isfinite(pair.gaps).all() else np.inf) / (scale or 1.0)
 
 
 def _excess_at(
@@ -99,40 +98,21 @@ def find_excess(part: Part, wide: Subject, exact: Run, rng: np.random.Generator)
     return excess
 
 
-def _verify(subject: Subject, rng: np.random.Generator, upstream: Sequence[Tensor] | None, floor: float) -> Judgement:
+def same_outputs(seen: Observation, wide: Subject, exact: Run, rng: np.random.Generator) -> bool:
+    """Whether the two dtypes compute one function, as far as its conditioning lets that show."""
+    tolerance = 4 * loose_tolerance(seen.coarsest)
+    suspects = [pair for pair in output_pairs(seen, seen.run, exact) if pair.difference(tolerance)]
+    if not suspects:
+        return True
     try:
-        return verify(subject, rng, upstream, floor)
-    except Raised as raised:
-        return Doubt(
-            f"the code raised {type(raised.error).__name__} for a probe's inputs or upstream gradient; "
-            "give it inputs well inside its domain"
-        )
-
-
-def judge(part: Part, subject: Subject, rng: np.random.Generator, floor: float = 0.0) -> Judged:
-    """`subject` is the part's own, perhaps with some values held."""
-    seen = part.seen
-    upstream = seen.upstream if part.call else None
-    if (widened := widen(seen, seen.subject)) is None:
-        return Judged(_verify(subject, rng, upstream, floor), subject)
-    wide = subject.widened(widened[0].dtype)
-    same_outputs = not any(
-        pair.difference(4 * loose_tolerance(seen.coarsest)) for pair in output_pairs(seen, seen.run, widened[1])
+        shaken = jittered(wide, rng, epsilon(seen.coarsest)).run()
+    except Raised:
+        return False
+    effect = (
+        {p.name: float(p.gaps.max(initial=0)) for p in output_pairs(seen, shaken, exact)}
+        if same_shapes(shaken, exact)
+        else {}
     )
-    other_draws = seen.draws_forward and not same_outputs
-    excess = None if other_draws else find_excess(part, *widened, rng)
-    in_wide = Judged(_verify(wide, rng, upstream, floor), wide)
-    if same_outputs and excess is None and not isinstance(in_wide.judgement, Doubt):
-        return in_wide
-    if same_outputs and isinstance(in_wide.judgement, Agreement):
-        return replace(in_wide, excess=excess)
-    # The wide run computes something else, or says nothing.
-    native = Judged(_verify(subject, rng, upstream, floor), subject)
-    if isinstance(native.judgement, Doubt) or (excess and getattr(native.judgement, "nearby", False)):
-        if isinstance(in_wide.judgement, Agreement):
-            return replace(in_wide, excess=excess)
-        if isinstance(in_wide.judgement, Doubt) or other_draws or same_outputs:
-            return in_wide
-    elif other_draws and isinstance(in_wide.judgement, Mismatch):
-        return in_wide
-    return native
+    return not any(
+        pair.difference(tolerance, min(EXCESS * effect.get(pair.name, 0), pair.scale / 4)) for pair in suspects
+    )

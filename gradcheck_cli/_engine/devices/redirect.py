@@ -77,6 +77,16 @@ def _for_users(original: Callable[..., Any], answer: Callable[..., Any]) -> Call
     return call
 
 
+def _loading(load: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(load)
+    def call(file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not str(_redirected(map_location)).startswith("sim"):
+            return load(file, map_location, *args, **kwargs)
+        return map_tensors(load(file, "cpu", *args, **kwargs), lambda tensor: tensor.to(SIM))
+
+    return call
+
+
 def _refuse(*args: Any, **kwargs: Any) -> None:
     raise Unsimulated("the code uses the CUDA runtime")
 
@@ -97,6 +107,7 @@ def cuda_to_sim() -> Iterator[None]:
         if not internals.is_active(_mode):
             for name, answer in _ANSWERS.items():
                 undo.enter_context(mock.patch.object(torch.cuda, name, _for_users(getattr(torch.cuda, name), answer)))
+            undo.enter_context(mock.patch.object(torch, "load", _loading(torch.load)))
             undo.enter_context(mock.patch.object(torch.cuda, "_lazy_init", _refuse))
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             undo.enter_context(_mode)

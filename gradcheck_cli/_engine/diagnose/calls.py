@@ -4,7 +4,7 @@ import contextlib
 import io
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,12 @@ from ..._settings import Monitor, Settings
 from ..._waivers import matches
 from .. import devices
 from ..checks import CHECKS, run_checks
-from ..checks.context import Examination, call_subject, isolate, signature
+from ..checks.context import Examination, call_subject, forget_changes, isolate, signature
 from ..randomness import probe_generator
 from ..subject import Meter
 from ..trace import hooks
 from ..trace.facts import Call
+from .parameters import is_buffer
 from .saving import save_case
 
 _NAMES = ("mutation", "determinism", "layout", "shared-state", "gradient", "second-order")
@@ -86,51 +87,40 @@ class CallChecker:
         for call in calls:
             history = self._histories[call.name]
             if not history.closed:
-                with _undisturbed(call):
+                with _undisturbed():
                     findings += self._check(call, history)
             call.copies = call.upstream = None
         return findings
 
-    def _check(self, call: Call, history: _History) -> Iterator[Finding]:
-        subject = call_subject(call, self.meter)
-        try:
-            part = isolate(call, subject, probe_generator(self._settings.seed, "isolate"))
-            if part is None or not all(value.isfinite().any() for value in subject.inputs if value.numel()):
-                history.status = history.status or Check(
-                    call.name, "inconclusive", f"{call.name} cannot be called again by itself; write a case for it"
-                )
-                return
-            seed = self._settings.seed + history.checked
-            exam = Examination(part, Settings(seed=seed), None, self._settings.ignore, self._settings.order)
-            reported = list(run_checks(exam, _CHECKS))
-        finally:
-            subject.random.restore()
+    def _check(self, call: Call, history: _History) -> list[Finding]:
+        reported = self._examine(call, self._settings.seed + history.checked)
         history.checked += 1
         findings = [item for item in reported if isinstance(item, Finding)]
-        status = next(item for item in reported if isinstance(item, Check) and item.name == "gradient")
         errors = [finding for finding in findings if finding.severity == "error"]
-        unwaived = [
-            finding for finding in errors if not any(matches(waiver, finding, None) for waiver in self._settings.ignore)
-        ]
-        if unwaived or (errors and status.status != "pass"):
-            history.closed, history.status = (
-                True,
-                Check(call.name, "fail") if unwaived else Check(call.name, "skipped", "its finding is waived"),
+        latest = next(item for item in reported if isinstance(item, Check) and item.name == "gradient")
+        if not all(any(matches(waiver, error, None) for waiver in self._settings.ignore) for error in errors):
+            history.closed, history.status = True, Check(call.name, "fail")
+            if self._settings.save is not None:
+                self.notes.append(save_case(call, self._script, self._settings.save, 1 + call.twice))
+        elif errors and latest.status != "pass":
+            history.closed, history.status = True, Check(call.name, "skipped", "its finding is waived")
+        elif history.status is None or _standing(latest) > _standing(history.status):
+            history.status = replace(
+                latest, name=call.name, reason=latest.reason and f"for {call.name}, {latest.reason}"
             )
-        elif history.status is None or (
-            status.status == "pass"
-            and (history.status.status != "pass" or (status.sensitivity or 0) > (history.status.sensitivity or 0))
-        ):
-            history.status = Check(
-                call.name,
-                status.status,
-                status.reason and f"for {call.name}, {status.reason}",
-                status.dtype,
-                status.sensitivity,
-            )
-        if unwaived and self._settings.save is not None:
-            self.notes.append(save_case(call, self._script, self._settings.save, self._settings.order))
-        yield from findings
+        return findings
+
+    def _examine(self, call: Call, seed: int) -> list[object]:
+        subject = call_subject(call, self.meter, live=True)
+        try:
+            if (part := isolate(call, subject, probe_generator(seed, "isolate"))) is None:
+                return [Check("gradient", "inconclusive", "a call cannot be repeated by itself; write a case for it")]
+            forget_changes(part, is_buffer)
+            exam = Examination(part, Settings(seed=seed), None, self._settings.ignore, 1 + call.twice)
+            # If the script does differentiate a backward that refuses, torch raises by itself.
+            return [item for item in run_checks(exam, _CHECKS) if not _is_refusal(item)]
+        finally:
+            subject.random.restore()
 
     def checks(self) -> Iterator[Check]:
         for name, history in self._histories.items():
@@ -151,28 +141,24 @@ class _Heartbeat(Monitor):
         self.alive = monitor.alive  # type: ignore[method-assign]
 
 
+def _standing(check: Check) -> tuple[bool, float]:
+    """What to report of many checks: a pass if there was one, and of those the least sensitive."""
+    return check.status == "pass", check.sensitivity or 0.0
+
+
+def _is_refusal(item: object) -> bool:
+    return isinstance(item, Finding) and item.code == "wrong-second-order" and "error" in item.evidence
+
+
 @contextlib.contextmanager
-def _undisturbed(call: Call) -> Iterator[None]:
-    """The extra calls must leave no mark on the script: no output, and no change to the Function's class."""
-    owner = getattr(call.fn, "__self__", None)
-    attributes = (
-        {name: value for name, value in vars(owner).items() if not name.startswith("_")}
-        if isinstance(owner, type)
-        else {}
-    )
-    with contextlib.ExitStack() as undo:
-        for context in (
-            hooks.deaf(),
-            warnings.catch_warnings(),
-            np.errstate(all="ignore"),
-            contextlib.redirect_stdout(io.StringIO()),
-            torch.autocast("cpu", enabled=False),
-        ):
-            undo.enter_context(context)
+def _undisturbed() -> Iterator[None]:
+    """The extra calls are hidden from the trace and the terminal, and from the script's autocast."""
+    with hooks.deaf(), contextlib.ExitStack() as undo, contextlib.redirect_stdout(io.StringIO()):
+        undo.enter_context(warnings.catch_warnings())
+        undo.enter_context(np.errstate(all="ignore"))
+        undo.enter_context(torch.autocast("cpu", enabled=False))
         if torch.cuda.is_initialized():
             undo.enter_context(torch.autocast("cuda", enabled=False))
             undo.enter_context(devices.without_tf32())
         warnings.simplefilter("ignore")
         yield
-    for name, value in attributes.items():
-        setattr(owner, name, value)

@@ -2,10 +2,9 @@
 
 import gc
 import itertools
-import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from torch import Tensor
 from ..._records import Finding
 from .. import internals
 from ..faults.cuts import cut_finding
-from ..trace.facts import OPTIMISER_STEP, Cut, Fact, Step, site_of
+from ..trace.facts import Cut, Fact, Step, site_of
 
 ANY_LEAF = 1  # the bit of everything that requires grad and is in no optimiser
 MAX_SUSPECTS = 256
@@ -25,20 +24,23 @@ class _Parameter:
     bit: int
     cut: Cut | None = None  # between it and a loss
     name: str | None = None
-    last_write: int | None = None
+    state: tuple[int, int | None] | None = None  # its storage and the last write to that, at the last step
+
+
+def _modules() -> list[torch.nn.Module]:
+    return [
+        thing for thing in gc.get_objects() if issubclass(type(thing), torch.nn.Module) and "_modules" in vars(thing)
+    ]
+
+
+def is_buffer(fact: Fact) -> bool:
+    return any(internals.storage_key(buffer) == fact.key for module in _modules() for buffer in module.buffers(False))
 
 
 def parameter_names() -> dict[int, str]:
     """The longest path to each parameter among the live modules, which is its path in the whole model."""
     names: dict[int, str] = {}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        modules = [
-            thing
-            for thing in gc.get_objects()
-            if issubclass(type(thing), torch.nn.Module) and "_modules" in vars(thing)
-        ]
-    for module in modules:
+    for module in _modules():
         for name, parameter in module.named_parameters():
             if len(name) > len(names.get(id(parameter), "")):
                 names[id(parameter)] = name
@@ -78,16 +80,15 @@ class Parameters:
         tensors = (entry.reference() for entry in list(self._live.values()) if entry.bit & sources)
         return [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
 
-    def lost_terms(self, losses: Sequence[Fact]) -> Iterator[Finding]:
-        """Look at what a backward is about to start from."""
+    def lost_terms(self, losses: Sequence[Fact], attached: Collection[Cut]) -> Iterator[Finding]:
+        """Look at what a backward is about to start from. `attached` are the cuts whose tensors it reaches anyway."""
+        cuts = [cut for loss in losses for cut in (*loss.cuts, loss.ended) if cut and not cut.by_design]
         for entry in list(self._waiting.values()):
-            entry.cut = next(
-                (cut for loss in losses for cut in loss.cuts if cut.sources & entry.bit and not cut.by_design),
-                entry.cut,
-            )
+            entry.cut = next((cut for cut in cuts if cut.sources & entry.bit), entry.cut)
         for loss in losses:
             for cut, added in loss.terms:
-                if not cut.by_design and (self._trainable(cut.sources) or (cut.sources and not self.any_optimiser)):
+                matters = self._trainable(cut.sources) or (cut.sources and not self.any_optimiser)
+                if matters and not cut.by_design and cut not in attached:
                     names = (cut.site.function,) if cut.site and cut.site.function.isidentifier() else ()
                     yield cut_finding([cut], "a term of the loss", {}, after=added, names=names)
                     break
@@ -97,17 +98,19 @@ class Parameters:
         for tensor in parameters if self._waiting else ():
             if (entry := self._waiting.get(id(tensor))) is None:
                 continue
-            write = writes.get(internals.storage_key(tensor))
-            serial = write.serial if write and write.name != OPTIMISER_STEP else -1
+            write = writes.get(key := internals.storage_key(tensor))
+            state = key, write.serial if write else None
             # One that the script updates by itself, as a moving average, is not waiting for a gradient.
-            if tensor.grad is not None or (entry.last_write not in (None, serial) and serial >= 0):
+            if tensor.grad is not None or (
+                entry.state is not None and state != entry.state and state != (entry.state[0], None)
+            ):
                 del self._waiting[id(tensor)]
                 self._suspects = [other for other in self._suspects if other is not entry]
             elif entry.cut and entry.name is None and tensor.requires_grad and len(self._suspects) < MAX_SUSPECTS:
                 names = parameter_names() if names is None else names
                 entry.name = parameter_name(tensor, names)
                 self._suspects.append(entry)
-            entry.last_write = serial
+            entry.state = state
 
     def starved(self) -> Iterator[Finding]:
         by_site: dict[object, list[_Parameter]] = {}
@@ -117,4 +120,5 @@ class Parameters:
             names, cut = [str(entry.name) for entry in entries], entries[0].cut
             assert cut is not None
             victim = names[0] + (f" and {len(names) - 1} more of the optimiser's parameters" if len(names) > 1 else "")
-            yield cut_finding([cut], victim, {"never got a gradient": names[:8]}, names=names)
+            finding = cut_finding([cut], victim, {"never got a gradient": names[:8]}, names=names)
+            yield replace(finding, hint=f"{finding.hint} To freeze them, use requires_grad_(False).")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -47,15 +48,16 @@ class Watcher(Tracer):
         self._settings, self._monitor, self._script = settings, monitor, script
         self._deadline = settings.timeout and time.monotonic() + settings.timeout
         self._parameters = Parameters()
-        self._optimiser_steps = self._backwards = self._clean_backwards = self._stepping = 0
+        self._optimiser_steps = self._backwards = self._trained = self._clean_backwards = self._stepping = 0
         self._scaler: Any = None  # the one that scaled the coming backward
         self._overflow: Finding | None = None
         self._stop: Stop | None = None
+        self._thread, self._elsewhere = threading.get_ident(), False
 
     @property
     def steps(self) -> int:
         """A script with no optimiser is counted in backward passes."""
-        return self._optimiser_steps if self._parameters.any_optimiser else self._backwards
+        return self._optimiser_steps if self._parameters.any_optimiser else self._trained
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -81,6 +83,7 @@ class Watcher(Tracer):
             undo.enter_context(mock.patch.object(torch.amp.GradScaler, "scale", scaled))
             undo.callback(register_optimizer_step_pre_hook(self._before_step).remove)
             undo.callback(register_optimizer_step_post_hook(self._after_step).remove)
+            undo.enter_context(internals.fast_paths_kept(self))
             undo.enter_context(self.active())
             yield
         if self._stop is not None:  # the script swallowed it
@@ -122,11 +125,16 @@ class Watcher(Tracer):
         raise self._stop
 
     def _before_step(self, optimiser: Optimizer, args: Any, kwargs: Mapping[str, Any]) -> None:
+        if threading.get_ident() != self._thread:
+            self._elsewhere = True
+            return
         self._stepping += 1
         # An optimiser's own arithmetic is not worth tracing, but a closure holds the forward pass.
         self.paused = not any(map(callable, (*args[1:], *kwargs.values())))
 
     def _after_step(self, optimiser: Optimizer, args: Any, kwargs: Mapping[str, Any]) -> None:
+        if threading.get_ident() != self._thread:
+            return
         self._stepping = max(self._stepping - 1, 0)
         if self._stepping:  # one optimiser wraps another
             return
@@ -161,12 +169,15 @@ class Watcher(Tracer):
             return super().user_backward(func, args, kwargs)
         self.failure, self.passes, roots = None, [], roots_of(args, kwargs)
         trains, scaler = func is not torch.autograd.grad, self._scaler
-        with internals.untraced():
-            if trains and scaler is None:
-                self._check_loss(roots)
-            for finding in self._parameters.lost_terms([self.fact(root) for root in roots]) if trains else ():
-                self.report(finding)
+        self._backwards += 1
         with self.backward(roots, frees=frees_graph(kwargs)) as watched:
+            with internals.untraced():
+                if trains and scaler is None:
+                    self._check_loss(roots)
+                if trains:
+                    self._check_terms(
+                        roots, watched, weighted=kwargs.get("gradient", kwargs.get("grad_tensors")) is not None
+                    )
             result = self.guarded_backward(func, args, kwargs)
         self._after_backward(watched, trains, scaler)
         return result
@@ -188,12 +199,19 @@ class Watcher(Tracer):
                 self.report(finding)
         while self.doubtful_indices:
             self.report(index_finding(*self.doubtful_indices.popitem()[1], self))
-        self._backwards += 1
         if trains:
+            self._trained += 1
             self._scaler = None
             self.flow.next_round()
             if not self._parameters.any_optimiser:
                 self._next_step()
+
+    def _check_terms(self, roots: Sequence[Tensor], watched: Pass, *, weighted: bool) -> None:
+        """With an upstream gradient of the script's own, the roots are no sum of loss terms."""
+        losses = [replace(fact, terms=()) if weighted else fact for fact in map(self.fact, roots)]
+        attached = {step.detached for step in watched.steps.values() if step and step.detached}
+        for finding in self._parameters.lost_terms(losses, attached):
+            self.report(finding)
 
     def _check_loss(self, losses: Sequence[Tensor]) -> None:
         for loss in filter(is_bad, losses):
@@ -211,7 +229,9 @@ class Watcher(Tracer):
         self.notes += [f"{self.steps} step{'s' * (self.steps != 1)} watched", *self.calls.notes]
         failed = {finding.code for finding in self.findings if finding.severity == "error"}
         checks = [ending] if ending.name != "finite" else []
-        if not self._backwards and ending.status == "pass":
+        if self._elsewhere:
+            checks.append(Check("backward", "inconclusive", "the script trains in another thread, which is not traced"))
+        elif not self._backwards and ending.status == "pass":
             checks.append(
                 Check("backward", "inconclusive", "the script never called backward, so there was no gradient to check")
             )

@@ -75,7 +75,7 @@ def _reused(watched: Pass, node: internals.Node, step: Step | None) -> Finding:
     ]
     if wasted:
         hint = "detach() returns a new tensor. Store that in place of the old one."
-    elif freed is not None and "grad(" in source.locations([(freed, "")])[0].source:
+    elif freed is not None and re.search(r"\bgrad\(", source.locations([(freed, "")])[0].source):
         hint = "Pass create_graph=True to torch.autograd.grad, or retain_graph=True if its result is not trained on."
     elif freed is not None and freed != watched.site and user is None:
         hint = "Add the losses and call backward once, or pass retain_graph=True to the first call."
@@ -101,7 +101,7 @@ def _overwritten(text: str, step: Step | None, trace: Tracer) -> Finding:
     saver = spelled(step.name) if step else "an op"
     writer = spelled(write.name) if write else "an in-place op"
     if write is not None and write.name == OPTIMISER_STEP:
-        hint = "Call every backward before this step, or run the forward pass again after it."
+        hint = "Call every backward before this step, or run forward again after it. Detach any state carried over."
     else:
         hint = "Make a new tensor instead: x = x + y for x += y, inplace=False, or clone() before the write."
     places = [(site_of(write), f"{writer} overwrites it here"), (site_of(step), f"{saver} saved it here")]

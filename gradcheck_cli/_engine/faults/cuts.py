@@ -26,9 +26,22 @@ _WORDING = {
     "__array__": _NUMPY,
 }
 
+_BY_WAY_IN = {
+    "sample": "Use rsample(), which keeps the sample in the graph.",
+    "state_dict": "Its tensors are detached. Use parameters() or named_parameters().",
+}
+
 
 def wording(cut: Cut) -> tuple[str, str]:
     """What to call a cut, and how to mend it."""
+    if cut.via == "closure":
+        return (
+            cut.op,
+            "None of its arguments requires grad, so its backward never runs. For a checkpoint, "
+            "pass use_reentrant=False.",
+        )
+    if cut.via in _BY_WAY_IN:
+        return f"{cut.via}()", _BY_WAY_IN[cut.via]
     if cut.discrete:
         return spelled(
             cut.op

@@ -10,11 +10,13 @@ from ..._records import Finding, Location
 from .. import source
 from ..tensors import describe
 from ..trace.facts import Failure, site_of
+from ..trace.finite import is_bad
 from ..trace.tracer import Tracer
-from ..trace.vocabulary import spelled
+from ..trace.vocabulary import spelled, tensors_in
 from .backward import backward_finding
 from .cuts import cut_finding
 from .legacy import legacy_finding
+from .nonfinite import nonfinite_finding
 from .operands import code_by_message, error_text, operand_finding
 
 _HINTS = {
@@ -24,6 +26,10 @@ _HINTS = {
     ),
     "device-mismatch": "Move the tensor with .to(device), or with .cpu() before it goes to NumPy.",
 }
+
+_ABOUT_VALUES = re.compile(
+    r"\b(nans?|infs?)\b|finite|constraint|between 0 and 1|converge|positive.definite|diverge", re.IGNORECASE
+)
 
 
 def summary(error: BaseException) -> str:
@@ -53,6 +59,7 @@ def error_finding(
     finding = (
         legacy_finding(error)
         or (failure and _graph_refusal(failure, trace))
+        or _after_nan(error, trace)
         or (backward_finding(error, watched, trace) if watched else None)
         or (
             operand_finding(failure, trace)
@@ -69,6 +76,22 @@ def error_finding(
     known = [(source.Site(place.file, place.line), place.role) for place in finding.locations]
     names = finding.names or ((step.call.name,) if step and step.call else ())
     return replace(finding, locations=source.locations([*known, *more]), names=names)
+
+
+def _after_nan(error: BaseException, trace: Tracer) -> Finding | None:
+    """A validation, an assert or a guard that trips over a NaN is only its symptom."""
+    guard = isinstance(error, AssertionError | FloatingPointError | SystemExit) and not code_by_message(error)
+    if not guard and not _ABOUT_VALUES.search(error_text(error)):
+        return None
+    walked = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for frame in [*walked[::-1][:3], *(frame for frame, _ in source.frames(error)[:1])]:
+        for tensor in tensors_in(list(frame.f_locals.values())):
+            origin = trace.taints.of(tensor)
+            if origin is not None and origin.kind in ("computed", "input") and is_bad(tensor):
+                finding = nonfinite_finding(origin, "a line that refuses it")
+                places = (*finding.locations, *source.locations(stack(error)[:1]))
+                return replace(finding, locations=places, evidence={**finding.evidence, "error": summary(error)[:200]})
+    return None
 
 
 def _raised_inside(failure: Failure) -> bool:
@@ -137,7 +160,7 @@ def _plain(error: BaseException, failure: Failure | None, in_backward: bool) -> 
         evidence = {"op": spelled(failure.step.name), **evidence}
     code = code_by_message(error) if "implicitly created only for scalar" not in source.text_of(error) else None
     hint = _HINTS.get(
-        code or "", "Mend the line that raised; the error is the code's own, and no probe had changed its inputs."
+        code or "", "Start at the line that raised. It did so on the code's own inputs, before any probe."
     )
     if isinstance(error, EOFError):
         hint = "There is no terminal to read from during a check. Remove the prompt or the breakpoint."

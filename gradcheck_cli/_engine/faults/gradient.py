@@ -1,7 +1,10 @@
 """Wording a gradient that disagrees with finite differences."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from ..._records import Finding
 from .. import source
@@ -13,9 +16,13 @@ from ..tensors import dtype_name, element, position
 
 
 def upstream_scale(culprit: Culprit) -> float:
-    """For a single output, dividing by the upstream gradient leaves the plain derivative."""
-    upstream = culprit.whole.upstream
-    return float(upstream[0]) if upstream.size == 1 and upstream[0] else 1.0
+    """What to divide by for display: a single output's upstream gradient, or else the weight that it was given."""
+    worst = culprit.worst
+    if worst.upstream.size == 1:
+        return float(worst.upstream[0]) or 1.0
+    terms = np.abs(worst.upstream * worst.slopes.value)
+    weight = abs(worst.upstream[np.argmax(terms)]) if terms.any() else 1.0
+    return 2.0 ** round(math.log2(weight))
 
 
 def evidence(mismatch: Mismatch, culprit: Culprit, scale: float) -> dict[str, Any]:
@@ -75,7 +82,7 @@ def _generic_hint(mismatch: Mismatch, culprit: Culprit, draws_backward: bool) ->
         return "backward draws random numbers. Save forward's random state or mask on ctx, and reuse it."
     if mismatch.only_here:
         return (
-            "It is right at nearby points. Look for a special case at exact values, such as 0, where two kinks cancel."
+            "It is right at nearby points. Look at how exact values are treated: zeros, ties, or two kinks that cancel."
         )
     if mismatch.surface.inputs[culprit.input].is_complex():
         return (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..._records import Finding
 from .. import source
-from ..trace.facts import Origin
+from ..trace.facts import OPTIMISER_STEP, Origin
 from ..trace.vocabulary import spelled
 
 _ROOT = (
@@ -14,7 +14,10 @@ _MASKED = "A whole row is -inf. Leave at least one entry of each row unmasked, o
 _DIVIDE = "Keep the divisor away from 0, for example with clamp(min=...), or handle the empty case."
 _EMPTY = "If no element counts, the mean is 0 / 0. Sum instead, and divide by the count clamped to at least 1."
 _HINTS = {
-    **dict.fromkeys(("sqrt", "rsqrt", "pow", "norm", "vector_norm", "std"), _ROOT),
+    **dict.fromkeys(("sqrt", "rsqrt", "pow", "norm", "vector_norm"), _ROOT),
+    **dict.fromkeys(
+        ("std", "var"), "It needs two or more values, and std needs them to differ. Use (var + eps).sqrt()."
+    ),
     **dict.fromkeys(
         ("log", "log2", "log10", "log1p", "xlogy"),
         "Keep its operand above 0 with clamp, or use log_softmax or logsigmoid, which are stable.",
@@ -26,6 +29,7 @@ _HINTS = {
     **dict.fromkeys(("softmax", "log_softmax", "logsumexp", "multi_head_attention_forward"), _MASKED),
     **dict.fromkeys(("div", "div_", "rdiv", "true_divide", "reciprocal"), _DIVIDE),
     **dict.fromkeys(("mean", "cross_entropy", "nll_loss"), _EMPTY),
+    OPTIMISER_STEP: "Lower the learning rate, or keep the parameters in float32: in 16 bits, Adam's eps rounds to 0.",
     **dict.fromkeys(("acos", "asin", "arccos", "arcsin", "atanh"), "Clamp its operand to just inside -1 and 1."),
     **dict.fromkeys(
         ("eigh", "svd", "eig"), "Its gradient is infinite at repeated values. Separate them, or use only the values."
@@ -61,6 +65,10 @@ def nonfinite_finding(
             names=tuple(names),
         )
     hint = _HINTS.get(op, "Keep its operands within the range where it and its slope are finite.")
+    if origin.kind == "computed" and origin.value == "inf" and op == "pow":
+        hint = (
+            "It overflows, or has 0 to a negative power. If the values grow from step to step, lower the learning rate."
+        )
     if origin.kind == "input":
         message = f"{op} carries a non-finite value of {origin.evidence.get('input', 'its data')} into {victim}"
         hint = (

@@ -11,7 +11,7 @@ from ..._records import Finding
 from .. import source
 from ..source import Site
 from ..tensors import describe, dtype_name, is_inexact, map_tensors
-from ..trace.facts import Fact, Failure, Step
+from ..trace.facts import Failure, Step
 from ..trace.indices import BadIndex, find_bad_index
 from ..trace.tracer import Tracer
 from ..trace.vocabulary import spelled, tensors_in
@@ -43,6 +43,8 @@ def code_by_message(error: BaseException) -> str | None:
     ):
         return None
     text = error_text(error)
+    if re.search(r"constraint|between 0 and 1", text):  # these quote a shape, but are about values
+        return None
     if isinstance(error, TypeError) and re.search(r"argument|operand type", text):
         return "device-mismatch" if "device type tensor" in text else None
     by_pattern = (
@@ -51,10 +53,6 @@ def code_by_message(error: BaseException) -> str | None:
         ("shape-mismatch", _SHAPE_WORDS),
     )
     return next((code for code, pattern in by_pattern if pattern.search(text)), None)
-
-
-def label(fact: Fact, position: int) -> str:
-    return fact.name or f"operand {position + 1}"
 
 
 def index_finding(bad: BadIndex, step: Step, trace: Tracer) -> Finding:
@@ -119,7 +117,7 @@ def _view_finding(step: Step, tensor: Tensor) -> Finding:
 
 def _evidence(step: Step, error: str, *, devices: bool = False) -> dict[str, str]:
     shown = {
-        label(f, i): describe(f.shape, f.dtype) + (f" on {f.device}" if devices else "")
+        f.label(i): describe(f.shape, f.dtype) + (f" on {f.device}" if devices else "")
         for i, f in enumerate(step.operands[:4])
     }
     return {**shown, "error": error}

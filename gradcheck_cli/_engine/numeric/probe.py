@@ -1,6 +1,8 @@
 """One comparison of backward with finite differences: `upstream · slopes` against `direction · gradient`."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +13,8 @@ from .surface import Precision, Surface
 MARGIN = 3.0  # a gap is a mismatch at this many bounds
 MAX_WEIGHT = 2.0**20  # beside a typical output's
 GOOD_ENOUGH = 1e-4  # the loosest target that a search may settle for
+WIDE = 2e-3  # a bound, beside the size of a random projection
+MAX_EDGES, MAX_REDRAWS = 8, 12
 USELESS = 0.05  # an output with a rough bound above this share of its slope counts as not measured
 
 
@@ -126,6 +130,29 @@ def probe(surface: Surface, direction: Array, upstream: Array, ladder: Ladder, *
 def weighed(surface: Surface, direction: Array, upstream: Array, slopes: Slopes, floor: float) -> Probe:
     upstream = weigh(surface, slopes, upstream)
     return compare(direction, upstream, surface.gradient(upstream), slopes, floor)
+
+
+def reweighed(surface: Surface, first: Probe, rng: np.random.Generator, ladder: Ladder) -> Iterator[Probe]:
+    """Where the bound is wide, the same slopes under more upstream gradients, at one call each.
+
+    The first few keep only an edge of an output, where a kernel's tail is handled and the rest adds no noise.
+    """
+    if first.bound <= WIDE * norm(first.gradient * first.direction):
+        return
+    for mask in itertools.islice(_edges(surface), MAX_EDGES):
+        upstream = first.upstream * mask
+        yield compare(first.direction, upstream, surface.gradient(upstream), first.slopes, ladder.floor)
+    for _ in range(MAX_REDRAWS if first.upstream.size > 1 else 0):
+        yield weighed(surface, first.direction, surface.random_upstream(rng), first.slopes, ladder.floor)
+
+
+def _edges(surface: Surface) -> Iterator[Array]:
+    for output, span in zip(surface.outputs, surface.output_spans, strict=True):
+        for end, dim in itertools.product((-1, 0), reversed(range(output.dim()))):
+            if 1 < output.shape[dim] < output.numel():
+                mask = np.zeros(surface.centre.size, dtype=bool)
+                np.moveaxis(mask[span].reshape(*output.shape, -1), dim, 0)[end] = True
+                yield mask
 
 
 def along(surface: Surface, direction: Array, like: Probe, ladder: Ladder) -> Probe:

@@ -41,6 +41,8 @@ class Slopes:
 
     value: Array
     bound: Array  # infinite where the samples say nothing
+    scatter: Array  # what the bound would be, were the samples to be believed
+    step: Array
     residual: Array  # (4, elements), in the units of `value`; zero where rounding explains it
     flat: Array  # the nine samples were equal, or zero but for rounding
     rough: Array  # the bound comes from the residual, and not from the dtype's rounding
@@ -51,7 +53,7 @@ class Slopes:
         )
 
     def _parts(self) -> tuple[Array, ...]:
-        return self.value, self.bound, self.residual, self.flat, self.rough
+        return self.value, self.bound, self.scatter, self.step, self.residual, self.flat, self.rough
 
     def project(self, upstream: Array) -> tuple[float, float]:
         """The slope of `upstream · outputs` and its bound.
@@ -87,7 +89,8 @@ def typical(magnitudes: Array, share: float = 0.5) -> float:
 def fit(centre: Array, differences: Array, step: float, spans: Sequence[slice], epsilons: Sequence[float]) -> Slopes:
     """`differences` holds the outputs at each of `OFFSETS`, less `centre`. `spans` are the output tensors."""
     spread = np.maximum(differences.max(axis=0), -differences.min(axis=0))
-    known = np.isfinite(spread)
+    sampled = np.isfinite(spread)
+    known = sampled.copy()
     if not known.all():
         differences, spread, centre = (np.where(known, part, 0) for part in (differences, spread, centre))
     fitted = np.einsum("kp,pm->km", WEIGHTS, differences)
@@ -112,17 +115,21 @@ def fit(centre: Array, differences: Array, step: float, spans: Sequence[slice], 
         rough[span] = ~dust & (deviation[span] > 16 * np.maximum(rounding, epsilon * level))
         known[span] &= dust | ~erratic[span] | (deviation[span] <= noise * np.maximum(size[span], level))
     fitted /= step
-    fitted *= known
-    fitted[1:] *= deviation > bound / (2 * COVER)
-    return Slopes(fitted[0], np.where(known, bound / step, np.inf), fitted[1:], flat, rough | ~known)
+    fitted[1:] *= known & (deviation > bound / (2 * COVER))
+    scatter = np.where(sampled, bound / step, np.inf)
+    return Slopes(
+        fitted[0], np.where(known, scatter, np.inf), scatter, np.array(step), fitted[1:], flat, rough | ~known
+    )
 
 
 def merge(fine: Slopes, coarse: Slopes) -> Slopes:
     """Keep the better of two step sizes for each element.
 
     Where they contradict each other the fine one is right, since that is what a derivative is. The exception is a
-    fine one that saw no change at all: its step was too small to register.
+    fine one that saw no change at all: its step was too small to register. A coarse one that is much smoother than the
+    fine one has been aliased.
     """
-    agree = np.abs(fine.value - coarse.value) <= 2 * (fine.bound + coarse.bound)
+    agree = np.abs(fine.value - coarse.value) <= 2 * (fine.scatter + coarse.bound)
+    agree &= np.isinf(fine.scatter) | (32 * coarse.bound * coarse.step >= fine.scatter * fine.step)
     unseen = fine.flat & (np.abs(coarse.value) > 4 * coarse.bound)
     return fine.where((agree & (coarse.bound < fine.bound) & ~(fine.flat & coarse.flat)) | unseen, coarse)

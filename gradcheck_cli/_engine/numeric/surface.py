@@ -134,9 +134,9 @@ class Surface:
         return self.constrained(direction)
 
     def constrained(self, direction: Array) -> Array:
-        """Mirror the lower triangle of each symmetric input, and leave frozen rows alone. In place."""
-        for i, row in self.subject.frozen:
-            direction[self.spans[i]].reshape(len(self.inputs[i]), -1)[row] = 0
+        """Mirror the lower triangle of each symmetric input, and leave frozen elements alone. In place."""
+        for i, mask in self.subject.frozen.items():
+            direction[self.spans[i]][mask] = 0
         for i in self.subject.symmetric:
             matrix = from_array(direction[self.spans[i]], self.inputs[i])
             lower = matrix.tril(-1)

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from ..subject import Raised, Subject
-from .probe import MARGIN, Ladder, Probe, probe, unmeasured, weighed
+from .probe import MARGIN, Ladder, Probe, probe, reweighed, unmeasured, weighed
 from .stencil import Array, dot
 from .surface import Surface
 
@@ -15,6 +15,7 @@ MAX_ROUNDS = 4  # of probes on ever weaker inputs
 MAX_NUDGES = 3
 MAX_APART = 8  # inputs to probe one by one
 BLIND_SHARE = 0.25  # of one output, beyond which a pass would say too little about it
+NEGLIGIBLE = 1e-5  # beside the largest gradient
 TIE_TRIALS = 8  # all of them pick the same side of a three-way tie once in 2,000 times
 
 
@@ -22,6 +23,7 @@ TIE_TRIALS = 8  # all of them pick the same side of a three-way tie once in 2,00
 class Agreement:
     sensitivity: float | None  # None if the whole gradient is zero
     notes: tuple[str, ...] = ()
+    ladder: Ladder | None = None  # the steps that served
     nearby: bool = False  # it was measured near the point, and not at it
 
 
@@ -50,6 +52,7 @@ class Survey:
         self.sensitivity = np.full(count, np.inf)  # to a wrong factor in each input's gradient
         self.silent = np.zeros(count, dtype=bool)  # the gradient is zero, as far as can be measured
         self.blind = surface.live.copy()  # the outputs that no probe has measured
+        self.resolution = np.full(count, np.inf)  # the same, in the units of the next
         self._strongest = 0.0  # the largest share of any input, for a unit of upstream gradient
 
     def run(self, surface: Surface, first: Array | None) -> Mismatch | None:
@@ -68,6 +71,10 @@ class Survey:
                 result = probe(
                     surface, direction, upstream if aligned else surface.random_upstream(self.rng), self.ladder
                 )
+                if kind == "random" and not round_ and not result.mismatch:
+                    result = next(
+                        (other for other in reweighed(surface, result, self.rng, self.ladder) if other.mismatch), result
+                    )
                 if result.mismatch:
                     return Mismatch(surface, result, self.ladder)
                 self._record(surface, result, pending, whole=round_ == 0, aligned=aligned)
@@ -112,6 +119,7 @@ class Survey:
         self._strongest = max(self._strongest, *(np.divide(share, sent) for share in shares.values()))
         for i, share in shares.items():
             self.sensitivity[i] = min(self.sensitivity[i], np.divide(result.threshold, share) if share else np.inf)
+            self.resolution[i] = min(self.resolution[i], np.divide(result.threshold, sent))
             # A gradient below the bound may be backward's own rounding, or a real one under a large constant.
             rounding = max(1e-5, 16 * self.ladder.floor) * max(
                 1, (spans[i].stop - spans[i].start) / result.upstream.size
@@ -129,15 +137,22 @@ class Survey:
                         "choose inputs away from kinks, jumps and the edge of the domain, or give a reference"
                     )
         judged = self.sensitivity <= loosest
-        weak = np.flatnonzero(~judged & ~self.silent)
+        faint = ~judged & ~self.silent & (self.resolution <= NEGLIGIBLE * self._strongest)
+        weak = np.flatnonzero(~judged & ~self.silent & ~faint)
         if weak.size:
             name, reach = surface.subject.names[weak[0]], self.sensitivity[weak[0]]
             seen = f"could notice only an error above {reach:.0%}" if reach < 1 else "cannot resolve it"
             return Doubt(
                 f"the gradient of {name} is too small beside the noise of the output: differences in {dtype} {seen}; "
-                "let the code run in float64, use smaller or better scaled inputs, or give a reference"
+                + ("" if dtype == "float64" else "let the code run in float64, ")
+                + "return the terms before they are summed, or use smaller or better scaled inputs"
             )
-        return Agreement(float(self.sensitivity[judged].max()) if judged.any() else None)
+        names = [surface.subject.names[i] for i in np.flatnonzero(faint)]
+        notes = [
+            f"the gradient of {name} is vanishingly small, and was checked only against the others"
+            for name in names[:1]
+        ]
+        return Agreement(float(self.sensitivity[judged].max()) if judged.any() else None, tuple(notes))
 
 
 def verify(
@@ -190,7 +205,7 @@ def verify(
         notes.append(
             "the output is not smooth here, as at a kink or a tie, so the gradient was checked at a nearby point"
         )
-    return replace(conclusion, notes=tuple(notes), nearby=nudges > 0)
+    return replace(conclusion, notes=(*notes, *conclusion.notes), ladder=survey.ladder, nearby=nudges > 0)
 
 
 def _nudge(ladder: Ladder) -> float:

@@ -25,6 +25,9 @@ class Cut:
     no_grad: bool
     round: int  # the number of backward passes before it
     by_design: bool = False  # torch's own code made it
+    via: str = ""  # the function of torch's that the user's line called
+    switch: Site | None = None  # the line that last switched gradients off
+    made_from: tuple[int, ...] = ()  # the ids of the facts behind a detached tensor
     discrete: bool = False  # its result is integers or booleans
     used: bool = False  # its result has been an operand since
 
@@ -45,6 +48,9 @@ class Fact:
     ended: Cut | None = None  # the comparison, argmax or cast to integers that its dependence on the inputs ends in
     squeezed: bool = False  # it has no dimensions only because `squeeze` met a single element
 
+    def label(self, position: int) -> str:
+        return f"{self.name or 'operand'} {position + 1}" if self.name in (None, "parameter") else str(self.name)
+
 
 @dataclass(eq=False, slots=True)
 class Call:
@@ -58,6 +64,7 @@ class Call:
     copies: tuple[tuple[Any, ...], Mapping[str, Any]] | None = None  # of the arguments, if it is to be checked
     autocast: tuple[str, torch.dtype] | None = None
     output_numbers: list[int | None] = field(default_factory=list)  # each floating output's place in the node
+    twice: bool = False  # its backward was itself recorded, to be differentiated
     upstream: list[Tensor | None] | None = None
 
 
@@ -77,6 +84,8 @@ class Step:
     spent: Site | bool = False  # the backward call that freed its graph
     detached: Cut | None = None
     writes: bool = False
+    overwrites: bool = False  # it assigns over values that should perhaps have been added to
+    hidden: int = 0  # the inputs that a Function's forward used without their being its arguments
     padding: int | None = None  # the row of an embedding that gets no gradient
     direct: bool = False  # it reads raw memory, and the user's own line called it
 

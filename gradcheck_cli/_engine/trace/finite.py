@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import internals
 from ..tensors import is_dense, is_finite, is_inexact
-from .facts import Fact, Origin, Recent, Step, site_of
+from .facts import OPTIMISER_STEP, Fact, Origin, Recent, Step, site_of
 from .vocabulary import CONSTRUCTORS
 
 # Of several non-finite operands, the one to follow. A buffer from `empty` is most likely being filled.
@@ -59,8 +59,8 @@ def _has_special_scalar(values: Sequence[Any]) -> bool:
 class Taints:
     """The origin of the non-finite values in each storage."""
 
-    def __init__(self) -> None:
-        self._origins = Recent()
+    def __init__(self, writes: Recent) -> None:
+        self._origins, self._writes = Recent(), writes
 
     def of(self, tensor: Tensor) -> Origin | None:
         origin: Origin | None = self._origins.get(internals.storage_key(tensor))
@@ -89,9 +89,12 @@ class Taints:
         has_nan = bool(result.detach().isnan().any())
         if inherited is not None and len(known) == len(bad) and (inherited.value == "NaN" or not has_nan):
             return self.mark(fact.key, inherited)
-        named = {f.name or f"operand {i + 1}": t for i, (t, f) in enumerate(pairs) if t is not result}
+        named = {f.label(i): t for i, (t, f) in enumerate(pairs) if t is not result}
         value, evidence = _evidence(result, named)
         foreign = [(t, f) for t, f in bad if f.key not in self._origins]
+        for tensor, operand in foreign:
+            if (write := self._writes.get(operand.key)) is not None and write.name == OPTIMISER_STEP:
+                return self.mark(fact.key, Origin("computed", write.name, write.site, *_evidence(tensor, {})))
         if any(first_bad(t)[1] != "-inf" for t, _ in foreign):
             kind = "input"
             evidence["input"] = foreign[0][1].name or "an operand"

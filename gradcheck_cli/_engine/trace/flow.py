@@ -1,9 +1,10 @@
 """How dependence on the inputs, and its loss, passes from an op's operands to its results."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,13 @@ def valued(name: str, count: int) -> slice:
     return slice(0, 1 if name in vocabulary.BORROWING else count)
 
 
+def sources_of(facts: Iterable[Fact]) -> int:
+    sources = 0
+    for fact in facts:
+        sources |= fact.sources
+    return sources
+
+
 def merged(facts: Sequence[Fact], extra: tuple[Cut, ...] = ()) -> tuple[Cut, ...]:
     groups = [fact.cuts for fact in facts if fact.cuts]
     if len(groups) + bool(extra) <= 1:
@@ -38,6 +46,7 @@ def merged(facts: Sequence[Fact], extra: tuple[Cut, ...] = ()) -> tuple[Cut, ...
 class Flow:
     def __init__(self) -> None:
         self.round = 0
+        self.switch: Site | None = None  # where gradients were last switched off
         self._escape: tuple[Step, tuple[Cut, ...], Any] | None = None
         self._totals: dict[Site | None, tuple[float, tuple[Cut, ...]]] = {}  # of the numbers that left in this round
         self._ratios: dict[tuple[Site | None, Site | None], tuple[float, float]] = {}
@@ -51,7 +60,11 @@ class Flow:
     ) -> Cut | None:
         """The cut that this op makes, if any. `attached` says which operands required grad before it ran."""
         name, span = step.name, valued(step.name, len(operands))
-        if step.in_function or step.in_backward or not any(attached[span]):
+        if step.in_function or step.in_backward:
+            return None
+        if step.hidden and torch.is_grad_enabled() and not any(attached):
+            return Cut(name, step.site, step.hidden, False, self.round, via="closure")
+        if not any(attached[span]):
             return None
         explicit = name in vocabulary.DETACHES or name in vocabulary.ESCAPES
         no_grad = not explicit and not torch.is_grad_enabled()
@@ -59,21 +72,32 @@ class Flow:
             floating = [result for result in results if is_inexact(result)]
             rebuilds = name in vocabulary.CONSTRUCTORS or name in ("requires_grad_", "grad")
             kept = any(node_of(result) or (result is operands[0] and result.requires_grad) for result in floating)
-            estimates = name in vocabulary.STRAIGHT_THROUGH and hard
+            estimates = (name in vocabulary.STRAIGHT_THROUGH and hard) or name in vocabulary.IMPLICIT
             if not floating or not (no_grad or estimates or (rebuilds and not kept)):
                 return None
-        sources = 0
-        for fact in step.operands[span]:
-            sources |= fact.sources
-        cut = Cut(name, step.site, sources, no_grad, self.round, source.inside_torch_utility())
-        if name == "detach" and (maker := step_of(node_of(operands[0]))) is not None:
-            maker.detached = cut
+        via, utility = source.way_in()
+        cut = Cut(name, step.site, sources_of(step.operands[span]), no_grad, self.round, via=via)
+        cut.by_design, cut.switch = utility or name in vocabulary.IMPLICIT, self.switch if no_grad else None
+        if name in ("detach", "data") and (maker := step_of(node_of(operands[0]))) is not None:
+            maker.detached, cut.made_from = cut, tuple(map(id, maker.operands))
         return cut
+
+    def rebuilt(self, serial: int, site: Site | None) -> tuple[Cut, ...]:
+        """The cuts behind a tensor that no traced op made: torch.Tensor([...]) and its kin show only their reading."""
+        if self._escape is None or site is None:
+            return ()
+        escape, cuts, value = self._escape
+        recent = value is not None and serial - escape.serial <= 2 and cuts[-1].round == self.round
+        return (
+            cuts
+            if recent and escape.site and (escape.name == "__float__" or escape.site.function == site.function)
+            else ()
+        )
 
     def ending(self, step: Step, inputs: Sequence[Fact], attached: bool, result: Tensor) -> Cut | None:
         """For a result that does not require grad: the op whose integers or booleans it was computed from."""
         if attached and not is_inexact(result):
-            return Cut(step.name, step.site, 0, False, self.round, discrete=True)
+            return Cut(step.name, step.site, sources_of(inputs), False, self.round, discrete=True)
         return next((fact.ended for fact in inputs if fact.ended), None)
 
     def escaped(self, step: Step, cuts: tuple[Cut, ...], value: Any) -> None:
@@ -104,9 +128,13 @@ class Flow:
         escape, cuts, value = self._escape
         if value is not None and any(scalar is value for scalar in scalars):
             return cuts
-        numbers = [scalar for scalar in scalars if isinstance(scalar, float)]
+        numbers = [scalar for scalar in scalars if isinstance(scalar, float | np.floating)]
         if step.name in vocabulary.SUMS:
-            return self._tracking(step, numbers[0]) if numbers else ()
+            if numbers and isinstance(numbers[0], np.floating) and escape.name in ("numpy", "__array__"):
+                earlier, _ = self._ratios.get((step.site, None), (numbers[0], 0.0))
+                self._ratios[step.site, None] = float(numbers[0]), 0.0
+                return cuts if earlier != numbers[0] and step.serial - escape.serial <= MAX_ESCAPE_STEPS else ()
+            return self._tracking(step, float(numbers[0])) if numbers else ()
         if (
             step.serial - escape.serial > MAX_ESCAPE_STEPS
             or not step.site
@@ -130,12 +158,13 @@ class Flow:
         shared = {id(cut) for fact in live for cut in fact.cuts}
         for fact, flag in zip(step.operands, attached, strict=True):
             if not flag and not any(id(cut) in shared for cut in fact.cuts):
-                terms += tuple((cut, step.site) for cut in fact.cuts if self._is_term(cut, fact, step))
+                terms += tuple((cut, step.site) for cut in fact.cuts if self._is_term(cut, fact, step, live))
         if math.prod(live[0].shape) == 1:
             terms += tuple((c, step.site) for c in returning[:1] if c.round == self.round and id(c) not in shared)
         return terms[-MAX_CUTS:]
 
-    def _is_term(self, cut: Cut, fact: Fact, step: Step) -> bool:
-        """Among whole tensors, a subtraction is a baseline or target, and an added `detach` is straight-through."""
-        scalar = math.prod(fact.shape) == 1
-        return cut.round == self.round and (scalar or ("add" in step.name and cut.op != "detach"))
+    def _is_term(self, cut: Cut, fact: Fact, step: Step, live: Sequence[Fact]) -> bool:
+        """Among whole tensors a subtraction is a baseline or a target, and `x + (y - x).detach()` is straight-through."""
+        if cut.round != self.round or any(id(other) in cut.made_from for other in live):
+            return False
+        return math.prod(fact.shape) == 1 or "add" in step.name

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import internals
@@ -88,6 +89,7 @@ class Pass:
             with internals.untraced():
                 given = [None if n is None or n >= len(upstream) else upstream[n] for n in call.output_numbers]
                 call.upstream = [None if tensor is None else duplicate(tensor) for tensor in given]
+            call.twice = torch.is_grad_enabled()
             self.calls.append(call)
 
     def _after(self, node: Node, gradients: Sequence[Tensor | None], upstream: Sequence[Tensor | None]) -> None:

@@ -166,6 +166,29 @@ def _masked(name: str, get: _Arguments) -> Iterator[BadIndex]:
         yield _mask_shape(mask, data, f"broadcast with {describe(data.shape)}")
 
 
+def _attention(name: str, get: _Arguments) -> Iterator[BadIndex]:
+    query, key = get(0, "query"), get(1, "key")
+    if name == "scaled_dot_product_attention":
+        scores, mask = (*query.shape[:-1], key.shape[-2]), get(3, "attn_mask")
+        if mask.dim() > len(scores) or any(
+            m not in (1, s) for m, s in zip(mask.shape[::-1], scores[::-1], strict=False)
+        ):
+            yield _attention_mask(mask, "attn_mask", f"broadcast to {describe(scores)}")
+        return
+    batch, lengths = query.shape[1:-1], (len(query), len(key))
+    if (mask := get(14, "key_padding_mask")) is not None and mask.shape != (*batch, len(key)):
+        yield _attention_mask(mask, "key_padding_mask", f"have shape {describe((*batch, len(key)))}")
+    stacked = (batch.numel() * get(4, "num_heads"), *lengths)
+    if (mask := get(16, "attn_mask")) is not None and mask.shape not in (lengths, stacked):
+        yield _attention_mask(mask, "attn_mask", f"have shape {describe(lengths)} or {describe(stacked)}")
+
+
+def _attention_mask(mask: Tensor, name: str, wanted: str) -> BadIndex:
+    hint = "Check batch_first, and give the mask its dimensions for the heads and the queries."
+    message = f"{name} has shape {describe(mask.shape)}, and must {wanted}"
+    return BadIndex("mask-shape", mask, message, hint, {"mask": describe(mask.shape)})
+
+
 def _subscript(name: str, get: _Arguments) -> Iterator[BadIndex]:
     data, key = get(0, "input"), get(1, "indices")
     parts = list(key) if isinstance(key, tuple) or (name.startswith("index_put")) else [key]
@@ -202,6 +225,7 @@ _RULES: dict[Rule, tuple[str, ...]] = {
     _one_hot: ("one_hot",),
     _target: ("cross_entropy", "nll_loss", "multi_margin_loss"),
     _masked: ("masked_fill", "masked_select", "masked_scatter", "where"),
+    _attention: ("scaled_dot_product_attention", "multi_head_attention_forward"),
     _subscript: ("__getitem__", "__setitem__", "index_put"),
 }
 INDEXING = {name + suffix: rule for rule, names in _RULES.items() for name in names for suffix in ("", "_")}

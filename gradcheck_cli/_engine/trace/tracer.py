@@ -12,11 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from .. import internals, source
 from ..devices import synchronise
-from ..tensors import duplicate, is_dense, is_inexact, map_tensors
+from ..tensors import is_dense, is_inexact
 from . import hooks, vocabulary
+from .calls import check_devices, keep_arguments
 from .facts import Call, Cut, Fact, Failure, Origin, Recent, Step
 from .finite import Taints, is_bad
-from .flow import Flow, merged, valued
+from .flow import Flow, merged, sources_of, valued
 from .graph import Pass, node_of, stamp, step_of
 from .indices import INDEXING, BadIndex, find_bad_index
 
@@ -29,8 +30,8 @@ class Tracer(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.taints, self.flow = Taints(), Flow()
         self.writes = Recent()  # the last in-place op on each storage
+        self.taints, self.flow = Taints(self.writes), Flow()
         self.failure: Failure | None = None
         self.passes: list[Pass] = []  # those under way, or that raised
         self.doubtful_indices: dict[Any, tuple[BadIndex, Step]] = {}
@@ -46,6 +47,9 @@ class Tracer(TorchFunctionMode):
     def in_backward(self) -> bool:
         """Whether a Function's backward is running."""
         return self._backward_depth > 0
+
+    def before_step(self, step: Step, args: Sequence[Any]) -> None:
+        """An op is about to run."""
 
     def on_step(self, step: Step, results: Sequence[Tensor], cut: Cut | None) -> None:
         """An op has run."""
@@ -79,13 +83,20 @@ class Tracer(TorchFunctionMode):
         return fact
 
     def new_step(self, name: str, operands: Sequence[Tensor]) -> Step:
-        facts = tuple(map(self.fact, operands))
-        inside = internals.inside_function_forward()
-        return Step(name, source.here(), next(self._serials), facts, self.in_backward, inside)
+        site, serial = source.here(), next(self._serials)
+        for tensor in operands:
+            if id(tensor) not in self._facts and type(tensor) is Tensor and (cuts := self.flow.rebuilt(serial, site)):
+                self.learn(tensor, cuts=cuts, sources=cuts[-1].sources)
+        return Step(
+            name, site, serial, tuple(map(self.fact, operands)), self.in_backward, internals.inside_function_forward()
+        )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.paused or (name := vocabulary.name_of(func)) is None or internals.is_being_recorded():
+            return func(*args, **kwargs)
+        if name == "_set_grad_enabled":
+            self.flow.switch = self.flow.switch if args[0] else source.here()
             return func(*args, **kwargs)
         if func in BACKWARDS:
             return self.user_backward(func, args, kwargs)
@@ -102,6 +113,11 @@ class Tracer(TorchFunctionMode):
             versions = list(map(internals.version, operands))
             if custom and any(attached) and torch.is_grad_enabled():
                 step.call = self._call(step, func if cls is None else cls.apply, args, kwargs, cls)
+            if step.in_function and self._running and any(attached):
+                self._running[0].hidden |= sources_of(
+                    f for f, flag in zip(step.operands, attached, strict=True) if flag
+                )
+            self.before_step(step, args)
         self._running.append(step)
         try:
             if name in INDEXING:
@@ -136,22 +152,9 @@ class Tracer(TorchFunctionMode):
     def _call(self, step: Step, fn: Any, args: Any, kwargs: Mapping[str, Any], cls: Any) -> Call:
         arguments = tuple(self.fact(arg) if isinstance(arg, Tensor) else None for arg in args)
         call = Call(step.name, fn, step.site, arguments, cls and internals.user_backward(cls))
-        if (
-            not step.in_backward
-            and not any(map(internals.is_transformed, vocabulary.tensors_in(args)))
-            and self.wants(call, args)
-        ):
-            copies: dict[int, Tensor] = {}
-
-            def copy(tensor: Tensor) -> Tensor:
-                if id(tensor) not in copies:
-                    copies[id(tensor)] = duplicate(tensor).requires_grad_(tensor.requires_grad)
-                return copies[id(tensor)]
-
-            call.copies = map_tensors((tuple(args), dict(kwargs)), copy)
-            kind = step.operands[0].device.type
-            if kind in ("cpu", "cuda", "mps") and torch.is_autocast_enabled(kind):
-                call.autocast = kind, torch.get_autocast_dtype(kind)
+        transformed = any(map(internals.is_transformed, vocabulary.tensors_in(args)))
+        if not step.in_backward and not transformed and self.wants(call, args):
+            keep_arguments(call, args, kwargs, step.operands[0].device)
         return call
 
     def _record(
@@ -170,7 +173,7 @@ class Tracer(TorchFunctionMode):
             step.padding = kwargs.get("padding_idx")
         returned = [result] if isinstance(result, Tensor) else vocabulary.tensors_in([result])
         if name == "set_data":
-            written = operands[:1]
+            written, step.writes = operands[:1], True
         results = returned + [tensor for tensor in written if all(tensor is not other for other in returned)]
         cut = self.flow.cut(step, operands, results, attached, kwargs.get("hard", True))
         any_attached = any(attached[valued(name, len(operands))])
@@ -181,8 +184,8 @@ class Tracer(TorchFunctionMode):
             sources, declared = sources | fact.sources, declared or fact.declared
             if fact.cuts:
                 fact.cuts[-1].used = True
-        for returned_cut in returning:
-            sources |= returned_cut.sources
+        for lost in (cut, *returning) if cut else returning:
+            sources |= lost.sources
         if name in vocabulary.ESCAPES:
             self.flow.escaped(step, cuts, result)
         terms = self.flow.terms(step, attached, returning)
@@ -258,7 +261,8 @@ class Tracer(TorchFunctionMode):
         if self.passes and self.passes[-1].running is node:
             self.passes[-1].returned, self.passes[-1].has_returned = returned, True
         if (step := step_of(node)) and step.call:
-            _check_devices(step.call, returned)
+            with internals.untraced():
+                check_devices(step.call, returned)
         return returned
 
     @contextlib.contextmanager
@@ -302,15 +306,3 @@ def roots_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
 def frees_graph(kwargs: Mapping[str, Any]) -> bool:
     retain = kwargs.get("retain_graph")
     return not (kwargs.get("create_graph") if retain is None else retain)
-
-
-def _check_devices(call: Call, returned: Any) -> None:
-    """torch makes this check itself, except for the tensors of the simulated device."""
-    with internals.untraced():
-        for fact, gradient in zip(
-            call.arguments, returned if isinstance(returned, tuple) else (returned,), strict=False
-        ):
-            if fact is None or not isinstance(gradient, Tensor) or not gradient.dim():
-                continue
-            if gradient.device != fact.device and "sim" in (gradient.device.type, fact.device.type):
-                raise RuntimeError(f"invalid gradient: expected device {fact.device} but got {gradient.device}")

@@ -11,7 +11,7 @@ from .. import internals
 _PASSIVE = {
     *("size", "dim", "numel", "stride", "ndimension", "nelement", "element_size", "storage_offset", "get_device"),
     *("is_contiguous", "is_floating_point", "is_complex", "__len__", "__hash__", "__repr__", "__format__"),
-    *("_set_grad_enabled", "_has_compatible_shallow_copy_type", "retain_grad", "device", "_is_view"),
+    *("_has_compatible_shallow_copy_type", "retain_grad", "device", "_is_view"),
     *("__reduce_ex__", "__dir__", "untyped_storage", "has_names", "is_inference", "_is_zerotensor"),
 }
 _TENSOR_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
@@ -22,6 +22,24 @@ DETACHES = {"detach", "detach_", "data", "set_data", "Parameter", "Variable", "_
 CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "from_numpy", "full", "linspace", "logspace", "arange"}
 # These are straight-through estimators: gumbel_softmax only if it is hard.
 STRAIGHT_THROUGH = {"gumbel_softmax", "fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"}
+# Their gradient is that of the distribution's quantile, and not of the sampler at a fixed seed.
+IMPLICIT = {"_standard_gamma", "_Dirichlet", "_sample_dirichlet"}
+# With these, a value can fall on one side of an edge in float32 and on the other in float64.
+DISCRETISING = {
+    "floor",
+    "ceil",
+    "round",
+    "trunc",
+    "floor_divide",
+    "remainder",
+    "fmod",
+    "frac",
+    "sign",
+    "grid_sample",
+    "rms_norm",
+    "pinv",
+    "lstsq",
+}
 UNINITIALISED = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
 # These take only the shape, dtype and device of their first operand.
 TEMPLATED = {

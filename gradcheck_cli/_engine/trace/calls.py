@@ -1,0 +1,33 @@
+"""Recording a call of a Function or custom op, so that it can be checked by itself."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..tensors import duplicate, map_tensors
+from .facts import Call
+
+
+def keep_arguments(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device) -> None:
+    copies: dict[int, Tensor] = {}
+
+    def copy(tensor: Tensor) -> Tensor:
+        if id(tensor) not in copies:
+            copies[id(tensor)] = duplicate(tensor).requires_grad_(tensor.requires_grad)
+        return copies[id(tensor)]
+
+    call.copies = map_tensors((tuple(args), dict(kwargs)), copy)
+    if device.type in ("cpu", "cuda", "mps") and torch.is_autocast_enabled(device.type):
+        call.autocast = device.type, torch.get_autocast_dtype(device.type)
+
+
+def check_devices(call: Call, returned: Any) -> None:
+    """torch makes this check itself, except for the tensors of the simulated device."""
+    gradients = returned if isinstance(returned, tuple) else (returned,)
+    for fact, gradient in zip(call.arguments, gradients, strict=False):
+        if fact is None or not isinstance(gradient, Tensor) or not gradient.dim():
+            continue
+        if gradient.device != fact.device and "sim" in (gradient.device.type, fact.device.type):
+            raise RuntimeError(f"invalid gradient: expected device {fact.device} but got {gradient.device}")
