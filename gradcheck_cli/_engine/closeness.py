@@ -19,6 +19,7 @@ from .tensors import element, position, to_array
 TOLERANCE = {torch.float64: 2e-6, torch.float32: 3e-5, torch.float16: 2**-8, torch.bfloat16: 2**-5}
 
 FLOOR_SHARE = 0.03  # of the largest gradient: the least that a smaller one is measured against
+CANCELLED = 1e-6  # float64's rounding of terms that cancel is a billionth of float32's
 
 
 def loose_tolerance(dtype: torch.dtype) -> float:
@@ -97,6 +98,8 @@ def gradient_pairs(seen: Observation, ours: Run, theirs: Run) -> Iterator[Pair]:
         FLOOR_SHARE * _largest(theirs.gradients),
         FLOOR_SHARE * reach / max(1.0, _most(inputs) / max(_most(ours.outputs), 1)),
     )
+    if _largest(theirs.gradients) < CANCELLED * _largest(ours.gradients):  # all that is left is the upstream's scale
+        floor = max(floor, FLOOR_SHARE * _largest(seen.upstream))
     for name, value, a, b in zip(seen.subject.names, inputs, ours.gradients, theirs.gradients, strict=False):
         if a is not None or b is not None:
             first, second = (to_array(torch.zeros_like(value) if g is None else g) for g in (a, b))

@@ -253,6 +253,61 @@ FAULTS = {
             update(F.cross_entropy(head(checkpoint(root, body(x), use_reentrant=True)), y))
         """,
     ),
+    "nan that trips a validation before the loss": (
+        "non-finite",
+        """
+        for x, y in batches():
+            spread = (model(x) - 9 if BUG else model(x).exp()).sqrt()  # <-
+            update(-torch.distributions.Normal(0, spread).log_prob(x[:, :3]).mean())
+        """,
+    ),
+    "nan made by the optimiser": (
+        "non-finite",
+        """
+        opt = torch.optim.Adam(model.parameters(), eps=0 if BUG else 1e-8)
+        for x, y in batches():
+            opt.zero_grad()
+            model(x)[:, 0].mean().backward()
+            opt.step()  # <-
+        """,
+    ),
+    "reentrant checkpoint of plain data": (
+        "graph-cut",
+        """
+        from torch.utils.checkpoint import checkpoint
+
+        for x, y in batches():
+            update(F.cross_entropy(head(checkpoint(body, x, use_reentrant=BUG)), y))  # <-
+        """,
+    ),
+    "encoder under no_grad": (
+        "graph-cut",
+        """
+        for x, y in batches():
+            with torch.set_grad_enabled(not BUG):  # <-
+                features = body(x)
+            update(F.cross_entropy(head(features), y))
+        """,
+    ),
+    "wrong second derivative under a gradient penalty": (
+        "wrong-second-order",
+        """
+        class Sine(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                return x.sin()
+
+            @staticmethod
+            def backward(ctx, grad):
+                (x,) = ctx.saved_tensors
+                return grad * (x.detach() if BUG else x).cos()  # <-
+
+        for x, y in batches(2):
+            (slope,) = torch.autograd.grad(Sine.apply(model(x.requires_grad_())).sum(), x, create_graph=True)
+            update(slope.square().mean())
+        """,
+    ),
     "label out of range": (
         "index-range",
         """
@@ -406,6 +461,33 @@ IDIOMS = {
             model.double().float().load_state_dict(pickle.loads(pickle.dumps(copy.deepcopy(model))).state_dict())
         sys.exit()
         """,
+    "a Function that counts its calls": """
+        calls, shapes = 0, []
+
+        class Double(torch.autograd.Function):
+            backwards = 0
+
+            @staticmethod
+            def forward(ctx, x):
+                global calls
+                calls += 1
+                shapes.append(x.shape)
+                return 2 * x
+
+            @staticmethod
+            def backward(ctx, grad):
+                Double.backwards += 1
+                return 2 * grad
+
+        for x, y in batches():
+            update(F.cross_entropy(Double.apply(model(x)), y))
+        assert calls == len(shapes) == Double.backwards == 6
+        """,
+    "hard samples and fake quantisation": """
+        for x, y in batches():
+            h = torch.fake_quantize_per_tensor_affine(body(x), 0.1, 0, -128, 127)
+            update(F.cross_entropy(F.gumbel_softmax(head(h), hard=True), y) + h.square().mean())
+        """,
     "workers": """
         data = torch.utils.data.TensorDataset(torch.randn(20, 4), torch.randint(3, (20,)))
         for x, y in torch.utils.data.DataLoader(data, batch_size=5, num_workers=1, shuffle=True):
@@ -448,6 +530,15 @@ def test_no_backward_and_an_interruption_are_inconclusive(diagnose):
     interrupted = diagnose(WRONG_LATER + "raise KeyboardInterrupt", "bug")
     assert [check.name for check in interrupted.checks if check.status == "inconclusive"] == ["interrupted"]
     assert_found(interrupted, "wrong-gradient")
+
+
+def test_training_in_another_thread_is_inconclusive(diagnose):
+    result = diagnose("""
+        import threading
+        (thread := threading.Thread(target=lambda: update(model(torch.randn(4)).sum()))).start()
+        thread.join()
+        """)
+    assert (result.verdict, "another thread" in result.reason) == ("inconclusive", True)
 
 
 def test_compiled_code_is_said_to_run_eagerly(diagnose):

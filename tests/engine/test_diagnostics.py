@@ -47,6 +47,7 @@ FAMILIES = {
         lambda x: torch.where(torch.ones(3, 4), x, x),
     ],
     "mask-shape": [
+        lambda x: F.scaled_dot_product_attention(x, x, x, torch.ones(2, 3, dtype=torch.bool)),
         lambda x: x[torch.ones(4, dtype=torch.bool)],
         lambda x: x[:, LABELS > 0],
         lambda x: x.masked_fill(LABELS > 0, 0),

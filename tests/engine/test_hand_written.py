@@ -105,6 +105,15 @@ def test_windows_with_assumed_strides(bug):
     return windows, (leaf(4),)
 
 
+@fault("layout-dependent")
+def test_kernel_that_ignores_the_storage_offset(bug):
+    def forward(x):
+        x = x.contiguous()
+        return x.as_strided(x.shape, x.stride(), 0 if bug else x.storage_offset()) * 2  # <-
+
+    return op(forward, lambda g, x: 2 * g), (leaf(3, 4),)
+
+
 @fault("mutates-upstream")
 def test_upstream_masked_in_place(bug):
     def backward(g, x):
@@ -179,6 +188,21 @@ def test_gradient_buffer_partly_written(bug):
 
 
 @fault("nondeterministic")
+def test_backward_that_uses_up_what_forward_kept(bug):
+    class Exp(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.slope = x.exp()
+            return x.exp()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return ctx.slope.mul_(grad).clone() if bug else ctx.slope * grad  # <-
+
+    return Exp.apply, (leaf(4),)
+
+
+@fault("nondeterministic")
 def test_generator_made_afresh(bug):
     def noisy(x):
         return x * np.random.default_rng(None if bug else 0).normal()  # <-
@@ -201,6 +225,7 @@ def test_activation_saved_in_half_precision(bug):
 
 
 EXTENSION = """
+#include <ATen/TensorOperators.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 using namespace torch::autograd;

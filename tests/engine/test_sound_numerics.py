@@ -287,3 +287,19 @@ def test_pure_step_functions():
 @sound
 def test_scalar_input():
     return torch.exp, (torch.tensor(0.0, requires_grad=True),)
+
+
+@sound
+def test_bfloat16_bias_that_a_norm_cancels():
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4)).bfloat16()
+    return model, (leaf(4, 2, 8, 8, dtype=torch.bfloat16),)
+
+
+@sound
+def test_variance_far_from_zero():
+    return lambda x: F.layer_norm(x, (16,)), ((torch.randn(4, 16) + 1e4).requires_grad_(),)
+
+
+@sound
+def test_sine_whose_period_divides_the_larger_steps():
+    return lambda x: (2**12 * math.pi * x).sin(), ((torch.rand(20, dtype=torch.float64) + 1).requires_grad_(),)

@@ -7,9 +7,10 @@ import random
 import types
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
-from gallery import leaf, op, sound
+from gallery import assert_clean, examine, leaf, op, sound
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -286,3 +287,58 @@ def test_second_order_of_kinked_linear_and_random_code():
 @sound
 def test_second_order_of_a_linear_function():
     return Case(op(lambda x: 2 * x, lambda grad, x: 2 * grad), (leaf(4),), order=2)
+
+
+@sound
+def test_reparameterised_gamma_and_dirichlet_samples():
+    def draw(a):
+        return torch.distributions.Gamma(a, 2.0).rsample() + torch.distributions.Dirichlet(a).rsample()
+
+    return draw, ((torch.rand(4) + 1).requires_grad_(),)
+
+
+@sound
+def test_distribution_as_the_result():
+    return lambda mean, spread: torch.distributions.Normal(mean.tanh(), spread.exp()), (leaf(3), leaf(3))
+
+
+@sound
+def test_detached_alias_of_the_loss_for_logging():
+    def step(x):
+        loss = x.square().mean()
+        return {"loss": loss, "log": loss.detach()}
+
+    return step, (leaf(5),)
+
+
+@sound
+def test_layer_that_masks_its_own_weights():
+    class Masked(nn.Linear):
+        def forward(self, x):
+            self.weight.data *= torch.ones(3, 3).tril()
+            return super().forward(x)
+
+    return Masked(3, 3), (leaf(4, 3),)
+
+
+@sound
+def test_embedding_that_renormalises_its_rows():
+    return nn.Embedding(6, 4, max_norm=1.0), (torch.tensor([0, 2, 2, 5]),)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_scripted_module():
+    assert_clean(examine(lambda: (torch.jit.script(nn.Sequential(nn.Linear(3, 4), nn.Tanh())), (leaf(2, 3),))))
+
+
+def test_a_module_that_keeps_its_graph_passes_with_a_note():
+    class Recurrent(nn.Linear):
+        state = 0
+
+        def forward(self, x):
+            self.state = super().forward(x + self.state).tanh()
+            return self.state
+
+    result = examine(lambda: (Recurrent(3, 3), (leaf(2, 3),)))
+    assert_clean(result)
+    assert any("state keeps this call's graph" in note for note in result.notes)

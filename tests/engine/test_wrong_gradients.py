@@ -274,3 +274,34 @@ def test_what_cannot_be_measured_is_inconclusive_and_says_why():
 def test_float32_only_kernel_in_a_model_too_noisy_to_difference(bug):
     sine = op(only(torch.float32, torch.sin), lambda g, x: g * x.cos() * (1.05 if bug else 1))  # <-
     return lambda x: sine(x).mean() + 1e6, (leaf(30),)
+
+
+@fault("wrong-gradient")
+def test_wrong_only_once_a_gain_of_ones_has_moved(bug):
+    scale = op(torch.mul, lambda g, x, gain: (g if bug else g * gain, (g * x).sum(0)))  # <-
+
+    class Gain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.ones(4))
+
+        def forward(self, x):
+            return scale(x, self.gain)
+
+    return Gain(), (leaf(3, 4),)
+
+
+@fault("wrong-gradient")
+def test_last_column_dropped_by_a_bfloat16_kernel(bug):
+    kept = torch.arange(65) < 65 - bug
+    kernel = op(only(torch.bfloat16, torch.tanh), lambda g, x: g * (1 - x.tanh() ** 2) * kept)  # <-
+    return kernel, (leaf(64, 65, dtype=torch.bfloat16),)
+
+
+@fault("precision-loss")
+def test_norm_whose_squares_overflow_in_float16(bug):
+    def normalise(x):
+        squares = (x if bug else x.float()) * x  # <-
+        return (x * squares.mean(-1, keepdim=True).rsqrt()).to(x.dtype)
+
+    return normalise, ((300 * torch.randn(4, 16)).half().requires_grad_(),)

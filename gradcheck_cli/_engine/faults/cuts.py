@@ -66,6 +66,7 @@ def cut_finding(
     what, hint = wording(cuts[0])
     places = [
         *((cut.site, f"{wording(cut)[0]} cuts the graph here") for cut in cuts[:2]),
+        (cuts[0].switch, "gradients are switched off here"),
         (after, "the value is used here"),
     ]
     flag = f"--ignore graph-cut:{names[0]}" if names else "--ignore graph-cut"

@@ -164,7 +164,7 @@ class Flow:
         return terms[-MAX_CUTS:]
 
     def _is_term(self, cut: Cut, fact: Fact, step: Step, live: Sequence[Fact]) -> bool:
-        """Among whole tensors a subtraction is a baseline or a target, and `x + (y - x).detach()` is straight-through."""
+        """Between tensors a subtraction is a baseline or a target; `x + (y - x).detach()` is straight-through."""
         if cut.round != self.round or any(id(other) in cut.made_from for other in live):
             return False
         return math.prod(fact.shape) == 1 or "add" in step.name

@@ -236,7 +236,7 @@ class Tracer(TorchFunctionMode):
             self.taints.mark(fact.key, Origin("uninitialised", step.name, step.site, "NaN", {}))
         elif changed or all(fact.key != operand.key for operand in step.operands):
             if not is_bad(tensor):
-                if not changed:
+                if not changed or not internals.is_view(tensor):  # the rest of a view's storage may still be bad
                     self.taints.mark(fact.key, None)
             elif step.call is None or self.taints.of(tensor) is None:
                 self.taints.forward(step, tensor, fact, operands, scalars)

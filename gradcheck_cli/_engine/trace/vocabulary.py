@@ -26,19 +26,8 @@ STRAIGHT_THROUGH = {"gumbel_softmax", "fake_quantize_per_tensor_affine", "fake_q
 IMPLICIT = {"_standard_gamma", "_Dirichlet", "_sample_dirichlet"}
 # With these, a value can fall on one side of an edge in float32 and on the other in float64.
 DISCRETISING = {
-    "floor",
-    "ceil",
-    "round",
-    "trunc",
-    "floor_divide",
-    "remainder",
-    "fmod",
-    "frac",
-    "sign",
-    "grid_sample",
-    "rms_norm",
-    "pinv",
-    "lstsq",
+    *("floor", "ceil", "round", "trunc", "floor_divide", "remainder", "fmod", "frac", "sign"),
+    *("grid_sample", "rms_norm", "pinv", "lstsq"),
 }
 UNINITIALISED = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
 # These take only the shape, dtype and device of their first operand.
@@ -49,15 +38,8 @@ TEMPLATED = {
 # These take only those of their second.
 BORROWING = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 ASSIGNING = {
-    "__setitem__",
-    "index_put_",
-    "index_put",
-    "scatter_",
-    "scatter",
-    "index_copy_",
-    "index_copy",
-    "put_",
-    "copy_",
+    *("__setitem__", "index_put_", "index_put", "scatter_", "scatter"),
+    *("index_copy_", "index_copy", "put_", "copy_"),
 }
 SYMMETRIC = {"cholesky", "cholesky_ex", "eigh", "eigvalsh", "lobpcg"}
 RAW_MEMORY = {"as_strided", "data_ptr", "storage"}
