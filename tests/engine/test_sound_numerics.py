@@ -303,3 +303,10 @@ def test_variance_far_from_zero():
 @sound
 def test_sine_whose_period_divides_the_larger_steps():
     return lambda x: (2**12 * math.pi * x).sin(), ((torch.rand(20, dtype=torch.float64) + 1).requires_grad_(),)
+
+
+def test_three_way_ties_pass_on_every_seed():
+    for seed in range(60):
+        assert_clean(
+            examine(lambda: (lambda x: x.sort().values.square(), (torch.ones(3).requires_grad_(),)), seed=seed)
+        )

@@ -139,8 +139,11 @@ def reweighed(surface: Surface, first: Probe, rng: np.random.Generator, ladder: 
     """
     if first.bound <= WIDE * norm(first.gradient * first.direction):
         return
+    # An edge has few elements, and random signs could cancel what it lost.
+    clear = np.abs(first.slopes.value) > first.slopes.bound
+    coherent = np.where(clear, np.copysign(first.upstream, first.slopes.value), first.upstream)
     for mask in itertools.islice(_edges(surface), MAX_EDGES):
-        upstream = first.upstream * mask
+        upstream = coherent * mask
         yield compare(first.direction, upstream, surface.gradient(upstream), first.slopes, ladder.floor)
     for _ in range(MAX_REDRAWS if first.upstream.size > 1 else 0):
         yield weighed(surface, first.direction, surface.random_upstream(rng), first.slopes, ladder.floor)

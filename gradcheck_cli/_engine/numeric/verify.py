@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..subject import Raised, Subject
 from .probe import MARGIN, Ladder, Probe, probe, reweighed, unmeasured, weighed
-from .stencil import Array, dot
+from .stencil import Array, dot, norm
 from .surface import Surface
 
 MAX_ROUNDS = 4  # of probes on ever weaker inputs
@@ -16,7 +16,7 @@ MAX_NUDGES = 3
 MAX_APART = 8  # inputs to probe one by one
 BLIND_SHARE = 0.25  # of one output, beyond which a pass would say too little about it
 NEGLIGIBLE = 1e-5  # beside the largest gradient
-TIE_TRIALS = 8  # all of them pick the same side of a three-way tie once in 2,000 times
+TIE_TRIALS = 12  # all of them pick the same side of a three-way tie once in 500,000 times
 
 
 @dataclass(frozen=True)
@@ -251,12 +251,17 @@ def _persists(mismatch: Mismatch, nearby: Surface, rng: np.random.Generator) -> 
 
 
 def _wrong_only_here(mismatch: Mismatch, rng: np.random.Generator) -> bool:
-    """Whether backward gives the measured slope on every side of the point, so that there is no kink to excuse it."""
-    failed = mismatch.probe
+    """Whether backward gives the measured slope on every side of the point, so that there is no kink to excuse it.
+
+    The sides must agree element by element too: tied elements that happen to move alike give one slope.
+    """
+    failed, first = mismatch.probe, None
     for _ in range(TIE_TRIALS):
         nearby = mismatch.surface.nudged(rng, _nudge(mismatch.ladder), failed.direction)
         if nearby is None or nearby.centre.size != failed.upstream.size:
             return False
-        if not abs(dot(nearby.gradient(failed.upstream), failed.direction) - failed.numeric) < failed.gap / 8:
+        terms = nearby.gradient(failed.upstream) * failed.direction
+        first = terms if first is None else first
+        if not (abs(terms.sum() - failed.numeric) < failed.gap / 8 and norm(terms - first) < failed.gap / 4):
             return False
     return True
