@@ -1,6 +1,6 @@
 """Every benchmark, as Markdown tables: `python -m benchmarks [ops] [checker] [diagnose] [runner]`."""
 
-import importlib
+import subprocess
 import sys
 
 NAMES = ("ops", "checker", "diagnose", "runner")
@@ -9,5 +9,6 @@ for name in sys.argv[1:] or NAMES:
     if name not in NAMES:
         sys.exit(f"unknown benchmark {name!r}: choose from {', '.join(NAMES)}")
     print(f"## {name}\n", flush=True)
-    importlib.import_module(f"benchmarks.{name}").main()
+    # Each in its own process: on Linux a child's peak memory starts at its parent's.
+    subprocess.run([sys.executable, "-c", f"from benchmarks.{name} import main; main()"], check=True)
     print(flush=True)

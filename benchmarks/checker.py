@@ -37,7 +37,7 @@ def _peak() -> float:
 
 def cell(tool: str, size: int) -> str:
     if tool == TOOLS[1] and 8 * size**2 > MAX_JACOBIAN_BYTES:
-        return f"not run: a Jacobian is {8 * size**2 / 1e9:,.0f} GB"
+        return f"not run: a Jacobian is {8 * size**2 / 1e9:,g} GB"
     command = [sys.executable, "-m", "benchmarks.checker", tool, str(size)]
     found = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
     calls = f", {found['calls']} calls" if "calls" in found else ""
