@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack,
 Node = Any  # torch.autograd.graph.Node is abstract, and declares only part of what nodes have
 CUSTOM_OP_PREFIX = "GeneratedBackwardFor_"
 _C: Any = torch._C
+MODES_SEE_BACKWARD = "handle_torch_function" in torch.autograd.backward.__code__.co_names  # not in torch 2.9
 
 
 # The public `backward` and `grad` import sympy to compare shapes, which takes longer than a whole small run.

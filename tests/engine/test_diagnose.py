@@ -422,6 +422,11 @@ IDIOMS = {
             h = checkpoint(body, x.requires_grad_(), use_reentrant=True) + checkpoint(body, x, use_reentrant=False)
             update(F.cross_entropy(compiled(h + traced(x)), y))
         """,
+    "backward as a function": """
+        for x, y in batches():
+            torch.autograd.backward([F.cross_entropy(model(x), y), head.weight.square().sum()])
+            opt.step()
+        """,
     "closures": """
         opt = torch.optim.LBFGS(model.parameters(), max_iter=3)
         for x, y in batches(2):

@@ -62,27 +62,33 @@ def _visible(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
+    call.__name__ = name
+    return _announced(original, call)
+
+
+def _announced(original: Callable[..., Any], shown: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def announce(*args: Any, **kwargs: Any) -> Any:
         if _listeners and isinstance(mode := _listeners[-1][0], TorchFunctionMode) and internals.is_active(mode):
-            return handle_torch_function(call, (), *args, **kwargs)
+            return handle_torch_function(shown, (), *args, **kwargs)
         return original(*args, **kwargs)
 
-    call.__name__ = name
     return announce
 
 
 @contextlib.contextmanager
 def _announcing() -> Iterator[None]:
-    from_numpy = torch.from_numpy
+    from_numpy, backward = torch.from_numpy, torch.autograd.backward
     metaclasses = {"Parameter": type(torch.nn.Parameter), "Variable": type(torch.autograd.Variable)}
     torch.from_numpy = _visible("from_numpy", from_numpy)
+    if not internals.MODES_SEE_BACKWARD:
+        torch.autograd.backward = _announced(backward, backward)
     for name, metaclass in metaclasses.items():
         metaclass.__call__ = _visible(name, type.__call__)  # type: ignore[method-assign]
     try:
         yield
     finally:
-        torch.from_numpy = from_numpy
+        torch.from_numpy, torch.autograd.backward = from_numpy, backward
         for metaclass in metaclasses.values():
             del metaclass.__call__
 
