@@ -85,7 +85,7 @@ def rms(values: Array) -> float:
 
 
 def output_pairs(seen: Observation, ours: Run, theirs: Run) -> Iterator[Pair]:
-    floor = 0.01 * _largest(theirs.outputs)
+    floor = 0.01 * largest_rms(theirs.outputs)
     for name, a, b in zip(seen.output_names, ours.outputs, theirs.outputs, strict=False):
         yield Pair("output", name, a, to_array(a), to_array(b.to(torch.complex128) if a.is_complex() else b), floor)
 
@@ -93,20 +93,22 @@ def output_pairs(seen: Observation, ours: Run, theirs: Run) -> Iterator[Pair]:
 def gradient_pairs(seen: Observation, ours: Run, theirs: Run) -> Iterator[Pair]:
     """A gradient whose true value is zero is all rounding, so it is measured against the others and the outputs."""
     inputs = seen.subject.inputs
-    reach = _largest(ours.outputs) * _largest(seen.upstream) / (_largest(inputs) or 1.0)
+    reach = largest_rms(ours.outputs) * largest_rms(seen.upstream) / (largest_rms(inputs) or 1.0)
     floor = max(
-        FLOOR_SHARE * _largest(theirs.gradients),
+        FLOOR_SHARE * largest_rms(theirs.gradients),
         FLOOR_SHARE * reach / max(1.0, _most(inputs) / max(_most(ours.outputs), 1)),
     )
-    if _largest(theirs.gradients) < CANCELLED * _largest(ours.gradients):  # all that is left is the upstream's scale
-        floor = max(floor, FLOOR_SHARE * _largest(seen.upstream))
+    if largest_rms(theirs.gradients) < CANCELLED * largest_rms(
+        ours.gradients
+    ):  # all that is left is the upstream's scale
+        floor = max(floor, FLOOR_SHARE * largest_rms(seen.upstream))
     for name, value, a, b in zip(seen.subject.names, inputs, ours.gradients, theirs.gradients, strict=False):
         if a is not None or b is not None:
             first, second = (to_array(torch.zeros_like(value) if g is None else g) for g in (a, b))
             yield Pair("gradient", name, value, first, second, floor)
 
 
-def _largest(tensors: Sequence[Tensor | None]) -> float:
+def largest_rms(tensors: Sequence[Tensor | None]) -> float:
     """The largest root mean square, from a sample of each tensor."""
     samples = (t.detach().reshape(-1)[:: t.numel() // 4096 | 1] for t in tensors if t is not None)
     return max((rms(to_array(sample)) for sample in samples), default=0.0)

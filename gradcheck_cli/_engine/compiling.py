@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -15,6 +16,11 @@ NOTE = "torch.compile ran eagerly, so the compiled kernels were not checked"
 @dataclass
 class Eager:
     used: bool = False  # torch.compile was called
+
+
+def _cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Sequence[Any] = ()) -> Any:
+    """torch's own compiles its branches, and has no backward if that is switched off."""
+    return true_fn(*operands) if pred else false_fn(*operands)
 
 
 @contextlib.contextmanager
@@ -32,6 +38,6 @@ def eagerly() -> Iterator[Eager]:
 
         if "torch._dynamo" in sys.modules:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
-        torch.compile = compile_
-        undo.callback(setattr, torch, "compile", original)
+        undo.enter_context(mock.patch.object(torch, "compile", compile_))
+        undo.enter_context(mock.patch.object(torch, "cond", _cond))
         yield state

@@ -175,6 +175,11 @@ def intercept_functions(forward: Callable[..., Any], backward: Callable[..., Any
     return lambda: install(old_apply, lambda method: method)
 
 
+def backward_hooks(attributes: dict[str, Any]) -> list[Any]:
+    """Those of the module whose attributes these are."""
+    return [hook for name in ("_backward_hooks", "_backward_pre_hooks") for hook in attributes.get(name, {}).values()]
+
+
 def module_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dictionaries that hold a module's own parameters and buffers."""
     return module._parameters, module._buffers

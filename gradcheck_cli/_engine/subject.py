@@ -75,6 +75,7 @@ class Subject:
     default_dtype: torch.dtype | None = None
     shielded: bool = False  # arguments are passed as clones, since autograd forbids writing to a leaf
     left_out: frozenset[int] = frozenset()  # the outputs that an op declares non-differentiable
+    noise: float = 0.0  # in the slope of any output, from terms that cancel
     symmetric: frozenset[int] = frozenset()  # the inputs that may move in symmetric directions only
     frozen: Mapping[int, Any] = field(default_factory=dict)  # by input, a flat mask of the elements that may not move
 

@@ -327,3 +327,50 @@ def test_a_case_that_cannot_be_checked_says_why(build, words):
     result = examine(build)
     assert_found(result, "load-error")
     assert words in result.findings[0].message
+
+
+@fault("inplace-modified")
+def test_tensor_kept_on_ctx_is_overwritten(bug):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.x = x
+            return x * x
+
+        backward = staticmethod(lambda ctx, grad: 2 * grad * ctx.x)
+
+    def block(x):
+        hidden = x.sin()
+        square = Square.apply(hidden)
+        return hidden.add_(square) if bug else hidden + square  # <-
+
+    return block, (leaf(4),)
+
+
+@fault("graph-cut")
+def test_sample_that_is_not_reparameterised(bug):
+    def draw(mean, spread):
+        z = torch.normal(mean, spread.exp()) if bug else mean + spread.exp() * torch.randn_like(mean)  # <-
+        return z.tanh()
+
+    return draw, (leaf(4), leaf(4))
+
+
+@fault("graph-cut")
+def test_factor_made_in_inference_mode(bug):
+    def gated(x):
+        with torch.inference_mode(bug):
+            gate = x.sigmoid()  # <-
+        return x * gate
+
+    return gated, (leaf(4),)
+
+
+@fault("wrong-gradient", cause="scaled")
+def test_module_hook_that_changes_the_gradient(bug):
+    def hook(module, given, upstream):
+        return (given[0] * (0.5 if bug else 1),)  # <-
+
+    layer = nn.Linear(3, 3)
+    layer.register_full_backward_hook(hook)
+    return layer, (leaf(2, 3),)

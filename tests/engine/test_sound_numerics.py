@@ -310,3 +310,12 @@ def test_three_way_ties_pass_on_every_seed():
         assert_clean(
             examine(lambda: (lambda x: x.sort().values.square(), (torch.ones(3).requires_grad_(),)), seed=seed)
         )
+
+
+@sound
+def test_second_order_of_a_saturated_softmax():
+    def softmax(x):
+        e = (x - x.amax(1, keepdim=True).detach()).exp()
+        return e / e.sum(1, keepdim=True)
+
+    return Case(softmax, ((30 * torch.randn(4, 6)).requires_grad_(),), order=2)

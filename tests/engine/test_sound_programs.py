@@ -342,3 +342,8 @@ def test_a_module_that_keeps_its_graph_passes_with_a_note():
     result = examine(lambda: (Recurrent(3, 3), (leaf(2, 3),)))
     assert_clean(result)
     assert any("state keeps this call's graph" in note for note in result.notes)
+
+
+@sound
+def test_structured_branch():
+    return lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), (leaf(4),)

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ..._records import Finding
-from .. import source
+from .. import internals, source
 from ..constraints import input_bit, is_symmetric
+from ..faults.backward import call_places
 from ..faults.cuts import cut_finding
 from ..faults.gradient import evidence, gradient_finding, upstream_scale
 from ..numeric.causes import find_cause
@@ -18,7 +20,7 @@ from ..numeric.verify import Mismatch
 from ..subject import Raised
 from ..tensors import dtype_name, from_array, to_array
 from ..trace import vocabulary
-from ..trace.facts import Cut, Step
+from ..trace.facts import Call, Cut, Step
 from ..trace.graph import step_of
 from ..trace.hold import Place, held
 from .context import Part
@@ -119,6 +121,24 @@ def _stale_step(part: Part) -> Step | None:
     return max((s for s in steps if s and s.serial < seen.trace.first_serial), key=lambda s: s.serial, default=None)
 
 
+def _late_write(part: Part) -> tuple[Step, Call] | None:
+    """A write to a tensor that a Function keeps as an attribute of ctx, where autograd does not guard it."""
+    calls: dict[int, Call] = {}
+    for step in part.seen.trace.steps:
+        if step.in_function or step.in_backward:
+            continue
+        if step.writes and step.results and (call := calls.get(step.results[0].key)):
+            return step, call
+        if step.call is not None:
+            calls |= dict.fromkeys(step.call.kept, step.call)
+    return None
+
+
+def _module_hooks(part: Part) -> list[Any]:
+    holders = (holder for holder in part.seen.subject.inventory.containers if isinstance(holder, dict))
+    return [hook for holder in holders for hook in internals.backward_hooks(holder)]
+
+
 def wrong(part: Part, mismatch: Mismatch, culprit: Culprit, rng: np.random.Generator) -> Finding:
     seen = part.seen
     if seen.run.gradients[culprit.input] is None:
@@ -140,8 +160,17 @@ def wrong(part: Part, mismatch: Mismatch, culprit: Culprit, rng: np.random.Gener
         owners, returns = (name,), (source.returns_at(backward), f"the backward of {name} returns here")
         lines = [returns, *part.forward_places[:1], (used, "its result is used here")]
     finding = gradient_finding(mismatch, culprit, cause, lines, owners, draws_backward=seen.draws_backward)
-    if owners or not (meddling := _interventions(part)):
+    if owners:
         return finding
+    if late := _late_write(part):
+        write, call = late
+        message = f"{vocabulary.spelled(write.name)} overwrites a tensor that the backward of {call.name} uses"
+        hint = "Write into a new tensor. Keep tensors with ctx.save_for_backward, which would have noticed this."
+        places = source.locations([(write.site, "it is written here"), *call_places(call)])
+        return replace(finding, code="inplace-modified", cause=None, message=message, hint=hint, locations=places)
+    if not (meddling := _interventions(part)):
+        hooks = [(source.returns_at(hook), "this backward hook takes part") for hook in _module_hooks(part)]
+        return replace(finding, locations=source.locations([*hooks[:2], *lines]))
     role = "a hook is registered here" if meddling[0].name == "register_hook" else "this write is hidden from autograd"
     hint = "Autograd differentiates only what it records. Make a new tensor with ordinary ops, or remove the hook."
     return replace(finding, hint=hint, locations=source.locations([(meddling[0].site, role), *lines]))

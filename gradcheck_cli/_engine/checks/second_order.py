@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._records import Check, Finding
 from .. import internals, source
+from ..closeness import largest_rms
 from ..faults.errors import summary
 from ..faults.gradient import gradient_finding
 from ..inventory import Slot
@@ -22,6 +23,8 @@ from .context import Examination, Part, Reported, skipped
 from .gradient import HARMLESS, stated_sensitivity
 from .judging import judge
 
+# A gradient can be a tiny difference of large terms, as in a saturated softmax, and then shows none of their rounding.
+CANCELLATION = 1e-11  # of those terms
 _HINT = (
     "Build backward from differentiable ops on the inputs and outputs. "
     "An intermediate saved by forward has no history: compute it again."
@@ -57,10 +60,12 @@ def _backward_of(seen: Observation, exam: Examination) -> Part:
         for name, tensor in zip(names, upstream, strict=True)
     ]
     known = {field.name: getattr(subject, field.name) for field in fields(Subject)}
+    terms = largest_rms(seen.run.outputs) * largest_rms(upstream) / max(largest_rms(subject.inputs), 1.0)
     changed: dict[str, Any] = {
         "inventory": subject.inventory.extended(extra),
         "values": (*subject.values, *upstream),
         "left_out": frozenset(),
+        "noise": CANCELLATION * terms,
     }
     second = Backward(**(known | changed), upstream_of=chosen)
     weights = random_upstream(subject.inputs, rng)

@@ -22,12 +22,15 @@ _WORDING = {
     "__float__": ("conversion to a Python float", _NUMBER),
     "__deepcopy__": ("deepcopy", "Use the original, or clone()."),
     "grad": ("torch.autograd.grad", "Pass create_graph=True, so that the gradient can be differentiated in turn."),
+    "_values": ("_values()", "Use values() on the coalesced tensor."),
+    "normal": ("torch.normal", "Write mean + std * torch.randn_like(mean), which keeps the sample in the graph."),
     "numpy": _NUMPY,
     "__array__": _NUMPY,
 }
 
 _BY_WAY_IN = {
     "sample": "Use rsample(), which keeps the sample in the graph.",
+    "load_state_dict": "It copies values. Pass the tensors with torch.func.functional_call.",
     "state_dict": "Its tensors are detached. Use parameters() or named_parameters().",
 }
 

@@ -124,6 +124,8 @@ def _graph_refusal(failure: Failure, trace: Tracer) -> Finding | None:
             source.locations(places),
             {"error": text},
         )
+    if "Inference tensors cannot be saved" in text and (cuts := [c for fact in step.operands for c in fact.cuts]):
+        return cut_finding(cuts[-3:], f"an operand of {spelled(step.name)}", {"error": text}, after=step.site)
     if "Can't call numpy() on Tensor that requires grad" in text:
         hint = "Use torch ops, so that the gradient flows. Add .detach() only if no gradient is meant."
         return Finding(

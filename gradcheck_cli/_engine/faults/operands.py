@@ -43,7 +43,9 @@ def code_by_message(error: BaseException) -> str | None:
     ):
         return None
     text = error_text(error)
-    if re.search(r"constraint|between 0 and 1", text):  # these quote a shape, but are about values
+    if re.search(
+        r"constraint|between 0 and 1|be (odd|even|positive)", text
+    ):  # these quote a shape, but are about values
         return None
     if isinstance(error, TypeError) and re.search(r"argument|operand type", text):
         return "device-mismatch" if "device type tensor" in text else None

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -87,7 +87,9 @@ class Surface:
         differences = np.empty((len(OFFSETS), self.centre.size))
         for row, offset in zip(differences, OFFSETS, strict=True):
             row[:] = self.change(direction, offset * step)
-        return fit(self.centre, differences, step, self.output_spans, [epsilon(o.dtype) for o in self.outputs])
+        slopes = fit(self.centre, differences, step, self.output_spans, [epsilon(o.dtype) for o in self.outputs])
+        noise = self.subject.noise
+        return replace(slopes, bound=slopes.bound + noise, scatter=slopes.scatter + noise) if noise else slopes
 
     def upstream_tensors(self, upstream: Array) -> list[Tensor]:
         tensors = [torch.zeros(output.shape, dtype=output.dtype, device="cpu") for output in self._all_outputs]

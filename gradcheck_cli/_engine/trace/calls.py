@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import internals
 from ..tensors import duplicate, map_tensors
 from .facts import Call
+from .graph import node_of
+from .vocabulary import tensors_in
 
 
 def keep_arguments(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device) -> None:
@@ -21,6 +24,11 @@ def keep_arguments(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], d
     call.copies = map_tensors((tuple(args), dict(kwargs)), copy)
     if device.type in ("cpu", "cuda", "mps") and torch.is_autocast_enabled(device.type):
         call.autocast = device.type, torch.get_autocast_dtype(device.type)
+
+
+def kept_on_context(outputs: Sequence[Tensor]) -> tuple[int, ...]:
+    node = next(filter(None, map(node_of, outputs)), None)
+    return tuple(map(internals.storage_key, tensors_in(list(getattr(node, "__dict__", {}).values()))))
 
 
 def check_devices(call: Call, returned: Any) -> None:

@@ -64,6 +64,7 @@ class Call:
     copies: tuple[tuple[Any, ...], Mapping[str, Any]] | None = None  # of the arguments, if it is to be checked
     autocast: tuple[str, torch.dtype] | None = None
     output_numbers: list[int | None] = field(default_factory=list)  # each floating output's place in the node
+    kept: tuple[int, ...] = ()  # the storages of the tensors that are attributes of its ctx
     twice: bool = False  # its backward was itself recorded, to be differentiated
     upstream: list[Tensor | None] | None = None
 

@@ -72,7 +72,8 @@ class Flow:
             floating = [result for result in results if is_inexact(result)]
             rebuilds = name in vocabulary.CONSTRUCTORS or name in ("requires_grad_", "grad")
             kept = any(node_of(result) or (result is operands[0] and result.requires_grad) for result in floating)
-            estimates = (name in vocabulary.STRAIGHT_THROUGH and hard) or name in vocabulary.IMPLICIT
+            draws = name in vocabulary.IMPLICIT or name in vocabulary.SAMPLERS
+            estimates = draws or (name in vocabulary.STRAIGHT_THROUGH and hard)
             if not floating or not (no_grad or estimates or (rebuilds and not kept)):
                 return None
         via, utility = source.way_in()

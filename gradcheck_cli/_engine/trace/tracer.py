@@ -14,7 +14,7 @@ from .. import internals, source
 from ..devices import synchronise
 from ..tensors import is_dense, is_inexact
 from . import hooks, vocabulary
-from .calls import check_devices, keep_arguments
+from .calls import check_devices, keep_arguments, kept_on_context
 from .facts import Call, Cut, Fact, Failure, Origin, Recent, Step
 from .finite import Taints, is_bad
 from .flow import Flow, merged, sources_of, valued
@@ -206,6 +206,7 @@ class Tracer(TorchFunctionMode):
         step.results = tuple(facts)
         if step.call is not None:
             step.call.output_numbers = [t.output_nr if t.requires_grad else None for t in returned if is_inexact(t)]
+            step.call.kept = kept_on_context(returned)
         self.on_step(step, results, cut)
 
     def _result(self, step: Step, tensor: Tensor, operands: Sequence[Tensor], changed: bool) -> Fact:

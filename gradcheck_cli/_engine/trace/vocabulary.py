@@ -17,11 +17,13 @@ _PASSIVE = {
 _TENSOR_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 
 ESCAPES = {"item", "tolist", "numpy", "__array__", "__float__", "__complex__", "__dlpack__", "data_ptr"}
-DETACHES = {"detach", "detach_", "data", "set_data", "Parameter", "Variable", "__deepcopy__"}
+DETACHES = {"detach", "detach_", "data", "set_data", "Parameter", "Variable", "__deepcopy__", "_values"}
 # These build a tensor from plain numbers, and so from the mere values of any tensors that they are given.
 CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "from_numpy", "full", "linspace", "logspace", "arange"}
 # These are straight-through estimators: gumbel_softmax only if it is hard.
 STRAIGHT_THROUGH = {"gumbel_softmax", "fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"}
+# These draw from a distribution, and give its parameters a gradient of zero.
+SAMPLERS = {"normal"}
 # Their gradient is that of the distribution's quantile, and not of the sampler at a fixed seed.
 IMPLICIT = {"_standard_gamma", "_Dirichlet", "_sample_dirichlet"}
 # With these, a value can fall on one side of an edge in float32 and on the other in float64.
