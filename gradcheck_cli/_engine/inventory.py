@@ -38,6 +38,7 @@ class Slot:
     tensor: Tensor  # the user's own object
     differentiable: bool
     setters: list[Setter] = field(default_factory=list)  # each puts a stand-in where the user's code finds it
+    stands_for: Tensor | None = None  # what those places hold now, if not `tensor`
 
 
 class Inventory:
@@ -50,13 +51,16 @@ class Inventory:
         arguments_only: bool = False,
         helpers: Sequence[Any] = (),
         pin_variables: bool = False,
+        copied: Sequence[tuple[Tensor, Tensor]] = (),
     ) -> None:
         """`helpers` are other functions that will be called on the same state.
 
         With `arguments_only`, no module's parameters are differentiated. With `pin_variables`, the globals, closures
-        and class attributes that the code uses are put back after each call too, as a live script needs.
+        and class attributes that the code uses are put back after each call too, as a live script needs. `copied` pairs
+        tensors with their copies among the arguments, for code that is given both a module and its parameters.
         """
         self._pin_variables = pin_variables
+        self._copies = {id(original): copy for original, copy in copied}
         self.bindings: list[Callable[[], None]] = []  # each puts one variable back
         self._slots: dict[int, Slot] = {}
         self._seen: set[int] = set()
@@ -85,8 +89,10 @@ class Inventory:
         return other
 
     def _add(self, name: str, kind: Kind, tensor: Tensor, setter: Setter | None) -> None:
-        slot = self._slots.get(id(tensor))
-        if slot is None:
+        slot = self._slots.get(id(self._copies.get(id(tensor), tensor)))
+        if slot is not None and slot.tensor is not tensor:
+            slot.stands_for = tensor
+        elif slot is None:
             foreign = tensor.grad_fn is not None or not is_dense(tensor) or nn.parameter.is_lazy(tensor)
             if _RANKS[kind] < 2 and foreign:
                 return
@@ -116,14 +122,18 @@ class Inventory:
             self._callable(fn.__self__, prefix, kind, depth)
             self._callable(fn.__func__, prefix, kind, depth)
         elif isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
-            for name, value in list(vars(fn).items()) if self._pin_variables and self._first_visit(fn) else ():
-                if not name.startswith("_") and not isinstance(value, staticmethod | classmethod):
-                    self._visit(name, value, functools.partial(setattr, fn, name), depth + 1)
-            self._callable(fn.forward, prefix, kind, depth)
+            if self._first_visit(fn):
+                self._class_attributes(fn, depth)
+                self._callable(fn.forward, prefix, kind, depth)
         elif isinstance(fn, FunctionType):
             self._function(fn, depth)
         else:
             self._visit("self", fn, None, depth)
+
+    def _class_attributes(self, cls: type, depth: int) -> None:
+        for name, value in list(vars(cls).items()) if self._pin_variables else ():
+            if not name.startswith("_") and not isinstance(value, staticmethod | classmethod):
+                self._visit(name, value, functools.partial(setattr, cls, name), depth + 1)
 
     def _function(self, fn: FunctionType, depth: int) -> None:
         if source.rank(fn.__code__.co_filename) != source.USER or not self._first_visit(fn):

@@ -138,7 +138,7 @@ def code_of(fn: Any) -> CodeType | None:
         fn = fn.func
     owner = getattr(fn, "__self__", None)
     if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
-        fn = owner.forward
+        fn = owner.forward if fn.__name__ == "apply" else fn
     elif isinstance(fn, torch.nn.Module):
         fn = fn.forward
     elif not inspect.isroutine(fn):

@@ -228,7 +228,12 @@ def _install(slot: Slot, value: Tensor, undo: contextlib.ExitStack) -> Tensor:
     """Give the user's own tensor the new value where torch allows it, so that its aliases and hooks still hold."""
     tensor = slot.tensor
     plain = type(tensor) in (Tensor, torch.nn.Parameter) and type(value) is Tensor and is_dense(value)
-    if plain and tensor.is_leaf and not (internals.is_view(tensor) or tensor.is_inference()):
+    if (
+        plain
+        and slot.stands_for is None
+        and tensor.is_leaf
+        and not (internals.is_view(tensor) or tensor.is_inference())
+    ):
         undo.callback(_uninstall, tensor, tensor.data, tensor.grad)
         tensor.grad = None
         tensor.data = value
@@ -238,11 +243,13 @@ def _install(slot: Slot, value: Tensor, undo: contextlib.ExitStack) -> Tensor:
     value.requires_grad_(tensor.requires_grad)
     for setter in slot.setters:
         setter(value)
-        undo.callback(setter, tensor)
+        undo.callback(setter, tensor if slot.stands_for is None else slot.stands_for)
     return value
 
 
 def _uninstall(tensor: Tensor, data: Tensor, grad: Tensor | None) -> None:
+    if not tensor.is_leaf:  # a buffer that was written to has joined the call's graph
+        tensor.detach_()
     tensor.grad = None
     tensor.data = data
     tensor.grad = grad

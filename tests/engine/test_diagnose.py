@@ -91,6 +91,27 @@ FAULTS = {
             update(Mean.apply(F.cross_entropy(model(x), y, reduction="none")[:size]))
         """,
     ),
+    "a Function that is given a module and its parameters": (
+        "wrong-gradient",
+        """
+        class Recompute(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, module, x, *parameters):
+                ctx.module, ctx.x = module, x
+                return module(x)
+
+            @staticmethod
+            def backward(ctx, grad):
+                with torch.enable_grad():
+                    weight, bias = torch.autograd.grad(ctx.module(ctx.x), list(ctx.module.parameters()), grad)
+                return None, None, weight, bias * (2 if BUG else 1)  # <-
+
+        weight = body[0].weight
+        for x, y in batches():
+            update(F.cross_entropy(head(Recompute.apply(body, x, *body.parameters())), y))
+        assert body[0].weight is weight
+        """,
+    ),
     "state on the class": (
         "shared-state",
         """
@@ -487,6 +508,21 @@ IDIOMS = {
         for x, y in batches():
             update(F.cross_entropy(Double.apply(model(x)), y))
         assert calls == len(shapes) == Double.backwards == 6
+        """,
+    "a Function that writes into a buffer that it is given": """
+        class Sine(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, out):
+                ctx.save_for_backward(x)
+                ctx.mark_dirty(out)
+                return torch.sin(x, out=out)
+
+            @staticmethod
+            def backward(ctx, grad):
+                return grad * ctx.saved_tensors[0].cos(), None
+
+        for x, y in batches():
+            update(F.cross_entropy(Sine.apply(model(x), torch.empty(5, 3)), y))
         """,
     "hard samples and fake quantisation": """
         for x, y in batches():

@@ -261,3 +261,41 @@ def test_cpp_extension(tmp_path, monkeypatch):
     result = examine(lambda: (model, (leaf(5), 1.0)))
     assert_found(result, "wrong-gradient", [model.__code__.co_firstlineno + 1], cause="scaled")
     assert result.findings[0].evidence["function"] == "compiled::square"
+
+
+@fault("wrong-gradient", cause="scaled")
+def test_function_written_with_class_methods(bug):
+    class Scale(Function):
+        factor = 2
+
+        @classmethod
+        def forward(cls, ctx, x):
+            return cls.factor * x
+
+        @classmethod
+        def backward(cls, ctx, grad):
+            return grad * (1 if bug else cls.factor)  # <-
+
+    return Scale.apply, (leaf(3),)
+
+
+@fault("wrong-gradient")
+def test_buffer_that_a_function_fills_in_stages(bug):
+    class Assign(Function):
+        @staticmethod
+        def forward(ctx, stages, value, row):
+            ctx.row = row
+            stages.data[row] = value
+            return stages
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad, grad[0 if bug else ctx.row], None  # <-
+
+    def integrate(x):
+        stages = x.new_empty(3, 4)
+        for row in range(3):
+            stages = Assign.apply(stages, (x + row).sin(), row)
+        return stages * 2
+
+    return integrate, (leaf(4),)

@@ -347,3 +347,17 @@ def test_a_module_that_keeps_its_graph_passes_with_a_note():
 @sound
 def test_structured_branch():
     return lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), (leaf(4),)
+
+
+@sound
+def test_cache_buffer_that_joins_the_graph():
+    class Cached(nn.Linear):
+        def __init__(self):
+            super().__init__(3, 3)
+            self.register_buffer("cache", torch.zeros(4, 3))
+
+        def forward(self, x):
+            self.cache[:2] = super().forward(x)
+            return self.cache.softmax(0)
+
+    return Cached(), (leaf(2, 3),)

@@ -13,10 +13,10 @@ from ..._settings import Settings
 from ..._waivers import matches
 from .. import internals, source
 from ..faults.backward import call_places
-from ..observation import Observation, observe
+from ..observation import Change, Observation, observe
 from ..randomness import probe_generator
 from ..subject import Meter, Subject
-from ..tensors import is_dense
+from ..tensors import differing, is_dense
 from ..trace.facts import Call, Fact
 from ..trace.finite import is_bad
 from ..trace.vocabulary import tensors_in
@@ -69,7 +69,8 @@ def call_subject(call: Call, meter: Meter, *, live: bool = False) -> Subject:
     """`live` says that a script is running, whose variables the extra calls must not change."""
     assert call.copies is not None
     helpers = (call.backward, internals.operator_body(call.fn)) if live else ()
-    subject = Subject.of(call.fn, *call.copies, meter, arguments_only=True, helpers=helpers, pin_variables=live)
+    options: dict[str, Any] = {"arguments_only": True, "helpers": helpers, "pin_variables": live, "copied": call.leaves}
+    subject = Subject.of(call.fn, *call.copies, meter, **options)
     return subject.within(functools.partial(torch.autocast, *call.autocast)) if call.autocast else subject
 
 
@@ -83,12 +84,28 @@ def isolate(call: Call, subject: Subject, rng: np.random.Generator) -> Part | No
     return None if seen.raised else Part(seen, call)
 
 
-def forget_changes(part: Part, is_buffer: Callable[[Fact], bool]) -> None:
-    """A call may update a module's buffer that it is given."""
+def _changed_arguments(part: Part) -> list[tuple[Change, Fact | None]]:
     assert part.call is not None and part.call.copies is not None
     facts = {id(copy): fact for copy, fact in zip(part.call.copies[0], part.call.arguments, strict=True) if fact}
-    changes = [(change, facts.get(id(change.slot.tensor)) if change.slot else None) for change in part.seen.changes]
-    part.seen.changes = [change for change, fact in changes if fact is None or not is_buffer(fact)]
+    return [(change, facts.get(id(change.slot.tensor)) if change.slot else None) for change in part.seen.changes]
+
+
+def forget_changes(part: Part, is_buffer: Callable[[Fact], bool]) -> None:
+    """A call may update a module's buffer that it is given, or fill a plain tensor from `empty`."""
+    part.seen.changes = [
+        change
+        for change, fact in _changed_arguments(part)
+        if fact is None or not (is_buffer(fact) or (fact.blank and change.slot and not change.slot.differentiable))
+    ]
+
+
+def fills_in_stages(part: Part) -> bool:
+    """Whether it writes one more piece of a tensor from `empty`. Only the whole sequence of such calls has a slope."""
+    return any(
+        fact and fact.blank and change.slot and change.slot.differentiable and not change.announced
+        for change, fact in _changed_arguments(part)
+        if not change.in_backward and differing(change.before, change.after).sum() <= change.before.numel() / 2
+    )
 
 
 def signature(call: Call, args: Sequence[Any]) -> tuple[Any, ...]:
@@ -131,7 +148,8 @@ class Examination:
         for call in calls:
             if id(call) not in self._isolated:
                 subject = call_subject(call, self.seen.subject.meter)
-                self._isolated[id(call)] = fresh = isolate(call, subject, self.rng("isolate"))
+                fresh = isolate(call, subject, self.rng("isolate"))
+                self._isolated[id(call)] = fresh = None if fresh and fills_in_stages(fresh) else fresh
                 if fresh is not None:
                     forget_changes(fresh, self._is_state)
             if (part := self._isolated[id(call)]) is not None:

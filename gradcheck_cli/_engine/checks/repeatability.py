@@ -11,6 +11,7 @@ from ..._records import Finding
 from .. import internals, source
 from ..closeness import first_difference, loose_tolerance
 from ..faults.errors import stack, summary
+from ..inventory import Slot
 from ..observation import Recorder, observe
 from ..subject import Raised, Run, Subject
 from ..tensors import duplicate, is_dense
@@ -247,17 +248,21 @@ def _spent(part: Part) -> Finding | None:
     return Finding("nondeterministic", message, hint, places, evidence, names=part.names)
 
 
-def _others(subject: Subject, passed: list[Tensor], shuffle: bool) -> list[Tensor]:
-    """Other values for the differentiable arguments, from the same range."""
+def _others(subject: Subject, passed: list[Tensor], outputs: list[Tensor], shuffle: bool) -> list[Tensor]:
+    """Other values for the differentiable arguments, from the same range, and a new buffer for an `out` argument."""
+    returned = set(map(internals.storage_key, outputs))
 
     def other(value: Tensor) -> Tensor:
         return duplicate((value.flatten().roll(1).view(value.shape) if shuffle else value) * 0.75).requires_grad_()
 
-    triples = zip(subject.slots, subject.values, passed, strict=True)
-    return [
-        other(value).clone() if slot.differentiable and slot.kind == "argument" else live
-        for slot, value, live in triples
-    ]
+    def argument(slot: Slot, value: Tensor, live: Tensor) -> Tensor:
+        if slot.kind != "argument" or slot.stands_for is not None:
+            return live
+        if slot.differentiable:
+            return other(value).clone()
+        return duplicate(value) if internals.storage_key(live) in returned else live
+
+    return list(map(argument, subject.slots, subject.values, passed))
 
 
 def _corrupted(part: Part) -> Finding | None:
@@ -272,7 +277,7 @@ def _corrupted(part: Part) -> Finding | None:
         with seen.subject.entered() as session:
             try:
                 outputs = session.forward()
-                session.forward(_others(seen.subject, session.passed, shuffle))
+                session.forward(_others(seen.subject, session.passed, outputs, shuffle))
             except Raised:  # those values are outside its domain
                 continue
             try:

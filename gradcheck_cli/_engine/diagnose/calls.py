@@ -15,7 +15,7 @@ from ..._settings import Monitor, Settings
 from ..._waivers import matches
 from .. import devices
 from ..checks import CHECKS, run_checks
-from ..checks.context import Examination, call_subject, forget_changes, isolate, signature
+from ..checks.context import Examination, call_subject, fills_in_stages, forget_changes, isolate, signature
 from ..randomness import probe_generator
 from ..subject import Meter
 from ..trace import hooks
@@ -89,7 +89,7 @@ class CallChecker:
             if not history.closed:
                 with _undisturbed():
                     findings += self._check(call, history)
-            call.copies = call.upstream = None
+            call.copies, call.upstream, call.leaves = None, None, []
         return findings
 
     def _check(self, call: Call, history: _History) -> list[Finding]:
@@ -115,6 +115,8 @@ class CallChecker:
         try:
             if (part := isolate(call, subject, probe_generator(seed, "isolate"))) is None:
                 return [Check("gradient", "inconclusive", "a call cannot be repeated by itself; write a case for it")]
+            if fills_in_stages(part):
+                return [Check("gradient", "skipped", "each call fills only a piece of a buffer")]
             forget_changes(part, is_buffer)
             exam = Examination(part, Settings(seed=seed), None, self._settings.ignore, 1 + call.twice)
             # If the script does differentiate a backward that refuses, torch raises by itself.

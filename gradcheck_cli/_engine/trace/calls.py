@@ -19,6 +19,8 @@ def keep_arguments(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], d
     def copy(tensor: Tensor) -> Tensor:
         if id(tensor) not in copies:
             copies[id(tensor)] = duplicate(tensor).requires_grad_(tensor.requires_grad)
+            if tensor.requires_grad and node_of(tensor) is None:
+                call.leaves.append((tensor, copies[id(tensor)]))
         return copies[id(tensor)]
 
     call.copies = map_tensors((tuple(args), dict(kwargs)), copy)

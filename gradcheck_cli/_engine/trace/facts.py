@@ -46,6 +46,7 @@ class Fact:
     terms: tuple[tuple[Cut, Site | None], ...] = ()  # cut values that are summands of it, with the line that added each
     declared: bool = False  # an op says that it is not differentiable
     ended: Cut | None = None  # the comparison, argmax or cast to integers that its dependence on the inputs ends in
+    blank: bool = False  # its memory came from `empty`
     squeezed: bool = False  # it has no dimensions only because `squeeze` met a single element
 
     def label(self, position: int) -> str:
@@ -62,6 +63,7 @@ class Call:
     arguments: tuple[Fact | None, ...]
     backward: Callable[..., Any] | None = None  # None if it is missing, or not in Python
     copies: tuple[tuple[Any, ...], Mapping[str, Any]] | None = None  # of the arguments, if it is to be checked
+    leaves: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # each leaf among them, and its copy
     autocast: tuple[str, torch.dtype] | None = None
     output_numbers: list[int | None] = field(default_factory=list)  # each floating output's place in the node
     kept: tuple[int, ...] = ()  # the storages of the tensors that are attributes of its ctx

@@ -195,6 +195,9 @@ class Tracer(TorchFunctionMode):
             if not changed and not cut and any(tensor is operand for operand in operands) and step.call is None:
                 continue
             fact = self._result(step, tensor, operands, changed)
+            fact.blank = name != "Parameter" and (
+                name in vocabulary.UNINITIALISED or any(f.blank and f.key == fact.key for f in step.operands)
+            )
             if not tensor.requires_grad:
                 fact.ended = self.flow.ending(step, inputs, any_attached, tensor)
             if is_inexact(tensor):
