@@ -116,7 +116,8 @@ class CallChecker:
             if (part := isolate(call, subject, probe_generator(seed, "isolate"))) is None:
                 return [Check("gradient", "inconclusive", "a call cannot be repeated by itself; write a case for it")]
             if fills_in_stages(part):
-                return [Check("gradient", "skipped", "each call fills only a piece of a buffer")]
+                reason = "each call fills only a piece of a buffer; write a case for the code that makes the calls"
+                return [Check("gradient", "inconclusive", reason)]
             forget_changes(part, is_buffer)
             exam = Examination(part, Settings(seed=seed), None, self._settings.ignore, 1 + call.twice)
             # If the script does differentiate a backward that refuses, torch raises by itself.
