@@ -93,15 +93,11 @@ def output_pairs(seen: Observation, ours: Run, theirs: Run) -> Iterator[Pair]:
 def gradient_pairs(seen: Observation, ours: Run, theirs: Run) -> Iterator[Pair]:
     """A gradient whose true value is zero is all rounding, so it is measured against the others and the outputs."""
     inputs = seen.subject.inputs
-    reach = largest_rms(ours.outputs) * largest_rms(seen.upstream) / (largest_rms(inputs) or 1.0)
-    floor = max(
-        FLOOR_SHARE * largest_rms(theirs.gradients),
-        FLOOR_SHARE * reach / max(1.0, _most(inputs) / max(_most(ours.outputs), 1)),
-    )
-    if largest_rms(theirs.gradients) < CANCELLED * largest_rms(
-        ours.gradients
-    ):  # all that is left is the upstream's scale
-        floor = max(floor, FLOOR_SHARE * largest_rms(seen.upstream))
+    upstream, largest = largest_rms(seen.upstream), largest_rms(theirs.gradients)
+    reach = largest_rms(ours.outputs) * upstream / (largest_rms(inputs) or 1.0)
+    floor = max(FLOOR_SHARE * largest, FLOOR_SHARE * reach / max(1.0, _most(inputs) / max(_most(ours.outputs), 1)))
+    if largest < CANCELLED * largest_rms(ours.gradients):  # all that is left is the upstream's scale
+        floor = max(floor, FLOOR_SHARE * upstream)
     for name, value, a, b in zip(seen.subject.names, inputs, ours.gradients, theirs.gradients, strict=False):
         if a is not None or b is not None:
             first, second = (to_array(torch.zeros_like(value) if g is None else g) for g in (a, b))

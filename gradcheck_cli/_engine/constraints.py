@@ -12,6 +12,7 @@ from .subject import Raised, Subject
 from .tensors import differing, is_inexact, laid_out_like, to_array
 from .trace import vocabulary
 from .trace.facts import Step
+from .trace.flow import sources_of
 from .trace.tracer import UPSTREAM_BIT
 
 
@@ -21,10 +22,7 @@ def input_bit(index: int) -> int:
 
 def constrained(subject: Subject, steps: list[Step], written: list[str]) -> Subject:
     """`written` names the parameters that the forward pass wrote to."""
-    reaching = 0
-    for step in steps:
-        if step.name in vocabulary.SYMMETRIC and step.operands:
-            reaching |= step.operands[0].sources
+    reaching = sources_of(step.operands[0] for step in steps if step.name in vocabulary.SYMMETRIC and step.operands)
     # Symmetrising an input that reaches no such op would hide a transposed gradient.
     symmetric = {i for i, value in enumerate(subject.inputs) if reaching & input_bit(i) and is_symmetric(value)}
     frozen = dict(_padding(subject, steps)) | (dict(_overwritten(subject, written)) if written else {})

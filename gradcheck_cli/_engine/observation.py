@@ -51,10 +51,10 @@ class Recorder(Tracer):
             return
         self.steps.append(step)
         self.reads_limits = self.reads_limits or source.caller_uses("finfo")
-        origins = (self.taints.of(result) for result in results[:1] if self.overflow is None and is_inexact(result))
-        self.overflow = self.overflow or next(
-            (o for o in origins if o and o.kind == "computed" and o.value == "inf"), None
-        )
+        if self.overflow is None and results and is_inexact(results[0]):
+            origin = self.taints.of(results[0])
+            if origin and origin.kind == "computed" and origin.value == "inf":
+                self.overflow = origin
         self.autocast |= torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
         if cut is not None:
             self.cuts.append(cut)
@@ -222,10 +222,11 @@ def _note_state(seen: Observation, session: Session) -> None:
     for slot, tensor in zip(seen.subject.slots, session.live, strict=True):
         if slot.kind == "parameter" and (slot.name in changed or internals.storage_key(tensor) in seen.trace.writes):
             seen.written.append(slot.name)
+    live = set(map(id, session.live))
     for holder in seen.subject.inventory.containers:
         for name, value in holder.items() if isinstance(holder, dict) else ():
             tensors = vocabulary.tensors_in([value])
-            steps = (step_of(node_of(tensor)) for tensor in tensors if id(tensor) not in map(id, session.live))
+            steps = (step_of(node_of(tensor)) for tensor in tensors if id(tensor) not in live)
             if any(step and step.serial > seen.trace.first_serial for step in steps):
                 seen.kept.append(name)
 

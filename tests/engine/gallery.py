@@ -41,6 +41,12 @@ def op(forward, backward, name="Op"):
     return type(name, (torch.autograd.Function,), methods).apply
 
 
+def write_row(stages, value, row):
+    """A forward that fills one row of a buffer unseen by autograd, as ODE solvers do."""
+    stages.data[row] = value
+    return stages
+
+
 def only(dtype, fn):
     """`fn` as a kernel that exists for one dtype."""
 

@@ -90,22 +90,14 @@ def test_training_in_another_thread_is_inconclusive(diagnose):
 
 def test_a_function_that_fills_a_buffer_in_stages_is_inconclusive(diagnose):
     result = diagnose("""
-        class Assign(torch.autograd.Function):
-            @staticmethod
-            def forward(ctx, stages, value, row):
-                ctx.row = row
-                stages.data[row] = value
-                return stages
+        from gallery import op, write_row
 
-            @staticmethod
-            def backward(ctx, grad):
-                return grad, grad[ctx.row], None
-
+        assign = op(write_row, lambda grad, stages, value, row: (grad, grad[row], None))
         for x, y in batches():
             stages = torch.empty(3, 5, 3)
             stages[0] = model(x)
             for row in (1, 2):
-                stages = Assign.apply(stages, model(x + row), row)
+                stages = assign(stages, model(x + row), row)
             update(F.cross_entropy(stages.mean(0), y))
         """)
     assert result.verdict == "inconclusive" and not result.findings, summary(result)

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from gallery import assert_clean, assert_found, examine, fault, leaf, op
+from gallery import assert_clean, assert_found, examine, fault, leaf, op, write_row
 from torch.autograd import Function
 
 _serial = itertools.count()
@@ -281,21 +281,12 @@ def test_function_written_with_class_methods(bug):
 
 @fault("wrong-gradient")
 def test_buffer_that_a_function_fills_in_stages(bug):
-    class Assign(Function):
-        @staticmethod
-        def forward(ctx, stages, value, row):
-            ctx.row = row
-            stages.data[row] = value
-            return stages
-
-        @staticmethod
-        def backward(ctx, grad):
-            return grad, grad[0 if bug else ctx.row], None  # <-
+    assign = op(write_row, lambda grad, stages, value, row: (grad, grad[0 if bug else row], None))  # <-
 
     def integrate(x):
         stages = x.new_empty(3, 4)
         for row in range(3):
-            stages = Assign.apply(stages, (x + row).sin(), row)
+            stages = assign(stages, (x + row).sin(), row)
         return stages * 2
 
     return integrate, (leaf(4),)

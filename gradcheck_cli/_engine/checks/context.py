@@ -21,6 +21,9 @@ from ..trace.facts import Call, Fact
 from ..trace.finite import is_bad
 from ..trace.vocabulary import tensors_in
 
+_UNREPEATABLE = "a call cannot be repeated by itself; write a case for it"
+_IN_STAGES = "each call fills only a piece of a buffer; write a case for the code that makes the calls"
+
 Place = tuple[source.Site | None, str]
 # What a check yields. A string is a note. Without a `Check`, its status follows from its findings.
 Reported = Iterator[Finding | Check | Comparison | str]
@@ -69,43 +72,39 @@ def call_subject(call: Call, meter: Meter, *, live: bool = False) -> Subject:
     """`live` says that a script is running, whose variables the extra calls must not change."""
     assert call.copies is not None
     helpers = (call.backward, internals.operator_body(call.fn)) if live else ()
-    options: dict[str, Any] = {"arguments_only": True, "helpers": helpers, "pin_variables": live, "copied": call.leaves}
-    subject = Subject.of(call.fn, *call.copies, meter, **options)
+    subject = Subject.of(
+        call.fn, *call.copies, meter, arguments_only=True, helpers=helpers, pin_variables=live, copied=call.leaves
+    )
     return subject.within(functools.partial(torch.autocast, *call.autocast)) if call.autocast else subject
 
 
-def isolate(call: Call, subject: Subject, rng: np.random.Generator) -> Part | None:
-    """None if the call cannot be repeated by itself."""
+def isolate(call: Call, subject: Subject, rng: np.random.Generator, is_buffer: Callable[[Fact], bool]) -> Part | str:
+    """The call repeated by itself, or the reason that it cannot be checked so."""
+    assert call.copies is not None
     if not subject.inputs or not all(is_dense(value) and value.element_size() > 1 for value in subject.inputs):
-        return None
+        return _UNREPEATABLE
     real = [upstream for upstream in call.upstream or () if upstream is not None]
     usable = any(upstream.any() for upstream in real) and not any(map(is_bad, real))
     seen = observe(subject, rng, upstream=call.upstream if usable else None)
-    return None if seen.raised else Part(seen, call)
+    if seen.raised:
+        return _UNREPEATABLE
+    facts = {id(copy): fact for copy, fact in zip(call.copies[0], call.arguments, strict=True) if fact}
+    changes, seen.changes = seen.changes, []
+    for change in changes:
+        if change.slot and (fact := facts.get(id(change.slot.tensor))):
+            if fact.blank and change.slot.differentiable and _fills_a_piece(change):
+                return _IN_STAGES
+            # A call may fill a plain tensor from `empty`, or update a module's buffer that it is given.
+            if (fact.blank and not change.slot.differentiable) or is_buffer(fact):
+                continue
+        seen.changes.append(change)
+    return Part(seen, call)
 
 
-def _changed_arguments(part: Part) -> list[tuple[Change, Fact | None]]:
-    assert part.call is not None and part.call.copies is not None
-    facts = {id(copy): fact for copy, fact in zip(part.call.copies[0], part.call.arguments, strict=True) if fact}
-    return [(change, facts.get(id(change.slot.tensor)) if change.slot else None) for change in part.seen.changes]
-
-
-def forget_changes(part: Part, is_buffer: Callable[[Fact], bool]) -> None:
-    """A call may update a module's buffer that it is given, or fill a plain tensor from `empty`."""
-    part.seen.changes = [
-        change
-        for change, fact in _changed_arguments(part)
-        if fact is None or not (is_buffer(fact) or (fact.blank and change.slot and not change.slot.differentiable))
-    ]
-
-
-def fills_in_stages(part: Part) -> bool:
-    """Whether it writes one more piece of a tensor from `empty`. Only the whole sequence of such calls has a slope."""
-    return any(
-        fact and fact.blank and change.slot and change.slot.differentiable and not change.announced
-        for change, fact in _changed_arguments(part)
-        if not change.in_backward and differing(change.before, change.after).sum() <= change.before.numel() / 2
-    )
+def _fills_a_piece(change: Change) -> bool:
+    """Only the whole sequence of calls that fill a buffer in this way has a slope."""
+    hidden = not change.announced and not change.in_backward
+    return hidden and int(differing(change.before, change.after).sum()) <= change.before.numel() / 2
 
 
 def signature(call: Call, args: Sequence[Any]) -> tuple[Any, ...]:
@@ -126,7 +125,7 @@ class Examination:
     order: int = 1
     reference: Callable[..., Any] | None = None
     on_cpu: Subject | None = None  # the same case, when it runs on another device
-    _isolated: dict[int, Part | None] = field(default_factory=dict)
+    _isolated: dict[int, Part | str] = field(default_factory=dict)
 
     @property
     def seen(self) -> Observation:
@@ -148,11 +147,8 @@ class Examination:
         for call in calls:
             if id(call) not in self._isolated:
                 subject = call_subject(call, self.seen.subject.meter)
-                fresh = isolate(call, subject, self.rng("isolate"))
-                self._isolated[id(call)] = fresh = None if fresh and fills_in_stages(fresh) else fresh
-                if fresh is not None:
-                    forget_changes(fresh, self._is_state)
-            if (part := self._isolated[id(call)]) is not None:
+                self._isolated[id(call)] = isolate(call, subject, self.rng("isolate"), self._is_state)
+            if isinstance(part := self._isolated[id(call)], Part):
                 yield part
 
     @functools.cached_property

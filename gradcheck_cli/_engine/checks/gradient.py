@@ -88,12 +88,14 @@ def _assess(exam: Examination, part: Part, places: Collection[Place]) -> tuple[J
 
 def _masked_by_initialisation(exam: Examination, result: Judged, places: Collection[Place]) -> Blame | None:
     """A gain of all ones or a gate of all zeros hides a wrong backward, until the first optimiser step."""
+    if not exam.calls or not isinstance(result.judgement, Agreement) or not result.judgement.ladder:
+        return None
     subject, rng = exam.seen.subject, exam.rng("initialisation")
     kinds = [slot.kind for slot in subject.slots if slot.differentiable]
     uniform = [
         k == "parameter" and bool((v == v.flatten()[:1]).all()) for k, v in zip(kinds, subject.inputs, strict=True)
     ]
-    if not exam.calls or not any(uniform) or not isinstance(result.judgement, Agreement) or not result.judgement.ladder:
+    if not any(uniform):
         return None
     moved = subject.with_inputs(
         [shifted(value, rng) if flag else value for value, flag in zip(subject.inputs, uniform, strict=True)]
@@ -105,8 +107,8 @@ def _masked_by_initialisation(exam: Examination, result: Judged, places: Collect
             return None
     except Raised:
         return None
-    seen = observe(moved, rng)
-    blamed = None if seen.raised else next(_wrong_calls(exam.of(Part(seen)), Part(seen), places), None)
+    whole = Part(observe(moved, rng))
+    blamed = None if whole.seen.raised else next(_wrong_calls(exam.of(whole), whole, places), None)
     if blamed is None:
         return None
     when = {"shows": "once the parameters that start at a constant have moved"}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._records import Finding
 from .. import source
-from ..tensors import dtype_name, epsilon
+from ..tensors import dtype_name, epsilon, is_floating
 from ..trace.facts import Fact, Step
 from ..trace.vocabulary import spelled
 from .context import Examination, Part, Reported
@@ -31,7 +31,7 @@ def narrowing(exam: Examination) -> Reported:
 
 
 def _eps(fact: Fact) -> float:
-    return epsilon(fact.dtype) if fact.dtype.is_floating_point or fact.dtype.is_complex else 0.0
+    return epsilon(fact.dtype) if is_floating(fact.dtype) else 0.0
 
 
 def _reaches_result(step: Step, part: Part) -> bool:

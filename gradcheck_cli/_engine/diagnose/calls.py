@@ -15,7 +15,7 @@ from ..._settings import Monitor, Settings
 from ..._waivers import matches
 from .. import devices
 from ..checks import CHECKS, run_checks
-from ..checks.context import Examination, call_subject, fills_in_stages, forget_changes, isolate, signature
+from ..checks.context import Examination, call_subject, isolate, signature
 from ..randomness import probe_generator
 from ..subject import Meter
 from ..trace import hooks
@@ -113,12 +113,9 @@ class CallChecker:
     def _examine(self, call: Call, seed: int) -> list[object]:
         subject = call_subject(call, self.meter, live=True)
         try:
-            if (part := isolate(call, subject, probe_generator(seed, "isolate"))) is None:
-                return [Check("gradient", "inconclusive", "a call cannot be repeated by itself; write a case for it")]
-            if fills_in_stages(part):
-                reason = "each call fills only a piece of a buffer; write a case for the code that makes the calls"
-                return [Check("gradient", "inconclusive", reason)]
-            forget_changes(part, is_buffer)
+            part = isolate(call, subject, probe_generator(seed, "isolate"), is_buffer)
+            if isinstance(part, str):
+                return [Check("gradient", "inconclusive", part)]
             exam = Examination(part, Settings(seed=seed), None, self._settings.ignore, 1 + call.twice)
             # If the script does differentiate a backward that refuses, torch raises by itself.
             return [item for item in run_checks(exam, _CHECKS) if not _is_refusal(item)]

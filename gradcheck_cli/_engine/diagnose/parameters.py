@@ -101,9 +101,7 @@ class Parameters:
             write = writes.get(key := internals.storage_key(tensor))
             state = key, write.serial if write else None
             # One that the script updates by itself, as a moving average, is not waiting for a gradient.
-            if tensor.grad is not None or (
-                entry.state is not None and state != entry.state and state != (entry.state[0], None)
-            ):
+            if tensor.grad is not None or (entry.state and state not in (entry.state, (entry.state[0], None))):
                 del self._waiting[id(tensor)]
                 self._suspects = [other for other in self._suspects if other is not entry]
             elif entry.cut and entry.name is None and tensor.requires_grad and len(self._suspects) < MAX_SUSPECTS:

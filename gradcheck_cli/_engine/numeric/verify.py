@@ -52,7 +52,7 @@ class Survey:
         self.sensitivity = np.full(count, np.inf)  # to a wrong factor in each input's gradient
         self.silent = np.zeros(count, dtype=bool)  # the gradient is zero, as far as can be measured
         self.blind = surface.live.copy()  # the outputs that no probe has measured
-        self.resolution = np.full(count, np.inf)  # the same, in the units of the next
+        self.resolution = np.full(count, np.inf)  # the least error that would show, for a unit of upstream gradient
         self._strongest = 0.0  # the largest share of any input, for a unit of upstream gradient
 
     def run(self, surface: Surface, first: Array | None) -> Mismatch | None:
