@@ -193,4 +193,5 @@ if __name__ == "__main__":
                 *shown.notes,
                 flush=True,
             )
-    print(dict(sorted(counts.items())))
+        if seed % 100 == 99 or seed == int(sys.argv[2]):
+            print(f"up to {seed}:", dict(sorted(counts.items())), flush=True)

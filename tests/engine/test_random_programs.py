@@ -5,7 +5,7 @@ from gallery import summary
 from random_programs import judge
 
 
-@pytest.mark.parametrize("number", [*range(60), 273, 310, 402])
+@pytest.mark.parametrize("number", [*range(60), 273, 310, 402, 617, 1075, 1081])
 def test_sound_and_tampered(number, seed):
     sound, twin = judge(60 * seed + number)
     if sound is None:

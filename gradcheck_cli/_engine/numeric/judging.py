@@ -106,14 +106,18 @@ def _apparent_dtype(output: torch.Tensor) -> torch.dtype:
 
 
 def _shows_natively(mismatch: Mismatch, native: Subject) -> bool:
+    """A gap no wider than the narrow dtype's rounding can close by chance, but not for every upstream gradient."""
     failed = mismatch.probe
     # The weights of the outputs can lie beyond the range of a narrow dtype.
-    scale = 2.0 ** -np.frexp(np.abs(failed.upstream).max())[1]
+    unit = 2.0 ** -np.frexp(np.abs(failed.upstream).max())[1]
     try:
-        analytic = dot(mismatch.function.gradient(failed.upstream * scale, native), failed.direction) / scale
+        slopes = (
+            dot(mismatch.function.gradient(failed.upstream * scale, native), failed.direction) / scale
+            for scale in (unit, unit * 0.875, unit * 0.75, unit * 0.625)
+        )
+        return not all(abs(slope - failed.numeric) < failed.gap / 2 for slope in slopes)
     except Raised:
         return True
-    return not abs(analytic - failed.numeric) < failed.gap / 2
 
 
 def _may_branch(seen: Observation, wide: Observation) -> bool:

@@ -1,5 +1,6 @@
 """Finite differences of one part, with allowance for the gaps that are no fault."""
 
+import contextlib
 import math
 from dataclasses import replace
 
@@ -10,13 +11,15 @@ from ...base.precision import HARMLESS, dtype_name, epsilon
 from ...base.tensors import from_array, laid_out_like, to_array
 from ...numeric.judging import Judged, judge
 from ...numeric.locate import find_input, locate, relative_gap
-from ...numeric.probe import MARGIN
+from ...numeric.probe import MARGIN, StepSizes, probe
 from ...numeric.survey import Agreement, Doubt, Mismatch
+from ...numeric.vector import VectorFunction
 from ...subject.constraints import is_symmetric
 from ...subject.hold import HeldOp, held
 from ...subject.observation import Observation, observe
 from ...subject.parts import Part
-from ...subject.subject import OutOfCalls, Subject
+from ...subject.rewrites import promoted
+from ...subject.subject import OutOfCalls, Raised, Subject
 from ...trace.recorder import Recorder
 from ..protocol import Context, Passed
 
@@ -29,6 +32,10 @@ SENSITIVITY_MARGIN = 1.5  # a mismatch must also show at a nearby point, where t
 _LOOSE_SOLVER = Doubt(
     "the code iterates to a tolerance, and its result is too irregular to difference; "
     "tighten that tolerance for the check, or give a reference"
+)
+_LONG_STEPS = Doubt(
+    "the output bends sharply within the shortest step that 16 bits can resolve; "
+    "let the code compute and return float32, or choose inputs away from poles and kinks"
 )
 
 
@@ -48,6 +55,8 @@ def _measure(part: Part, subject: Subject, rng: np.random.Generator, *, solver: 
     judged = replace(judge(part, subject, rng, floor=solver_gap / 2), solver_gap=solver_gap)
     if not isinstance(mismatch := judged.judgement, Mismatch):
         return judged
+    if _steps_are_too_long(mismatch, judged):
+        return replace(judged, judgement=_LONG_STEPS)
     if not solver and _rounds_vary(part.seen, rng):
         return _measure(part, subject, rng, solver=True)
     if symmetric := _read_as_symmetric(mismatch, rng, solver=solver):
@@ -58,7 +67,36 @@ def _measure(part: Part, subject: Subject, rng: np.random.Generator, *, solver: 
     culprit = locate(mismatch, *find_input(mismatch))
     if culprit.whole.share > 3 * harmless or relative_gap(mismatch, culprit) > harmless:
         return judged
+    if _shows_for_one_output(mismatch, culprit.input, harmless, rng):
+        return judged
     return replace(judge(part, subject, rng, floor=harmless), solver_gap=solver_gap)
+
+
+def _shows_for_one_output(mismatch: Mismatch, index: int, harmless: float, rng: np.random.Generator) -> bool:
+    """A gap can look harmless only because the other outputs add to the same gradient."""
+    for alone in mismatch.function.outputs_apart():
+        with contextlib.suppress(Raised):
+            upstream = alone.random_upstream(rng)
+            direction = alone.direction(rng, [index], along=alone.gradient(upstream))
+            if probe(alone, direction, upstream, replace(mismatch.sizes, floor=harmless)).mismatch:
+                return True
+    return False
+
+
+def _steps_are_too_long(mismatch: Mismatch, judged: Judged) -> bool:
+    """Whether the same formulas without their rounding have another slope, which their backward gives."""
+    if epsilon(judged.coarsest) <= epsilon(torch.float32) or mismatch.only_here:
+        return False
+    failed = mismatch.probe
+    try:
+        fine = VectorFunction(promoted(mismatch.function.source).widened(torch.float64))
+        if fine.centre.size != failed.upstream.size:
+            return False
+        result = probe(fine, failed.direction, failed.upstream, StepSizes.of(fine.precision), weighted=True)
+    except Raised:
+        return False
+    agrees = not result.mismatch and result.bound < failed.bound
+    return agrees and abs(result.numeric - failed.numeric) > max(MARGIN * failed.bound, failed.gap / 2)
 
 
 def _rounding(part: Part, judged: Judged) -> float:
