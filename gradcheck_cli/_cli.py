@@ -117,8 +117,11 @@ def run(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def diagnose(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file.", show_default=False)],
+    script: Annotated[
+        str, typer.Argument(metavar="SCRIPT", help="A Python file, or with -m a module.", show_default=False)
+    ],
     args: Annotated[list[str] | None, typer.Argument(metavar="ARG", help="Its arguments.", show_default=False)] = None,
+    is_module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module: run it as `python -m` does.")] = False,
     steps: Annotated[int | None, typer.Option(metavar="N", help="Stop after N optimiser steps.")] = None,
     save: Annotated[
         str | None, typer.Option(metavar="FOLDER", help="Write a failing custom-op call there as a case file.")
@@ -143,7 +146,7 @@ def diagnose(
 
     flags = {"steps": steps, "save": save, "device": device, "seed": seed, "timeout": timeout, "max_memory": max_memory}
     reports = {"format": format, "output": output, "ignore": ignore, "strict": strict}
-    raise typer.Exit(command.diagnose(script, args or [], {**flags, **reports}, verbose=verbose))
+    raise typer.Exit(command.diagnose(script, args or [], {**flags, **reports}, is_module=is_module, verbose=verbose))
 
 
 @app.command("list")

@@ -138,5 +138,5 @@ class Service:
         return {"kind": "outcome", "outcome": outcome, "seconds": seconds}
 
     def _watch(self, command: Message) -> Message:
-        outcome = _engine.watch(command["script"], command["args"], self._settings, self._monitor)
+        outcome = _engine.watch(command["script"], command["args"], self._settings, self._monitor, command["module"])
         return {"kind": "outcome", "outcome": outcome}

@@ -1,14 +1,26 @@
 """Aliases such as `f = F.apply` that were bound before Functions were intercepted, and so pass the interception by."""
 
 import contextlib
+import ctypes
 import functools
 import gc
+import inspect
+import sys
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from types import BuiltinMethodType, CellType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
-from .torch_private import original_apply
+from ..._model.frames import Owner, owner_of
+from .torch_private import current_apply, original_apply
 
+
+class Pair(NamedTuple):
+    old: Any
+    new: Any
+
+
+Pairs = dict[int, Pair]  # by the id of the old object
 Setter = Callable[[Any], object]
 
 
@@ -16,28 +28,47 @@ Setter = Callable[[Any], object]
 def rebound(classes: Collection[Any]) -> Iterator[None]:
     """Point every alias of these Functions' `apply` at the intercepted one, and afterwards back.
 
-    It searches the whole heap twice, so it is for Functions that are known to have got past.
+    It searches the whole heap several times, so it is for once in a case or a session.
     """
-    methods = (found for found in gc.get_referrers(*classes) if isinstance(found, BuiltinMethodType | MethodType))
-    aliases = [method for method in methods if any(method == original_apply(cls) for cls in classes)]
-    with contextlib.ExitStack() as undo:
-        _replace({id(alias): (alias, alias.__self__.apply) for alias in aliases}, undo)  # type: ignore[attr-defined]
+    pairs = _with_replacements(classes)
+    _replace(pairs)
+    try:
         yield
+    finally:  # by a new search, since the code inside may have moved an alias or given its name to another
+        _replace({id(new): Pair(new, old) for old, new in pairs.values()})
 
 
-def _replace(pairs: dict[int, tuple[Any, Any]], undo: contextlib.ExitStack, depth: int = 2) -> None:
-    """`pairs` holds each old object and its replacement, by the old one's id. A tuple is replaced as a whole."""
-    ours = {id(pair) for pair in pairs.values()}
+def _with_replacements(classes: Collection[Any]) -> Pairs:
+    methods = (found for found in gc.get_referrers(*classes) if isinstance(found, BuiltinMethodType | MethodType))
+    aliases: list[Any] = [m for m in methods if any(m == original_apply(cls) for cls in classes)]
+    return {id(alias): Pair(alias, current_apply(alias.__self__)) for alias in aliases}
+
+
+def _replace(pairs: Pairs, depth: int = 2) -> None:
+    """A tuple is replaced as a whole."""
     tuples = {}
     for holder in gc.get_referrers(*(old for old, _ in pairs.values())) if pairs else ():
-        if type(holder) is tuple and id(holder) not in ours:
-            tuples[id(holder)] = holder, tuple(pairs[id(item)][1] if id(item) in pairs else item for item in holder)
+        if type(holder) is tuple:
+            tuples[id(holder)] = Pair(
+                holder, tuple(pairs[id(item)].new if id(item) in pairs else item for item in holder)
+            )
         for value, setter in _contents(holder):
             if id(value) in pairs:
-                setter(pairs[id(value)][1])
-                undo.callback(setter, value)
+                setter(pairs[id(value)].new)
+    _replace_locals(pairs)
     if depth > 1:
-        _replace(tuples, undo, depth - 1)
+        _replace(tuples, depth - 1)
+
+
+def _replace_locals(pairs: Pairs) -> None:
+    """The collector does not see the variables of a running function."""
+    for frame, _ in traceback.walk_stack(sys._getframe()) if pairs else ():
+        if frame.f_code.co_flags & inspect.CO_OPTIMIZED and owner_of(frame.f_code.co_filename) is Owner.USER:
+            variables = frame.f_locals
+            for name in [name for name, value in variables.items() if id(value) in pairs]:
+                variables[name] = pairs[id(variables[name])].new
+                if sys.version_info < (3, 13):  # `f_locals` is a copy
+                    ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
 
 
 def _contents(holder: Any) -> list[tuple[Any, Setter]]:

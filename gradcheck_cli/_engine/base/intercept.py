@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -25,7 +26,7 @@ class Listener(Protocol):
 _listeners: list[tuple[Listener, int]] = []
 # torch switches modes off while backward runs. These are switched on again inside a hand-written one.
 ambient: list[TorchFunctionMode] = []
-_installed = False
+_installed = _is_announcing = False
 _forked = False  # this is a child of the traced process, such as a DataLoader's worker
 
 
@@ -116,6 +117,7 @@ def _reporting(set_attribute: Callable[[Any, str, Any], None]) -> Callable[[Any,
 def _announcing() -> Iterator[None]:
     """Send the constructors that modes do not see through the active mode."""
     with contextlib.ExitStack() as undo:
+        undo.enter_context(mock.patch.object(sys.modules[__name__], "_is_announcing", True))
         undo.enter_context(mock.patch.object(torch, "from_numpy", _visible("from_numpy", torch.from_numpy)))
         if not torch_private.MODES_SEE_BACKWARD:
             backward = torch.autograd.backward
@@ -129,13 +131,26 @@ def _announcing() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def hearing(listener: Listener) -> Iterator[None]:
+    """Tell a listener of this thread's Functions."""
+    _listeners.append((listener, threading.get_ident()))
+    try:
+        yield
+    finally:
+        _listeners.pop()
+
+
+def is_latest(listener: Listener) -> bool:
+    return bool(_listeners) and _listeners[-1][0] is listener
+
+
+@contextlib.contextmanager
 def listening(mode: Any, *, in_forward: bool = True, in_backward: bool = True) -> Iterator[None]:
     """Switch on a mode that is also a Listener."""
     with contextlib.ExitStack() as undo:
-        if not _listeners:
+        if not _is_announcing:
             undo.enter_context(_announcing())
-        _listeners.append((mode, threading.get_ident()))
-        undo.callback(_listeners.pop)
+        undo.enter_context(hearing(mode))
         if in_backward:
             ambient.append(mode)
             undo.callback(ambient.remove, mode)

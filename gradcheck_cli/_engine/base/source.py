@@ -43,6 +43,11 @@ def enter(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         return fn(*args, **kwargs)
 
 
+def is_entered() -> bool:
+    """Whether the running code was called through `enter`."""
+    return any(frame.f_code is enter.__code__ for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
 @contextlib.contextmanager
 def noting_return(fn: Any) -> Iterator[None]:
     """Remember which `return` of `fn` runs, if it has several. A frame that has ended still knows its last line."""

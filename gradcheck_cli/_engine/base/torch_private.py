@@ -68,6 +68,46 @@ def is_being_recorded() -> bool:
     return bool(_C._is_tracing() or _C._len_torch_dispatch_stack() or capturing)
 
 
+def is_profiling() -> bool:
+    return bool(_C._autograd._profiler_enabled())
+
+
+def is_compiled_region() -> bool:
+    """Whether this is Python code that torch.compile runs between two of its graphs."""
+    return _C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
+def in_transform() -> bool:
+    return bool(_C._are_functorch_transforms_active())
+
+
+@contextlib.contextmanager
+def outside_the_running_pass() -> Iterator[None]:
+    """Set aside what is switched on around a call: a checkpoint's hooks, anomaly mode, a Function's forward."""
+    with contextlib.ExitStack() as undo:
+        while hooks := _C._autograd._top_saved_tensors_default_hooks(True):
+            _C._autograd._pop_saved_tensors_default_hooks()
+            undo.callback(_C._autograd._push_saved_tensors_default_hooks, *hooks)
+        undo.enter_context(torch.autograd.set_detect_anomaly(False))
+        undo.enter_context(torch.autograd.forward_ad._set_fwd_grad_enabled(True))
+        yield
+
+
+@contextlib.contextmanager
+def swapped(first: Tensor, second: Tensor) -> Iterator[bool]:
+    """Let each Python object stand for the other's tensor. Yields False if torch refuses, as for a weakly held one."""
+    try:
+        _C._swap_tensor_impl(first, second)
+    except RuntimeError:
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        torch.clear_autocast_cache()  # it holds weights weakly
+        _C._swap_tensor_impl(first, second)
+
+
 def untraced() -> contextlib.AbstractContextManager[None]:
     guard: contextlib.AbstractContextManager[None] = _C.DisableTorchFunction()
     return guard
@@ -142,6 +182,26 @@ def operator_body(func: object) -> Callable[..., Any] | None:
     return getattr(definition, "_init_fn", None)
 
 
+def differentiable_operators() -> dict[str, Any]:
+    """Each `custom_op` that has a backward, by its name."""
+    from torch._library.custom_ops import OPDEFS
+
+    return {name: definition for name, definition in OPDEFS.items() if definition._backward_fn}
+
+
+@contextlib.contextmanager
+def intercepting_operators(hook: Callable[..., Any]) -> Iterator[None]:
+    """Route every call of a `torch.ops` operator from Python through `hook(call, operator, args, kwargs)`."""
+
+    def routed(call: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.wraps(call)(lambda operator, /, *args, **kwargs: hook(call, operator, args, kwargs))
+
+    with contextlib.ExitStack() as undo:
+        for cls in (torch._ops.OpOverload, torch._ops.OpOverloadPacket):
+            undo.enter_context(mock.patch.object(cls, "__call__", routed(cls.__call__)))
+        yield
+
+
 def is_generated(cls: Any) -> bool:
     """Whether torch made this Function to carry a custom op's autograd formula."""
     return str(getattr(cls.forward, "__module__", "")) == "torch._library.autograd"
@@ -150,6 +210,19 @@ def is_generated(cls: Any) -> bool:
 def is_hand_written(cls: Any) -> bool:
     """Whether a Function's derivative is somebody else's work than torch's."""
     return not cls.__module__.startswith("torch.")
+
+
+def hand_written_functions() -> list[Any]:
+    """Every such class that exists by now."""
+    classes: list[Any] = [Function]
+    for cls in classes:  # it grows as it is walked
+        classes += [sub for sub in cls.__subclasses__() if sub not in classes]
+    return [cls for cls in classes if is_hand_written(cls) and not is_generated(cls)]
+
+
+def current_apply(cls: type) -> Any:
+    """torch's or the intercepted one, even if the class has put its own in front."""
+    return Function.__dict__["apply"].__get__(None, cls)
 
 
 def original_apply(cls: type) -> Any:

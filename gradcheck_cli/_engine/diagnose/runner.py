@@ -12,7 +12,9 @@ from ..._model.waivers import waive
 from ..._model.wording import count
 from ..checks.protocol import CheckResult, Fault, Found, Passed, Skipped, Unsure
 from ..findings.training import dated
-from ..live.sampler import WAIVED, Sampler
+from ..live.history import WAIVED
+from ..live.sampler import Sampler
+from ..live.scripts import Script
 from .events import BeforeBackward, Event
 from .rules import RULES, Rule
 from .watcher import Watcher
@@ -30,12 +32,12 @@ class Stop(BaseException):
 
 
 class RuleRunner:
-    def __init__(self, settings: Settings, monitor: Monitor, script: str | None = None) -> None:
+    def __init__(self, settings: Settings, monitor: Monitor, script: Script | None = None) -> None:
         """Waivers may name the script, and saved calls import from it."""
         self.watcher = Watcher(monitor, self._on_event, self._on_step)
         self._sampler = Sampler(settings, self.watcher, waive=self._waive, report=self._on_finding, script=script)
         self._rules = [rule(self.watcher) for rule in RULES]
-        self._settings, self._monitor, self._name = settings, monitor, script and os.path.basename(script)
+        self._settings, self._monitor, self._name = settings, monitor, os.path.basename(script.path) if script else None
         self._deadline = settings.timeout and time.monotonic() + settings.timeout
         self._findings: dict[object, Finding] = {}
         self._counts: Counter[Severity] = Counter()

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._model import waivers
@@ -13,48 +12,30 @@ from ..._model.records import CheckStatus, Finding
 from ..._model.settings import Monitor, Settings
 from ..base.randomness import probe_generator
 from ..base.trees import tensors_in
-from ..checks import CHECKS
-from ..checks.protocol import Context
-from ..checks.runner import Tally, run_checks
-from ..subject.parts import Calls, isolate
+from ..checks.runner import Tally
+from ..subject.parts import isolate
 from ..subject.subject import Meter
 from ..trace.calls import signature, take_sample
 from ..trace.facts import Call, Sample
 from ..trace.graph import BackwardPass
 from .cancelling import Cancellations
+from .history import History, check_part, gradient_status, has_other_ranks
 from .isolation import repeating
 from .modules import is_buffer
 from .saving import save_case
 from .schedule import Schedule
+from .scripts import Script
 from .tracer import LiveTracer
 
-WAIVED = "its finding is waived"
 MAX_SPARE_BYTES = 2**28  # between two backward passes, for the copies of calls that are not due
-_CHECKS = tuple(spec for spec in CHECKS if spec.live)
+_UNREACHED = "no backward pass with finite gradients reached a sampled call"
 _CAN_CANCEL = ("wrong-gradient", "backward-missing")
 
 
 @dataclass
-class _History:
-    """Of one Function or custom op."""
-
-    name: str
+class _History(History):
     schedule: Schedule = field(default_factory=Schedule)
-    checked: int = 0
-    unresolved: int = 0  # the checks that were inconclusive
-    best: CheckStatus | None = None  # of the gradient checks so far
-    final: CheckStatus | None = None  # set once a further check would say nothing new
-    waived: bool = False
     cancels: bool = False
-
-    def status(self) -> CheckStatus:
-        if self.final is not None:
-            return self.final
-        if self.best is None:
-            return CheckStatus(self.name, "skipped", "no backward pass with finite gradients reached a sampled call")
-        if self.waived and self.best.status == "pass":
-            return CheckStatus(self.name, "skipped", WAIVED)
-        return replace(self.best, name=self.name, reason=self.best.reason and f"for {self.name}, {self.best.reason}")
 
 
 class Sampler:
@@ -70,7 +51,7 @@ class Sampler:
         *,
         report: Callable[[Finding], None],
         waive: Callable[[Finding], Finding] | None = None,
-        script: str | None = None,
+        script: Script | None = None,
     ) -> None:
         """`waive` replaces the waivers of `settings`. Calls are saved only if there is a `script` to import from."""
         self._tracer = tracer or LiveTracer(Monitor())
@@ -100,7 +81,7 @@ class Sampler:
     ) -> Sample | None:
         if (history := self._histories.get(call.callee.identity)) is None:
             history = self._histories[call.callee.identity] = _History(call.name)
-        if history.final is None and _has_other_ranks():
+        if history.final is None and has_other_ranks():
             reason = f"{call.name} was not checked, since the script runs on several ranks; run it on one"
             history.final = CheckStatus(call.name, "inconclusive", reason)
         if history.final is not None:
@@ -129,25 +110,14 @@ class Sampler:
 
     def _check(self, sample: Sample, history: _History) -> None:
         tally = self._examine(sample, self._settings.seed + history.checked)
-        # If the script does differentiate a backward that refuses, torch raises by itself.
-        findings = [f for f in tally.findings if not _is_refusal(f) and not self._cancels(sample, f)]
-        cancelled = any(self._cancels(sample, finding) for finding in tally.findings)
-        severities = {finding.severity for finding in findings}
-        latest = next(status for status in tally.statuses if status.name == "gradient")
+        findings = [finding for finding in tally.findings if not self._cancels(sample, finding)]
+        cancelled, latest = len(findings) < len(tally.findings), gradient_status(tally)
         if cancelled and latest.status == "skipped":  # no input was left to measure
             latest = CheckStatus("gradient", "pass")
-        history.checked += 1
-        history.unresolved += latest.status == "inconclusive"
+        history.record(latest, findings)
         history.cancels |= cancelled
-        history.waived |= "waived" in severities
-        if "error" in severities:
-            history.final = CheckStatus(history.name, "fail")
-            if self._settings.save is not None and self._script is not None:
-                self._saved.append(save_case(sample, self._script, self._settings.save))
-        elif latest.status == "skipped":
-            history.final = CheckStatus(history.name, "skipped", WAIVED if history.waived else latest.reason)
-        else:
-            history.best = max(filter(None, (history.best, latest)), key=_weight)
+        if self._settings.save and self._script and any(finding.severity == "error" for finding in findings):
+            self._saved.append(save_case(sample, self._script, self._settings.save))
         for finding in findings:
             self._report(finding)
 
@@ -158,21 +128,19 @@ class Sampler:
 
         with repeating(sample, self.meter) as subject:
             part = isolate(sample, subject, probe_generator(seed, "isolate"), is_buffer)
-            if isinstance(part, str):
-                return Tally([CheckStatus("gradient", "inconclusive", part)])
-            return run_checks(_CHECKS, Context(part, Calls(part, seed), seed, 1 + sample.twice), excuse)
+            return check_part(part, seed, 1 + sample.twice, excuse)
 
     def _cancels(self, sample: Sample, finding: Finding) -> bool:
         return finding.code in _CAN_CANCEL and self._cancellations.cancels(sample, finding.evidence.get("input", ""))
 
     def checks(self) -> list[CheckStatus]:
         """One for each Function and custom op that was called with gradients on."""
-        return [history.status() for history in self._histories.values()]
+        return [h.status() or CheckStatus(h.name, "skipped", _UNREACHED) for h in self._histories.values()]
 
     def notes(self) -> Iterator[str]:
         yield from self._saved
         for history in self._histories.values():
-            if history.status().status != "pass":
+            if (status := history.status()) is None or status.status != "pass":
                 continue
             if history.cancels:
                 yield f"{history.name} is wrong by itself, but its error cancels before it reaches a parameter"
@@ -188,18 +156,3 @@ class _Heartbeat(Monitor):
 
     def alive(self) -> None:
         self._monitor.alive()
-
-
-def _has_other_ranks() -> bool:
-    """A collective op that one rank repeats alone would hang the others."""
-    distributed = torch.distributed
-    return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1)
-
-
-def _weight(check: CheckStatus) -> tuple[float, bool]:
-    """Of many checks, the least sensitive pass is reported. One that measured nothing does not outweigh a doubt."""
-    return check.sensitivity or 0.0, check.status == "inconclusive"
-
-
-def _is_refusal(finding: Finding) -> bool:
-    return finding.code == "wrong-second-order" and "error" in finding.evidence

@@ -1,6 +1,7 @@
 """Writing a failing call as a case file, with its tensors."""
 
 import ast
+import importlib.util
 import itertools
 import os
 import re
@@ -13,9 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._model.frames import Owner, owner_of
 from ..base.trees import map_tensors, named_leaves, tensors_in
 from ..devices import backend_of
 from ..trace.facts import Call, Sample
+from .scripts import Script
 
 _PLAIN = (Tensor, bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign)
@@ -42,7 +45,7 @@ class _Unsavable(Exception):
     pass
 
 
-def save_case(sample: Sample, script: str, folder: str) -> str:
+def save_case(sample: Sample, script: Script, folder: str) -> str:
     """Returns a note that says where it went, or why it could not be saved. No file is overwritten."""
     call, order = sample.call, 1 + sample.twice
     away = [t.device.type for t in tensors_in(sample.args, sample.kwargs) if not backend_of(t.device).is_host]
@@ -50,7 +53,7 @@ def save_case(sample: Sample, script: str, folder: str) -> str:
     stem = re.sub(r"\W+", "_", call.name, flags=re.ASCII).strip("_").lower() or "call"
     try:
         arguments = _arguments(sample)
-        imports, definitions, fn = _recipe(call, script)
+        imports, definitions, fn = _recipe(call, script, folder)
         paths = (Path(folder, f"case_{stem}{f'_{n}' if n > 1 else ''}.py") for n in itertools.count(1))
         path = next(p for p in paths if not p.exists() and not p.with_suffix(".pt").exists())
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -75,7 +78,7 @@ def _arguments(sample: Sample) -> Any:
     )
 
 
-def _recipe(call: Call, script: str) -> tuple[str, str, str]:
+def _recipe(call: Call, script: Script, folder: str) -> tuple[str, str, str]:
     """The imports and statements that make the Function available, and the expression for it."""
     owner = getattr(call.fn, "__self__", None)
     if isinstance(owner, type):
@@ -87,37 +90,69 @@ def _recipe(call: Call, script: str) -> tuple[str, str, str]:
         module = getattr(call.backward, "__module__", None) or name.partition("::")[0]
         if module not in sys.modules:
             raise _Unsavable("the code that registers it is not known")
-    path = f"sys.path.insert(0, {os.path.dirname(script)!r})"
-    if module != "__main__":
-        return (
-            "import importlib\nimport sys",
-            f"{path}\nmodule = importlib.import_module({module!r})",
-            fn or f"module.{name}.apply",
-        )
-    with tokenize.open(script) as file:
-        text = file.read()
-    statements = ast.parse(text).body
-    if any(map(_is_main_guard, statements)):
-        first, dot, rest = name.partition(".")
-        return (
-            "import runpy\nimport sys",
-            f"{path}\nscript = runpy.run_path({script!r})",
-            fn or f"script[{first!r}]{dot}{rest}.apply",
-        )
-    # Importing this script would train again, so what the call needs is copied out of it.
-    copied = "\n\n".join(
-        _text_of(statement, text) for statement in _needed(statements, name, text, is_op=fn is not None)
-    )
-    return "import sys", f"{path}\n\n{copied}", fn or f"{name}.apply"
+    roots = (f"sys.path.insert(0, {_from_case(root, folder)})" for root in _import_folders(script, module))
+    path = "\n".join(("HERE = Path(__file__).resolve().parent", *roots))
+    if module == "__main__":
+        with tokenize.open(script.path) as file:
+            text = file.read()
+        statements = ast.parse(text).body
+        unguarded = [statement for statement in statements if not _is_main_guard(statement)]
+        if unguarded == statements or any(_reads_arguments(statement, script) for statement in unguarded):
+            # Importing this script would train again, or miss its arguments, so what the call needs is copied out.
+            needed = _needed(statements, name, text, script, is_op=fn is not None)
+            copied = "\n\n".join(_portable(statement, text, script) for statement in needed)
+            return "import sys", f"{path}\n\n{copied}", fn or f"{name}.apply"
+        if script.module is None:
+            first, dot, rest = name.partition(".")
+            run = f"script = runpy.run_path({_from_case(script.path, folder)})"
+            return "import runpy\nimport sys", f"{path}\n{run}", fn or f"script[{first!r}]{dot}{rest}.apply"
+        module = script.module
+    imported = f"module = importlib.import_module({module!r})"
+    return "import importlib\nimport sys", f"{path}\n{imported}", fn or f"module.{name}.apply"
+
+
+def _import_folders(script: Script, module: str) -> list[str]:
+    """The script's own, and that of a module of the project which the script put on the path itself."""
+    folders = [script.import_folder]
+    if module != "__main__" and (file := getattr(sys.modules.get(module), "__file__", None)):
+        path = Path(file).resolve()
+        root = path.parents[min(module.count(".") + (path.stem == "__init__"), len(path.parents) - 1)]
+        if owner_of(file) is Owner.USER and any(map(root.is_relative_to, (script.import_folder, script.started_in))):
+            folders.append(str(root))
+    return list(dict.fromkeys(folders))
+
+
+def _from_case(path: str, folder: str) -> str:
+    """An expression for the path that holds in any checkout."""
+    relative = Path(os.path.relpath(os.path.realpath(path), os.path.realpath(folder))).as_posix()
+    return f"str((HERE / {relative!r}).resolve())"
+
+
+def _reads_arguments(statement: ast.stmt, script: Script) -> bool:
+    return any(line in script.reads_arguments for line in _lines_of(statement))
 
 
 def _is_main_guard(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test)
 
 
-def _text_of(statement: ast.stmt, text: str) -> str:
+def _lines_of(statement: ast.stmt) -> range:
     first = min([statement.lineno, *(d.lineno for d in getattr(statement, "decorator_list", ()))])
-    return "\n".join(text.split("\n")[first - 1 : statement.end_lineno])
+    return range(first, (statement.end_lineno or first) + 1)
+
+
+def _text_of(statement: ast.stmt, text: str) -> str:
+    lines = _lines_of(statement)
+    return "\n".join(text.split("\n")[lines.start - 1 : lines.stop - 1])
+
+
+def _portable(statement: ast.stmt, text: str, script: Script) -> str:
+    """The case lies outside the script's package, so a relative import is spelled out."""
+    if not (isinstance(statement, ast.ImportFrom) and statement.level and script.module):
+        return _text_of(statement, text)
+    relative = "." * statement.level + (statement.module or "")
+    module = importlib.util.resolve_name(relative, script.module.rpartition(".")[0])
+    return ast.unparse(ast.ImportFrom(module, statement.names, 0))
 
 
 def _bound(statement: ast.stmt) -> Iterator[str]:
@@ -137,11 +172,13 @@ def _globals_read(statement: ast.stmt) -> set[str]:
     return {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)} - local
 
 
-def _needed(statements: list[ast.stmt], name: str, text: str, *, is_op: bool) -> list[ast.stmt]:
+def _needed(statements: list[ast.stmt], name: str, text: str, script: Script, *, is_op: bool) -> list[ast.stmt]:
     chosen = [s for s in statements if (name in _text_of(s, text) if is_op else name.partition(".")[0] in _bound(s))]
     for statement in chosen:  # it grows as it is walked
-        if not isinstance(statement, (*_DEFINITIONS, ast.Expr)) or "parse_args" in ast.unparse(statement):
+        if not isinstance(statement, (*_DEFINITIONS, ast.Expr)):
             raise _Unsavable('it depends on the running script; put the training under if __name__ == "__main__":')
+        if _reads_arguments(statement, script):
+            raise _Unsavable(f"it depends on the command line, which line {statement.lineno} reads")
         registers = tuple(f"{bound}.register_" for bound in _bound(statement))
         for other in statements:
             wanted = _globals_read(statement) & set(_bound(other)) or (

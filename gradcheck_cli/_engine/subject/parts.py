@@ -96,11 +96,11 @@ def _keeping_symmetry(subject: Subject, sample: Sample) -> Subject:
     """A matrix that the program computed and that came out symmetric will always be so. A leaf may be so by chance."""
     leaves = {id(copy) for _, copy in sample.leaves}
     slots = enumerate(zip((slot for slot in subject.slots if slot.differentiable), subject.inputs, strict=True))
-    computed = {i for i, (slot, value) in slots if id(slot.tensor) not in leaves and _is_full_symmetric(value)}
+    computed = {i for i, (slot, value) in slots if id(slot.tensor) not in leaves and is_full_symmetric(value)}
     return replace(subject, symmetric=subject.symmetric | computed)
 
 
-def _is_full_symmetric(value: torch.Tensor) -> bool:
+def is_full_symmetric(value: torch.Tensor) -> bool:
     """Zeros and ones are symmetric too, and say nothing of what the program will make next."""
     return is_symmetric(value) and bool((value != value.flatten()[0]).any())
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from ..request import config, outputs, targets
+from ..request import config, modules, outputs, targets
 from ..request.flags import merge_options, parse_flags
 from ..supervise.script import run_script
 from ..supervise.signals import Signals
@@ -13,14 +13,15 @@ from .reporting import build_report, publish
 SCRIPT_KEYS = ("ignore", "strict")  # the rest of the configuration describes the cases
 
 
-def diagnose(path: str, args: list[str], flags: Mapping[str, object], *, verbose: bool) -> int:
+def diagnose(target: str, args: list[str], flags: Mapping[str, object], *, is_module: bool, verbose: bool) -> int:
     given, found = parse_flags(flags), config.find(Path.cwd())
     options = merge_options({key: found.values[key] for key in SCRIPT_KEYS if key in found.values}, given)
+    path, module = modules.find(target) if is_module else (target, None)
     targets.require_script(path)
     destinations = outputs.plan(options.output, options.format, Path.cwd())
     stdout_taken = any(output.path is None and output.format != "text" for output in destinations)
     with Signals() as signals:
-        result, worker = run_script(path, args, options, signals, stdout=2 if stdout_taken else 1)
+        result, worker = run_script(path, module, args, options, signals, stdout=2 if stdout_taken else 1)
         report = build_report([result], options, [worker], given.get("ignore", ()), signals)
         report = replace(report, seconds=result.seconds, verbose=verbose)
         return publish(report, destinations, bool(options.output), signals, [])

@@ -19,7 +19,9 @@ from .signals import Signals
 UNWIND_SECONDS = 5.0  # for an interrupted script to unwind, as it may be saving a checkpoint
 
 
-def run_script(script: str, args: list[str], options: Options, signals: Signals, stdout: int) -> tuple[Result, Worker]:
+def run_script(
+    script: str, module: str | None, args: list[str], options: Options, signals: Signals, stdout: int
+) -> tuple[Result, Worker]:
     memory = options.max_memory and options.max_memory * GIB
     # The engine stops at the first step to end after the timeout. A loop that runs ops but never steps needs this.
     overall = options.timeout and 2 * options.timeout + UNWIND_SECONDS
@@ -30,7 +32,7 @@ def run_script(script: str, args: list[str], options: Options, signals: Signals,
     try:
         worker.start()
         started = time.perf_counter()
-        outcome = _watch(worker, script, args, signals)
+        outcome = _watch(worker, script, module, args, signals)
         seconds = time.perf_counter() - started
         _await_exit(worker, signals)
     except Interrupted:
@@ -43,9 +45,9 @@ def run_script(script: str, args: list[str], options: Options, signals: Signals,
     return result, worker
 
 
-def _watch(worker: Worker, script: str, args: list[str], signals: Signals) -> Outcome:
+def _watch(worker: Worker, script: str, module: str | None, args: list[str], signals: Signals) -> Outcome:
     try:
-        return to_outcome(worker.ask("watch", script=script, args=args)["outcome"])
+        return to_outcome(worker.ask("watch", script=script, module=module, args=args)["outcome"])
     except WorkerLost as lost:
         return _with_streamed_findings(worker, crashes.outcome_of(lost, worker.limits, None))
     except Interrupted:

@@ -1,0 +1,59 @@
+"""Some code under the rules, from its start to its outcome, however it ends."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..._model.records import CheckStatus, Finding, Outcome
+from ..._model.settings import Monitor, Settings
+from .. import devices
+from ..base import compiling
+from ..base.bugs import raise_pending, surfacing
+from ..findings.errors import error_finding, load_failure
+from ..findings.scripts import run_as_module
+from ..live.scripts import Script
+from .packages import as_module
+from .runner import FINISHED, RuleRunner, Stop
+
+
+class Session:
+    def __init__(self, settings: Settings, monitor: Monitor, script: Script | None = None) -> None:
+        self.outcome = Outcome()
+        self.error: BaseException | None = None  # what the code raised
+        self._script, self._device = script, devices.resolve(settings.device)
+        self._runner = RuleRunner(settings, monitor, script)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Only an error of our own comes out. Afterwards there is an `outcome`."""
+        backend, ending = devices.backend_of(self._device), FINISHED
+        with surfacing(), backend.scope(self._device), compiling.eagerly() as eager:
+            try:
+                with self._runner.watching():
+                    yield
+            except Stop as stop:
+                ending = stop.ending
+            except BaseException as error:
+                self.error, ending = error, self._ending(error, backend)
+        outcome = self._runner.conclude(ending)
+        self.outcome = replace(outcome, notes=(*outcome.notes, *[compiling.NOTE] * eager.used, *backend.notes))
+
+    def _ending(self, error: BaseException, backend: devices.Backend) -> CheckStatus:
+        runner = self._runner
+        if isinstance(error, KeyboardInterrupt):
+            return CheckStatus("interrupted", "inconclusive", f"interrupted after {runner.watcher.steps} steps")
+        if isinstance(error, SystemExit) and not error.code:
+            return FINISHED
+        if reason := backend.refusal(error):
+            return CheckStatus("runs", "inconclusive", reason)
+        raise_pending()
+        if isinstance(error, SyntaxError | ImportError):
+            return runner.raised(self._load_failure(error), step=None)
+        return runner.raised(error_finding(error, runner.watcher, in_backward=False), runner.watcher.steps)
+
+    def _load_failure(self, error: SyntaxError | ImportError) -> Finding:
+        script = self._script
+        finding = load_failure(error, script.path if script else "")
+        if script and not script.module and isinstance(error, ImportError) and (way := as_module(error, script.path)):
+            return run_as_module(finding, *way)
+        return finding
