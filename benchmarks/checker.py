@@ -17,7 +17,6 @@ MAX_JACOBIAN_BYTES = 2**28  # default gradcheck holds several of them
 
 def measure(tool: str, size: int) -> dict[str, float]:
     import torch
-    import torch.fx.experimental.symbolic_shapes  # gradcheck would import this on the clock
 
     from gradcheck_cli import _engine, check  # noqa: F401
 

@@ -10,8 +10,8 @@ from . import devices
 from .base import intercept
 from .base.trees import map_tensors
 from .diagnose import watch
-from .examine import examine
 from .findings.errors import load_failure
+from .search import examine
 
 __all__ = ["environment", "examine", "import_outcome", "map_tensors", "prepare", "watch"]
 

@@ -18,6 +18,7 @@ class Case:
         order: 2 checks second derivatives too.
         ignore: findings to waive, each `CODE` or `CODE:NAME`.
         skip: a reason not to run this case.
+        keep: the arguments, parameters and attributes that a search leaves as they are, by their names in the report.
     """
 
     fn: Callable[..., Any]
@@ -28,3 +29,4 @@ class Case:
     order: int = 1
     ignore: Sequence[str] = ()
     skip: str | None = None
+    keep: Sequence[str] = ()

@@ -18,6 +18,7 @@ from .wording import nearest, nearest_or_all
 GIB = 2**30
 DEFAULT_TIMEOUT = 300.0  # long enough for a file to compile a C++ extension as it is imported
 DEFAULT_MEMORY_SHARE = 0.75
+DEFAULT_SEARCH_BUDGET = 200
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 FORMATS = ("text", "json", "junit", "github", "html")
@@ -53,9 +54,21 @@ class Options:
     keyword: str | None = None
     steps: int | None = None
     save: str | None = None
+    search: bool = False
+    search_budget: int = DEFAULT_SEARCH_BUDGET
 
     def settings(self, timeout: float | None) -> Settings:
-        return Settings(self.device, self.dtype, self.order, self.seed, self.ignore, timeout, self.steps, self.save)
+        return Settings(
+            device=self.device,
+            dtype=self.dtype,
+            order=self.order,
+            seed=self.seed,
+            ignore=self.ignore,
+            timeout=timeout,
+            steps=self.steps,
+            save=self.save,
+            search=self.search_budget if self.search else 0,
+        )
 
     def case_limits(self) -> Limits:
         memory = self.max_memory * GIB if self.max_memory else DEFAULT_MEMORY_SHARE * machine_memory()
@@ -196,4 +209,6 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "keyword": _text,
     "steps": _integer(1),
     "save": _folder,
+    "search": _flag,
+    "search_budget": _integer(1),
 }

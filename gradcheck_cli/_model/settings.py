@@ -10,6 +10,16 @@ class UsageError(Exception):
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where a case comes from, so that a saved variant of it can import it."""
+
+    module: str
+    file: str | None  # None for a module that was asked for by its name
+    name: str
+    is_case: bool  # a `case_*` function, and not a bare callable
+
+
+@dataclass(frozen=True)
 class Settings:
     device: str = "cpu"
     dtype: str | None = None
@@ -18,8 +28,11 @@ class Settings:
     ignore: tuple[str, ...] = ()
     timeout: float | None = None  # seconds for one case, after which the engine starts no further call
     steps: int | None = None  # diagnose: stop after this many optimiser steps
-    save: str | None = None  # diagnose: the folder for failing calls
+    save: str | None = None  # the folder for failing calls and variants
     avoid: tuple[tuple[str, int], ...] = ()  # each check, and the call in it, that made the device fail before
+    search: int = 0  # the most variants to try of a case that passes
+    lost: tuple[tuple[str, Finding], ...] = ()  # each variant that ended an earlier process, and how
+    origin: Origin | None = None
 
 
 class Monitor:
@@ -30,6 +43,9 @@ class Monitor:
 
     def alive(self) -> None:
         """A call of the user's code has returned. This can come thousands of times a second."""
+
+    def trying(self, variant: str | None, done: int = 0) -> None:
+        """The search begins on a variant, after `done` others. None means that it is back at the example."""
 
     def found(self, finding: Finding) -> None:
         """A script has drawn a finding, and goes on running."""

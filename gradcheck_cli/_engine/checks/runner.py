@@ -35,6 +35,7 @@ class Tally:
     comparisons: list[Comparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     fatal_check: str | None = None  # the one whose probe made the device fail
+    failed: list[Part] = field(default_factory=list)  # the parts that drew an error which is not waived
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,10 @@ class _Failed:
 _Standing = Passed | Skipped | Unsure | _Failed
 
 
-def run_checks(specs: Sequence[CheckSpec], context: Context, waive: Callable[[Finding], Finding]) -> Tally:
-    runner = _Runner(replace(context, trial=functools.partial(_trial, specs, context, waive)), waive)
+def run_checks(
+    specs: Sequence[CheckSpec], context: Context, waive: Callable[[Finding], Finding], *, explains: bool = True
+) -> Tally:
+    runner = _Runner(replace(context, trial=functools.partial(_trial, specs, context, waive)), waive, explains=explains)
     for spec in specs:
         if spec.applies(context):
             runner.run(spec)
@@ -167,6 +170,7 @@ class _Runner:
 
     def _fail(self, spec: CheckSpec, part: Part) -> _Failed:
         self._failed.append((spec.name, part.identity))
+        self.tally.failed.append(part)
         if spec.foundation:
             self._rule_out(part, f"the {spec.name} check failed")
         return _Failed()

@@ -47,11 +47,14 @@ def load_case(build: Callable[[], Any], trace: Tracer, backend: Backend) -> Case
         built = Case(*built)
     if not isinstance(built, Case):
         raise Unusable(not_a_case(built))
-    ignore = tuple(built.ignore) if isinstance(built.ignore, tuple | list | set | frozenset) else (built.ignore,)
-    if finding := malformed(case := replace(built, ignore=ignore)):
+    if finding := malformed(case := replace(built, ignore=_several(built.ignore), keep=_several(built.keep))):
         raise Unusable(finding)
     args = tuple(case.args) if type(case.args) in (tuple, list) else (case.args,)
     return replace(case, fn=_applied(case.fn), args=args, reference=_applied(case.reference))
+
+
+def _several(names: Any) -> tuple[Any, ...]:
+    return tuple(names) if isinstance(names, tuple | list | set | frozenset) else (names,)
 
 
 def _needs_arguments(build: Callable[..., Any]) -> bool:

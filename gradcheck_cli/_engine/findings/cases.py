@@ -56,6 +56,8 @@ def malformed(case: Case) -> Finding | None:
         return _refusal("kwargs must be a dict from names to values", 'Write kwargs={"name": value}.')
     if case.order not in (1, 2):
         return _refusal(f"order is {case.order!r}, and must be 1 or 2", "Use order=2 for second derivatives.")
+    if not all(isinstance(name, str) for name in case.keep):
+        return _refusal("keep must hold names of arguments", 'Write keep=("kernel_size",).')
     for waiver in case.ignore:
         if not isinstance(waiver, str) or waiver.partition(":")[0] not in CODES:
             return _refusal(

@@ -1,0 +1,13 @@
+"""Varying a case that passes until it fails, and saying what the failure needs. Others use `examine`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..._model.records import Outcome
+from ..._model.settings import Monitor, Settings
+from ..examine import build_and_check
+
+
+def examine(build: Callable[[], Any], name: str | None, settings: Settings, monitor: Monitor) -> Outcome:
+    """Build a case and check it. The caller's generators and tensors are left as they were."""
+    return build_and_check(build, name, settings, monitor, lambda examiner, example: example.outcome)
