@@ -1,13 +1,18 @@
-"""The checks of `gradcheck-cli run`, in the calling process."""
+"""The checks of `gradcheck-cli run` and `diagnose`, in the calling process."""
 
+import contextlib
+import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._model.case import Case
-from ._model.records import Result
+from ._model.records import Outcome, Result
 from ._model.settings import Monitor, UsageError
+
+if TYPE_CHECKING:
+    from ._model.options import Options
 
 
 class _PrintableResult(Result):
@@ -76,6 +81,62 @@ def assert_gradients(fn: Callable[..., Any] | Case, args: Any = (), **options: A
     result = check(fn, args, **options)
     if result.verdict != "pass":
         raise AssertionError(repr(result))
+
+
+class Watched:
+    """What `watch` gives its `with` statement."""
+
+    _result: Result | None = None
+
+    @property
+    def result(self) -> Result:
+        """The verdict on the block, once it has ended."""
+        if self._result is None:
+            raise RuntimeError("there is no result until the `with` block has ended")
+        return self._result
+
+    def __bool__(self) -> bool:
+        """So that `assert watched` cannot pass by accident."""
+        return bool(self.result)
+
+
+def watch(
+    *, steps: int | None = None, ignore: Sequence[str] = (), strict: bool = False, seed: int | None = None
+) -> contextlib.AbstractContextManager[Watched]:
+    """Watch the training in a `with` block, as `gradcheck-cli diagnose` watches a script, and then show the report.
+
+    The block is left early after `steps` optimiser steps, or before a step on a NaN. An error that it raises is
+    diagnosed and then goes on its way. A finding raises nothing: in a test, assert `watched.result`. The generators
+    are left alone unless a `seed` is given.
+
+    Raises:
+        ValueError: an option is malformed.
+    """
+    from ._model.options import Options, parse_options
+
+    try:
+        options = Options(**parse_options({"steps": steps, "ignore": ignore, "strict": strict, "seed": seed}, str))
+    except UsageError as error:
+        raise ValueError(str(error)) from None
+    return _watching(options, sys._getframe(1).f_code.co_filename, seeds=seed is not None)
+
+
+@contextlib.contextmanager
+def _watching(options: "Options", file: str, *, seeds: bool) -> Iterator[Watched]:
+    from . import _engine
+    from ._front.commands import notebook
+    from ._model.verdicts import make_result
+
+    watched, started = Watched(), time.perf_counter()
+
+    def finished(outcome: Outcome) -> None:
+        seconds = time.perf_counter() - started
+        result = make_result(outcome, options, id="watch", file=file, name="watch", seconds=seconds)
+        watched._result = _PrintableResult(**vars(notebook.with_cell_names(result)))
+        notebook.show(watched.result)
+
+    with _engine.watching(options.settings(None), finished, seeds=seeds):
+        yield watched
 
 
 def _name(fn: object) -> str:

@@ -9,11 +9,12 @@ from .._model.records import CheckStatus, Outcome
 from . import devices
 from .base import intercept
 from .base.trees import map_tensors
-from .diagnose import watch
+from .diagnose import watch, watching
 from .findings.errors import load_failure
+from .live.call_sampler import CallSampler
 from .search import examine
 
-__all__ = ["environment", "examine", "import_outcome", "map_tensors", "prepare", "watch"]
+__all__ = ["CallSampler", "environment", "examine", "import_outcome", "map_tensors", "prepare", "watch", "watching"]
 
 _for_good = contextlib.ExitStack()
 

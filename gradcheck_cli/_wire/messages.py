@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from .._model.functions import FunctionRecord
 from .._model.records import CheckStatus, Comparison, Finding, Location, Outcome, Picture, TensorSummary
 
 Message = dict[str, Any]
@@ -76,3 +77,11 @@ def to_outcome(fields: Message) -> Outcome:
         "comparisons": tuple(Comparison(**with_tuples(item)) for item in fields["comparisons"]),
     }
     return Outcome(**with_tuples(fields) | nested)
+
+
+def to_function_record(fields: Message) -> FunctionRecord:
+    nested: Message = {
+        "status": fields["status"] and CheckStatus(**fields["status"]),
+        "findings": tuple(map(to_finding, fields["findings"])),
+    }
+    return FunctionRecord(**with_tuples(fields) | nested)

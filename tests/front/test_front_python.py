@@ -49,7 +49,7 @@ def point():
 
 
 def test_the_public_names():
-    assert sorted(gradcheck_cli.__all__) == ["Case", "Result", "assert_gradients", "check"]
+    assert sorted(gradcheck_cli.__all__) == ["Case", "Result", "assert_gradients", "check", "watch"]
 
 
 def test_a_result_reads_as_its_report_and_is_true_only_for_a_pass():

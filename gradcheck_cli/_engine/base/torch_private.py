@@ -38,6 +38,30 @@ def differentiate(outputs: Sequence[Tensor], upstream: Sequence[Tensor], inputs:
     return _run_backward(tuple(outputs), tuple(upstream), True, True, tuple(inputs), True, accumulate_grad=False)
 
 
+def retaining_graphs(before: Callable[[list[Tensor]], None]) -> contextlib.AbstractContextManager[Any]:
+    """The public `backward` and `grad` free nothing. `before` gets the leaves that a pass will accumulate into."""
+    run = vars(torch.autograd)["_engine_run_backward"]
+
+    def retaining(roots: Any, upstream: Any, retain: bool, *args: Any, **kwargs: Any) -> Any:
+        if kwargs["accumulate_grad"]:
+            with untraced():
+                before(_leaves_below(roots))
+        return run(roots, upstream, True, *args, **kwargs)
+
+    return mock.patch.object(torch.autograd, "_engine_run_backward", retaining)
+
+
+def _leaves_below(roots: Sequence[Any]) -> list[Tensor]:
+    tracked = (root for root in roots if getattr(root, "requires_grad", True))
+    nodes: list[Node] = [torch.autograd.graph._get_grad_fn_or_grad_acc(root) for root in tracked]
+    seen = set(nodes)
+    for node in nodes:  # it grows as it is walked
+        new = {child for child, _ in node.next_functions if child is not None} - seen
+        seen |= new
+        nodes += new
+    return [node.variable for node in nodes if isinstance(node, _C._functions.AccumulateGrad)]
+
+
 def storage_key(tensor: Tensor) -> int:
     """Equal for tensors that share memory, while one of them lives."""
     try:

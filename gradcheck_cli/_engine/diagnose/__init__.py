@@ -1,9 +1,10 @@
 """`diagnose`: finding the faults of a training loop while it runs.
 
 The `watcher` hooks torch and emits `events`, the `rules` turn those into faults, and the `runner` reports them.
-Others use `watch`, which does all that around a script.
+Others use `watch`, which does all that around a script, and `watching`, which does it around a block.
 """
 
+from .block import watching
 from .script import watch
 
-__all__ = ["watch"]
+__all__ = ["watch", "watching"]

@@ -1,6 +1,9 @@
 """Which calls of a Function to check: the first few, each new shape, and then ever fewer."""
 
-from collections.abc import Hashable
+import contextlib
+import math
+import time
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 EAGER_SIGNATURES = 12  # new shapes are checked at once up to here, and then at growing intervals too
@@ -39,3 +42,44 @@ class Schedule:
         if due:
             self._calls.served()
         return due
+
+
+@dataclass
+class Allowance:
+    """The time for one Function's checks in a test session, spread so that the last tests still get some.
+
+    In the first quarter, each test has each of its signatures checked. In the second, only signatures that no test
+    has had are. After that, new ones are checked at growing intervals.
+    """
+
+    seconds: float
+    spent: float = 0.0
+    largest: float = math.inf  # the size of a call that is still worth trying, in elements
+    _new_signatures: _Intervals = field(default_factory=_Intervals)
+    _last_test: dict[int, str] = field(default_factory=dict)  # by the hash of a signature
+
+    @property
+    def is_spent(self) -> bool:
+        return self.spent >= self.seconds
+
+    def is_due(self, signature: Hashable, test: str, size: int) -> bool:
+        if size > self.largest:
+            return False
+        last, self._last_test[hash(signature)] = self._last_test.get(hash(signature)), test
+        if last is not None:
+            return last != test and self.spent < self.seconds / 4
+        if due := self._new_signatures.tick() or self.spent < self.seconds / 2:
+            self._new_signatures.served()
+        return due
+
+    def outlasted_by(self, size: int) -> None:
+        self.largest = size / 2
+
+    @contextlib.contextmanager
+    def spending(self) -> Iterator[float]:
+        """Yields the seconds for one check, which leave something for a smaller call later."""
+        started = time.perf_counter()
+        try:
+            yield min(self.seconds / 2, self.seconds - self.spent)
+        finally:
+            self.spent += time.perf_counter() - started
