@@ -45,6 +45,7 @@ def check(
     dtype: object = None,
     seed: int = 0,
     strict: bool = False,
+    compile: str | None = None,
 ) -> Result:
     """Check the gradient of `fn` at `args`. The result prints as its report, and is true only if it passed.
 
@@ -63,7 +64,7 @@ def check(
         raise ValueError("a Case holds its own args, kwargs and reference")
     values = {"order": order, "device": str(device), "dtype": dtype and str(dtype), "seed": seed, "strict": strict}
     try:
-        options = Options(**parse_options(values, str))
+        options = Options(**parse_options({**values, "compile": compile}, str))
         waivers = parse_options({"ignore": ignore}, str).get("ignore", ())
         case = fn if isinstance(fn, Case) else Case(fn, args, kwargs=kwargs or {}, reference=reference)
         case = replace(case, ignore=(*case.ignore, *waivers)) if waivers else case

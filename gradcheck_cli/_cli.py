@@ -82,6 +82,10 @@ def run(
         ),
     ] = None,
     order: Annotated[int | None, typer.Option(metavar="N", help="2 checks second derivatives too.")] = None,
+    compile: Annotated[
+        str | None,
+        typer.Option(metavar="BACKEND", help="Also compare torch.compile with eager mode: aot_eager, inductor, ..."),
+    ] = None,
     seed: Seed = None,
     keyword: Keyword = None,
     timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="For each case. Default: 300.")] = None,
@@ -112,7 +116,7 @@ def run(
     flags = dict(targets=targets, device=device, dtype=dtype, order=order, seed=seed, keyword=keyword)  # noqa: C408
     limits = {"timeout": timeout, "max_memory": max_memory, "jobs": jobs, "shard": shard}
     reports = {"format": format, "output": output, "ignore": ignore, "strict": strict}
-    raise typer.Exit(command.run({**flags, **limits, **reports}, inputs or (), verbose=verbose))
+    raise typer.Exit(command.run({**flags, "compile": compile, **limits, **reports}, inputs or (), verbose=verbose))
 
 
 @app.command(context_settings={"allow_interspersed_args": False})

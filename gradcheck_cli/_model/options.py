@@ -54,6 +54,7 @@ class Options:
     keyword: str | None = None
     steps: int | None = None
     save: str | None = None
+    compile: str | None = None
     search: bool = False
     search_budget: int = DEFAULT_SEARCH_BUDGET
 
@@ -67,6 +68,7 @@ class Options:
             timeout=timeout,
             steps=self.steps,
             save=self.save,
+            compile=self.compile,
             search=self.search_budget if self.search else 0,
         )
 
@@ -141,6 +143,13 @@ def _format(value: object) -> str:
     return name
 
 
+def _backend(value: object) -> str:
+    """Only the process that has imported the user's file knows which ones are registered."""
+    if not re.fullmatch(r"\w[\w.-]*", name := _text(value).strip()):
+        raise ValueError(f"expected the name of a torch.compile backend, such as aot_eager or inductor, not {value!r}")
+    return name
+
+
 def _integer(low: int, high: float = math.inf) -> Callable[[object], int]:
     def parse(value: object) -> int:
         if not isinstance(value, int) or isinstance(value, bool) or not low <= value <= high:
@@ -209,6 +218,7 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "keyword": _text,
     "steps": _integer(1),
     "save": _folder,
+    "compile": _backend,
     "search": _flag,
     "search_budget": _integer(1),
 }

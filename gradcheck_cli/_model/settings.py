@@ -33,6 +33,7 @@ class Settings:
     search: int = 0  # the most variants to try of a case that passes
     lost: tuple[tuple[str, Finding], ...] = ()  # each variant that ended an earlier process, and how
     origin: Origin | None = None
+    compile: str | None = None  # the backend to compare with eager mode
 
 
 class Monitor:

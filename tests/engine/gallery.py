@@ -3,6 +3,7 @@
 import ast
 import inspect
 import os
+import textwrap
 
 import pytest
 import torch
@@ -83,7 +84,7 @@ def assert_clean(result):
 def marked_lines(fn, mark=MARK):
     """The lines of the statements that end in the mark."""
     lines, first = inspect.getsourcelines(fn)
-    statements = [node for node in ast.walk(ast.parse("".join(lines))) if isinstance(node, ast.stmt)]
+    statements = [node for node in ast.walk(ast.parse(textwrap.dedent("".join(lines)))) if isinstance(node, ast.stmt)]
     spans = [range(node.lineno, (node.lineno if hasattr(node, "body") else node.end_lineno) + 1) for node in statements]
     return {first - 1 + line for span in spans if mark in lines[span[-1] - 1] for line in span}
 

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any, Protocol
 from unittest import mock
 
@@ -46,10 +47,12 @@ def in_forked_child() -> bool:
 
 def _forward(apply: Callable[..., Any], cls: type, args: tuple[Any, ...], kwargs: Any) -> Any:
     """Every listener of this thread hears of the call, the latest first."""
+    if not _listeners:  # torch.compile may be looking on, and would compile whatever else ran here
+        return apply(*args, **kwargs)
     for listener, thread in _listeners:
         if thread == threading.get_ident():
             apply = functools.partial(_heard_by, listener, apply, cls)
-    with source.noting_return(cls.forward if _listeners else None):  # type: ignore[attr-defined]
+    with source.noting_return(cls.forward):  # type: ignore[attr-defined]
         return apply(*args, **kwargs)
 
 
@@ -84,6 +87,11 @@ def install() -> Callable[[], None]:
         undo()
 
     return uninstall
+
+
+def frames() -> list[CodeType]:
+    """The code that lies between a call of `Function.apply` and torch's own."""
+    return [_forward.__code__, *[torch.autograd.Function.apply.__code__] * _installed]
 
 
 def _visible(name: str, original: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,6 @@
 """Every private torch API that the checks use, so that an upgrade breaks in one place.
 
-The simulated device has its own, in `devices/sim/`.
+Those about custom ops' rules are in `operators`, the compiler's in `compiling`, and sim's in `devices/sim/`.
 """
 
 import contextlib
@@ -103,6 +103,11 @@ def is_compiled_region() -> bool:
 
 def in_transform() -> bool:
     return bool(_C._are_functorch_transforms_active())
+
+
+def in_forward_mode() -> bool:
+    """torch allows only one level of dual tensors at a time."""
+    return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
 @contextlib.contextmanager

@@ -4,19 +4,25 @@ Others use `CHECKS`, `run_checks`, and the types of `protocol`.
 """
 
 from .autotune import autotune, is_tuned
+from .compiled import compiled
 from .determinism import determinism
 from .device import device
 from .finite import finite
 from .gradient import gradient
+from .jvp import has_jvp, jvp
 from .kernels import has_launched, kernels
 from .layout import layout
 from .mutation import mutation
+from .operators import fake, has_operators, schema
 from .precision import precision
 from .protocol import CheckSpec
 from .reference import reference_gradient, reference_output
 from .runs import runs
 from .second_order import second_order
 from .shared_state import shared_state
+from .vmap import has_vmap, vmap
+
+_SOUND_BACKWARD = ("mutation", "layout", "shared-state", "gradient")
 
 # A root cause comes before what follows from it.
 CHECKS = (
@@ -46,7 +52,16 @@ CHECKS = (
         applies=is_tuned,
     ),
     CheckSpec("precision", precision, "both"),
+    CheckSpec("second-order", second_order, "whole", live=True, needs=_SOUND_BACKWARD),
+    CheckSpec("schema", schema, "whole", live=True, applies=has_operators),
+    CheckSpec("fake", fake, "whole", live=True, applies=has_operators),
+    CheckSpec("jvp", jvp, "whole", live=True, needs=_SOUND_BACKWARD, applies=has_jvp),
+    CheckSpec("vmap", vmap, "whole", live=True, needs=_SOUND_BACKWARD, applies=has_vmap),
     CheckSpec(
-        "second-order", second_order, "whole", live=True, needs=("mutation", "layout", "shared-state", "gradient")
+        "compile",
+        compiled,
+        "whole",
+        needs=(*_SOUND_BACKWARD, "schema", "fake"),
+        applies=lambda context: context.compile is not None,
     ),
 )

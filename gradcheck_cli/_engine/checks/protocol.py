@@ -44,6 +44,7 @@ class Passed:
 @dataclass(frozen=True)
 class Skipped:
     reason: str
+    notes: tuple[str, ...] = ()  # where the user would otherwise take it for checked
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Context:
     reference: Callable[..., Any] | None = None
     on_cpu: Subject | None = None  # the same case, when it runs on another device
     device: str = "cpu"
+    compile: str | None = None  # the backend to compare with eager mode
     # The runner fills in the rest.
     holds: frozenset[Held] = frozenset()
     earlier: tuple[tuple[Part, str], ...] = ()  # each error so far, waived or not: its part and its code

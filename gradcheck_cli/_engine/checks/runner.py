@@ -75,6 +75,7 @@ def _trial(
             continue
         changed = whole_part(seen)
         again = replace(context, whole=changed, calls=Calls(changed, context.seed, remedy), cache={}, on_cpu=None)
+        again = replace(again, compile=None)  # a remedy is a mode, which the compiler would trace too
         runner = _Runner(again if target is whole else replace(again, reference=None), waive, explains=False)
         for spec in (spec for spec in specs if spec.applies(again) and (target is whole or spec.live)):
             runner.run(spec)
@@ -208,8 +209,9 @@ class _Runner:
     def _combined(self, spec: CheckSpec, own: _Standing, calls: list[tuple[Part, _Standing]]) -> _Standing:
         standings = [own, *(standing for _, standing in calls)]
         for standing in standings:
-            if isinstance(standing, Passed):
+            if isinstance(standing, Passed | Skipped):
                 self.tally.notes += standing.notes
+            if isinstance(standing, Passed):
                 self.tally.comparisons += standing.comparisons
         if any(isinstance(standing, _Failed) for standing in standings):
             return _Failed()

@@ -50,12 +50,15 @@ def build_and_check(
             undo.enter_context(scope)
         eager = undo.enter_context(compiling.eagerly())
         outcome = _examine(build, Examiner(name, settings, meter, device), sequel)
-    notes = (*outcome.notes, *[compiling.NOTE] * eager.used, *backend.notes, *backend.notes_on_checks)
+    ran_eagerly = eager.used and not settings.compile
+    notes = (*outcome.notes, *[compiling.NOTE] * ran_eagerly, *backend.notes, *backend.notes_on_checks)
     return replace(outcome, calls=meter.calls, notes=notes, needs_new_process=devices.any_is_broken())
 
 
 def _examine(build: Callable[[], Any], examiner: Examiner, sequel: Sequel) -> Outcome:
     trace, device = Recorder(), examiner.device
+    if examiner.settings.compile:
+        compiling.require_backend(examiner.settings.compile)
     seed_all(examiner.settings.seed)
     examiner.meter.monitor.stage("load")
     try:

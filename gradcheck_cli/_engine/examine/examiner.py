@@ -79,6 +79,7 @@ class Examiner:
             context = Context(
                 whole, Calls(whole, settings.seed), settings.seed, order, case.reference, on_cpu, settings.device
             )
+            context = replace(context, compile=settings.compile)
             chosen = [spec for spec in CHECKS if only is None or spec.name in only]
             specs = without_fatal_probes(chosen, settings.avoid, self.meter)
             tally = run_checks(specs, context, lambda finding: self.waived(finding, case), explains=explains)

@@ -10,12 +10,11 @@ from torch import Tensor
 from ..base import op_names
 from ..base.precision import Array
 from ..base.tensors import differing, is_inexact, laid_out_like, to_array
+from ..trace.facts import UPSTREAM_BIT
 from ..trace.flow import sources_of
 from ..trace.graph import BackwardPass
 from ..trace.recorder import Recorder
 from .subject import Raised, Subject
-
-UPSTREAM_BIT = 1
 
 
 def input_bit(index: int) -> int:

@@ -14,11 +14,11 @@ from ..base.precision import narrowest, signs
 from ..base.tensors import differing, duplicate, from_array, is_dense, plain, real_size
 from ..base.trees import tensors_in
 from ..devices.kernels import Journal
-from ..trace.facts import Birth, Call, Fact, Lineage, Op, Origin
+from ..trace.facts import UPSTREAM_BIT, Birth, Call, Fact, Lineage, Op, Origin
 from ..trace.finite import is_bad
 from ..trace.graph import BackwardPass, UnseenFunction, node_of, op_of
 from ..trace.recorder import Recorder
-from .constraints import UPSTREAM_BIT, constrained, input_bit
+from .constraints import constrained, input_bit
 from .inventory import Slot
 from .subject import Evaluation, Invocation, Raised, Subject, floating_outputs
 
@@ -101,7 +101,7 @@ class Observation:
         dtypes = {
             fact.dtype for op in self.trace.ops for fact in op.results if fact.lineage.sources
         } | self.journal.dtypes()
-        return narrowest({*dtypes, self.subject.dtype, *(output.dtype for output in self.evaluation.outputs)})
+        return narrowest({torch.float64, *dtypes, *(t.dtype for t in (*self.subject.inputs, *self.evaluation.outputs))})
 
     def working_dtype(self, *, backward: bool) -> torch.dtype:
         """The narrowest dtype that was computed from, in forward or in both passes. The cast of a result is not one."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..base.precision import is_floating
 from ..base.source import Site
 
+UPSTREAM_BIT = 1  # among a lineage's sources
 OPTIMISER_STEP = "the optimiser step"  # the name of the one op that a whole step is traced as
 FUNCTION = "apply"  # the name of every hand-written Function as an op, so that none is taken for one of torch's
 
@@ -109,6 +110,11 @@ class Callee(NamedTuple):
     fn: Callable[..., Any]
     identity: Hashable  # tells two of one name apart, and is the same for a class that each call defines afresh
 
+    @property
+    def cls(self) -> Any:
+        """None for a custom op."""
+        return None if isinstance(self.identity, str) else getattr(self.fn, "__self__", None)
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Call:
@@ -168,6 +174,7 @@ class Op:
     results: tuple[Fact, ...] = ()
     call: Call | None = None
     writes: bool = False
+    callee: Callee | None = None  # of any Function or custom op, also where no gradient is recorded
     caller: Site | None = None  # for an optimiser's step, the line that called the function that it is in
 
     @property

@@ -9,7 +9,7 @@ from .facts import Op
 from .recorder import Recorder
 
 
-def _differ(a: Tensor | None, b: Tensor | None, tolerance: float) -> bool:
+def differ(a: Tensor | None, b: Tensor | None, tolerance: float) -> bool:
     if a is None or b is None or not a.numel():
         return False
     if a.shape != b.shape or not (is_inexact(a) and is_inexact(b)):
@@ -28,7 +28,7 @@ def first_differing_op(ours: Recorder, theirs: Recorder, tolerance: float) -> Op
     for op in ours.ops:
         if not (counterparts := waiting[op.site, op.label]):
             unpaired = unpaired or (op if any(fact.lineage.sources for fact in op.results) else None)
-        elif _differ(ours.values.get(op.serial), theirs.values.get(counterparts.popleft().serial), tolerance):
+        elif differ(ours.values.get(op.serial), theirs.values.get(counterparts.popleft().serial), tolerance):
             return unpaired or op
         elif unpaired and any(operand is result for operand in op.operands for result in unpaired.results):
             unpaired = None

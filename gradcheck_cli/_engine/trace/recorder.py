@@ -13,6 +13,7 @@ from ..devices import autocast_types
 from .calls import signature
 from .facts import Call, Cut, Op, Origin
 from .loops import Loops
+from .ruled import RuledCalls
 from .tracer import Tracer
 
 MAX_SAMPLES_ALIKE = 16  # of one signature
@@ -33,6 +34,7 @@ class Recorder(Tracer):
         self.overwrites: list[Op] = []  # assignments in backward over values that should perhaps have been added to
         self.raw_reads: list[Op] = []  # where the user's own line reads memory without regard to strides
         self.padding: list[tuple[Op, int]] = []  # each embedding with a row that gets no gradient
+        self.ruled = RuledCalls()
         self.loops = Loops()
         self.numbers: list[float] = []  # the plain floats that ops were given
         self.autocast = False
@@ -49,6 +51,8 @@ class Recorder(Tracer):
 
     def before_op(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.numbers += [value for value in (*args, *kwargs.values()) if isinstance(value, float)]
+        if op.callee and self.ledger.values_matter and self._takes_samples:
+            self.ruled.note(op, op.callee, args, kwargs)
         if op.in_backward and op.name in op_names.ASSIGNING and _overwrites(op.name, args):
             self.overwrites.append(op)
         elif op.name in op_names.RAW_MEMORY and source.called_by_user():

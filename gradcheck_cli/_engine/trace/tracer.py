@@ -138,6 +138,7 @@ class Tracer(TorchFunctionMode):
         operands = tensors_in(args, kwargs)
         callee = callee_of(cls) if cls else Callee(name, func, name) if op_names.is_custom_op(name) else None
         op = self.new_op(name, operands, callee and callee.name)
+        op = replace(op, callee=callee) if callee else op
         attached = [operand.requires_grad for operand in operands]
         running = _Running(op, operands, attached, list(map(torch_private.version, operands)), callee)
         # A Function is connected only to the tensors that are arguments themselves. An operator looks into lists too.

@@ -1,0 +1,50 @@
+"""Finding the user's function that torch calls back, such as an op's kernel, by watching it run."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from ..._model.frames import Owner, is_machinery, owner_of
+from .source import Site
+from .trees import tensors_in
+
+
+@contextlib.contextmanager
+def watching(is_reached: Callable[[], bool] | None = None) -> Iterator[list[Site]]:
+    """Yields a list, which gets the line by which the first function that is not a framework's was left.
+
+    With `is_reached` it gets the first line after which that holds, and stays empty if there is none.
+    """
+    found: list[Site] = []
+    first: list[FrameType] = []
+    last: list[Site] = []
+
+    def on_call(frame: FrameType, event: str, _: object) -> Any:
+        if found or (first and is_reached is None) or not _is_users(frame):
+            return None
+        first.append(frame)
+        return on_line
+
+    def on_line(frame: FrameType, event: str, _: object) -> Any:
+        here = Site(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+        if not found and (event == "return" if is_reached is None else last and is_reached()):
+            found.append(last[0] if is_reached else here)
+        last[:] = [here]
+        return None if found else on_line
+
+    outer = sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        yield found
+    finally:
+        sys.settrace(outer)
+
+
+def _is_users(frame: FrameType) -> bool:
+    """torch calls other packages and generated code for its own ends too, but gives those no tensors."""
+    file = frame.f_code.co_filename
+    if is_machinery(file) or file == "<string>":
+        return False
+    return owner_of(file) is Owner.USER or bool(tensors_in(list(frame.f_locals.values())))

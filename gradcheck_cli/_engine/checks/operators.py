@@ -1,0 +1,147 @@
+"""A custom op does what its schema and its fake kernel say."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch.utils._pytree import tree_map
+
+from ..._model.records import Finding
+from ..base import callbacks, compiling, operators, source, torch_private
+from ..base.tensors import duplicate
+from ..base.trees import map_tensors
+from ..devices import backend_of
+from ..findings.operators import Misdescribed, breaks_schema, fake_differs, fake_raises
+from ..subject.operators import (
+    Layout,
+    OperatorCall,
+    Placeholder,
+    Results,
+    Write,
+    has_changed,
+    operator_calls,
+    results_of,
+)
+from ..subject.parts import Part
+from ..subject.subject import Meter, Raised
+from .protocol import CheckResult, Context, Fault, Found, Passed, Skipped
+
+_UNSEEN = Skipped("no custom op reached a kernel of its own with dense tensors")
+_META = torch.device("meta")
+
+
+def has_operators(context: Context) -> bool:
+    return context.whole.seen.trace.ruled.has_operators
+
+
+def _calls(part: Part, context: Context) -> list[OperatorCall]:
+    if operator_calls not in context.cache:
+        try:
+            context.cache[operator_calls] = operator_calls(part.seen.subject, part.seen.upstream)
+        except Raised:  # some code refuses to run under a dispatch mode, and has then nothing to show
+            context.cache[operator_calls] = []
+    calls: list[OperatorCall] = context.cache[operator_calls]
+    return calls
+
+
+def schema(part: Part, context: Context) -> CheckResult:
+    if not (calls := _calls(part, context)):
+        return _UNSEEN
+    first = {call.operator: call for call in reversed(calls) if call.breach}
+    faults = tuple(Fault(_breach(call, part.seen.subject.meter)) for call in reversed(first.values()))
+    return Found(faults) if faults else Passed()
+
+
+def _breach(call: OperatorCall, meter: Meter) -> Finding:
+    """The op runs once more, to see the line of its kernel that writes or returns."""
+    assert call.copies is not None
+    args, kwargs = map_tensors(call.copies, duplicate)
+    is_written = None
+    if isinstance(call.breach, Write):
+        both = (operators.declared_arguments(call.operator, *pair) for pair in ((args, kwargs), call.copies))
+        tensors = [one.tensor for declared in both for one in declared if one.name == call.breach.argument]
+        is_written = functools.partial(has_changed, *tensors)
+    with contextlib.suppress(Raised), callbacks.watching(is_written) as lines, meter.user_code(backward=False):
+        source.enter(call.operator, *args, **kwargs)
+    return breaks_schema(call, next(iter(lines), None))
+
+
+def fake(part: Part, context: Context) -> CheckResult:
+    calls = [call for call in _calls(part, context) if operators.has_fake(call.operator)]
+    if not calls:
+        return Skipped("no custom op has a fake kernel")
+    findings: dict[object, Finding] = {}
+    for call in calls:
+        if call.operator not in findings and (finding := _check_fake(call)):
+            findings[call.operator] = finding
+    return Found.of(*findings.values()) if findings else Passed()
+
+
+def _check_fake(call: OperatorCall) -> Finding | None:
+    """Fake tensors take seconds to import, so a kernel that is right for the CPU on meta tensors is spared them."""
+    layouts = [layout for _, layout in call.results if layout]
+    if all(_stand_in(layout.device).type == "cpu" for layout in layouts):
+        with contextlib.suppress(Exception):
+            if not any(_differences(call.results, _predict(call, lambda _: _META), lambda _: _META)):
+                return None
+    with compiling.quiet(), operators.faking(), callbacks.watching() as lines:
+        try:
+            predicted = _predict(call, _stand_in)
+        except operators.NEEDS_VALUES:
+            return None
+        except Exception as error:
+            if torch_private.is_out_of_memory(error):
+                raise
+            return None if is_refusal(error) else fake_raises(call, error, next(iter(lines), None))
+    difference = next(_differences(call.results, predicted, _stand_in), None)
+    return difference and fake_differs(call, difference, next(iter(lines), None))
+
+
+def is_refusal(error: BaseException) -> bool:
+    """A rule may say that it does not cover a call. It then claims nothing."""
+    return isinstance(error, NotImplementedError) and source.is_users_own(error)
+
+
+def _stand_in(device: torch.device) -> torch.device:
+    """There are no fake tensors of a simulated device."""
+    return torch.device("cpu") if backend_of(device).shown_as else device
+
+
+def _predict(call: OperatorCall, place: Callable[[torch.device], torch.device]) -> Results:
+    def empty(leaf: object) -> object:
+        if isinstance(leaf, torch.device):
+            return place(leaf)
+        if not isinstance(leaf, Placeholder):
+            return leaf
+        shape, strides = ([n or 0 for n in numbers] for numbers in (leaf.layout.shape, leaf.layout.strides))
+        return torch.empty_strided(shape, strides, dtype=leaf.layout.dtype, device=place(leaf.layout.device))
+
+    args, kwargs = tree_map(empty, call.layouts)
+    return results_of(source.enter(call.operator, *args, **kwargs))
+
+
+def _differences(
+    real: Results, predicted: Results, place: Callable[[torch.device], torch.device]
+) -> Iterator[Misdescribed]:
+    counts = [sum(layout is not None for _, layout in results) for results in (real, predicted)]
+    # A C++ kernel leaves a gradient that is not wanted undefined, and its fake kernel need not.
+    if len(real) != len(predicted) or counts[0] > counts[1]:
+        yield Misdescribed("the result", "number of tensors", *counts)
+    for (name, ours), (_, theirs) in zip(real, predicted, strict=False):
+        if ours is not None and theirs is not None:
+            yield from _layout_differences(name, ours, theirs, place(ours.device))
+
+
+def _layout_differences(name: str, real: Layout, predicted: Layout, device: torch.device) -> Iterator[Misdescribed]:
+    sizes = zip(real.shape, predicted.shape, strict=False)
+    if len(real.shape) != len(predicted.shape) or any(theirs not in (None, ours) for ours, theirs in sizes):
+        yield Misdescribed(name, "shape", real.shape, predicted.shape)
+    if real.dtype != predicted.dtype:
+        yield Misdescribed(name, "dtype", real.dtype, predicted.dtype)
+    if device.type != predicted.device.type:
+        yield Misdescribed(name, "device", device.type, predicted.device.type)
+    # A stride addresses nothing along a dimension of one element, or in an empty tensor.
+    strides = zip(real.shape, real.strides, predicted.strides, strict=False)
+    if all(real.shape) and any(size != 1 and theirs not in (None, ours) for size, ours, theirs in strides):
+        yield Misdescribed(name, "strides", real.strides, predicted.strides)

@@ -1,0 +1,116 @@
+"""A batching rule against a loop over the samples, on each call by itself."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..._model.records import Finding
+from ..base import callbacks
+from ..base.source import Site
+from ..base.tensors import is_inexact
+from ..findings.rules import Mapped, vmap_differs, vmap_raises, vmap_reshapes
+from ..numeric.departure import departure, exact_difference
+from ..subject.batching import Batching, Variety, batched, batchings, mappable, samples_of
+from ..subject.observation import Observation, observe
+from ..subject.parts import Part
+from ..subject.subject import Raised, Subject
+from ..trace.finite import is_bad
+from ..trace.recorder import Recorder
+from ..trace.ruled import defines_vmap
+from .protocol import CheckResult, Context, Found, Passed, Skipped
+from .ruled import check_ruled, declines
+
+_VARIETIES: tuple[Variety, ...] = ("elements", "scale", "none")
+
+
+def has_vmap(context: Context) -> bool:
+    return bool(context.whole.seen.trace.ruled.having(defines_vmap))
+
+
+def vmap(part: Part, context: Context) -> CheckResult:
+    return check_ruled(context, defines_vmap, _check, "vmap rule")
+
+
+def _check(part: Part, context: Context) -> CheckResult:
+    assert part.call is not None
+    subject, cls = part.seen.subject, part.call.callee.cls
+    if cls and cls.setup_context is torch.autograd.Function.setup_context:
+        return Skipped("torch.vmap refuses a Function that has no setup_context")
+    changed = [change.slot for change in part.seen.changes if not change.in_backward]
+    written = [i for i in mappable(subject) if subject.slots[i] in changed]
+    choices = [samples_of(subject, context.rng("vmap"), variety) for variety in _VARIETIES]
+    results = [Skipped("the call has no positional tensor to map")]
+    warning, checked = None, False
+    for batching in batchings(subject, written):
+        result = _compare(part, context, batching, choices, written)
+        if isinstance(result, Finding) and result.severity == "error":
+            return Found.of(result)
+        warning = warning or (result if isinstance(result, Finding) else None)
+        checked |= result is None
+        results += [result] if isinstance(result, Skipped) else []
+    return Found.of(warning) if warning else Passed() if checked else results[-1]
+
+
+def _compare(
+    part: Part,
+    context: Context,
+    batching: Batching,
+    choices: Sequence[Mapping[int, Sequence[Tensor]]],
+    written: Sequence[int],
+) -> Finding | Skipped | None:
+    was_finite = not any(map(is_bad, part.seen.evaluation.outputs))
+    for samples in choices:
+        loop, mapped = batched(part, samples, batching, written)
+        seen = observe(loop, context.rng("vmap upstream"), Recorder(samples=False))
+        runs = not seen.raised or (seen.raised.in_backward and part.seen.raised)
+        if runs and not (was_finite and any(map(is_bad, seen.evaluation.outputs))):
+            seen = _named_as_returned(seen)
+            return _against_loop(part, context, batching, seen, replace(mapped, left_out=seen.subject.left_out))
+    return Skipped("a loop over the samples does not run")
+
+
+def _against_loop(
+    part: Part, context: Context, batching: Batching, seen: Observation, mapped: Subject
+) -> Finding | Skipped | None:
+    lines: list[Site] = []
+    try:
+        with mapped.entered() as invocation, callbacks.watching() as lines:
+            invocation.forward()
+        where = Mapped(part, batching.describe(mapped), next(iter(lines), None))
+        ours, theirs = (_tensors(returned) for returned in (invocation.returned, seen.forward.returned))
+        if [(n, t.shape, t.dtype) for n, t in ours] != [(n, t.shape, t.dtype) for n, t in theirs]:
+            return vmap_reshapes(where, ours, theirs)
+        difference = departure(seen, seen.subject, mapped, context.rng("vmap points"))
+    except Raised as raised:
+        if declines(raised.error):
+            return Skipped(f"it declines this call with {type(raised.error).__name__}")
+        where = Mapped(part, batching.describe(mapped), next(iter(lines), None))
+        return vmap_raises(where, raised, is_usual=_is_usual(part, batching))
+    difference = difference or exact_difference(
+        *([(n, t) for n, t in run if not is_inexact(t)] for run in (ours, theirs))
+    )
+    if difference and part.seen.forward.draws:
+        return Skipped("it draws other random numbers than a loop does")
+    return vmap_differs(where, difference) if difference else None
+
+
+def _named_as_returned(seen: Observation) -> Observation:
+    names = [name for name, tensor in seen.forward.returned.items() if is_inexact(tensor)]
+    outputs = tuple(replace(output, name=name) for output, name in zip(seen.forward.outputs, names, strict=True))
+    return replace(seen, forward=replace(seen.forward, outputs=outputs))
+
+
+def _tensors(returned: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
+    return [(name, tensor.detach()) for name, tensor in returned.items()]
+
+
+def _is_usual(part: Part, batching: Batching) -> bool:
+    """Whether it maps what is differentiated. A generated rule cannot write a batch into a tensor that is none."""
+    assert part.call is not None
+    slots = part.seen.subject.slots
+    moving = {i for i in mappable(part.seen.subject) if slots[i].differentiable}
+    if part.call.callee.cls and part.call.callee.cls.generate_vmap_rule:
+        return moving == batching.dims.keys()
+    return not moving or batching.dims.keys() <= moving
