@@ -46,6 +46,8 @@ def check(
     seed: int = 0,
     strict: bool = False,
     compile: str | None = None,
+    search: bool = False,
+    search_budget: int | None = None,
 ) -> Result:
     """Check the gradient of `fn` at `args`. The result prints as its report, and is true only if it passed.
 
@@ -63,6 +65,7 @@ def check(
     if isinstance(fn, Case) and (kwargs or reference or not (isinstance(args, tuple) and not args)):
         raise ValueError("a Case holds its own args, kwargs and reference")
     values = {"order": order, "device": str(device), "dtype": dtype and str(dtype), "seed": seed, "strict": strict}
+    values |= {"search": search, "search_budget": search_budget}
     try:
         options = Options(**parse_options({**values, "compile": compile}, str))
         waivers = parse_options({"ignore": ignore}, str).get("ignore", ())

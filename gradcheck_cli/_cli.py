@@ -87,6 +87,20 @@ def run(
         typer.Option(metavar="BACKEND", help="Also compare torch.compile with eager mode: aot_eager, inductor, ..."),
     ] = None,
     seed: Seed = None,
+    search: Annotated[
+        bool | None,
+        typer.Option(
+            "--search/--no-search",
+            help="Vary the sizes, options and values of each case that passes, to find an input that fails.",
+            show_default=False,
+        ),
+    ] = None,
+    search_budget: Annotated[
+        int | None, typer.Option(metavar="N", help="The most variants to try of one case. Default: 200.")
+    ] = None,
+    save: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Write each failing variant or call there as a case file.")
+    ] = None,
     keyword: Keyword = None,
     timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="For each case. Default: 300.")] = None,
     max_memory: Annotated[
@@ -114,6 +128,7 @@ def run(
     from ._front.commands import run as command
 
     flags = dict(targets=targets, device=device, dtype=dtype, order=order, seed=seed, keyword=keyword)  # noqa: C408
+    flags |= {"search": search, "search_budget": search_budget, "save": save}
     limits = {"timeout": timeout, "max_memory": max_memory, "jobs": jobs, "shard": shard}
     reports = {"format": format, "output": output, "ignore": ignore, "strict": strict}
     raise typer.Exit(command.run({**flags, "compile": compile, **limits, **reports}, inputs or (), verbose=verbose))

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from .records import Finding
 
+MAX_LOST = 8  # variants of one case that may end their process before its search gives up
+
 
 class UsageError(Exception):
     """The run cannot start as asked. The message names the cause and is all that the user sees."""
@@ -32,6 +34,7 @@ class Settings:
     avoid: tuple[tuple[str, int], ...] = ()  # each check, and the call in it, that made the device fail before
     search: int = 0  # the most variants to try of a case that passes
     lost: tuple[tuple[str, Finding], ...] = ()  # each variant that ended an earlier process, and how
+    is_wary: bool = False  # the search passes no tensors whose shapes may not match
     origin: Origin | None = None
     compile: str | None = None  # the backend to compare with eager mode
 

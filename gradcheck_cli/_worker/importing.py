@@ -121,6 +121,10 @@ def _bind(fn: object, makers: list[Callable[[], object]]) -> object:
     return fn, tuple(make() for make in makers)
 
 
+def is_bare(builder: Callable[[], object]) -> bool:
+    return isinstance(builder, partial) and builder.func is _bind
+
+
 def defined_at(builder: Callable[..., object]) -> tuple[str, int] | None:
     """Where a case, or the bare callable, is defined."""
     if isinstance(builder, partial):

@@ -14,10 +14,10 @@ import torch
 
 from .. import _engine
 from .._model.records import Finding
-from .._model.settings import Monitor, Settings, UsageError
+from .._model.settings import Monitor, Origin, Settings, UsageError
 from .._wire import stacks
 from .._wire.channel import Channel, Heartbeat
-from .._wire.messages import Message, to_source, with_tuples
+from .._wire.messages import Message, to_finding, to_source, with_tuples
 from . import importing
 from .state import ProcessState
 
@@ -38,6 +38,10 @@ class ChannelMonitor(Monitor):
     def alive(self) -> None:
         self._heartbeat.beat()
 
+    def trying(self, variant: str | None, done: int = 0) -> None:
+        if os.getpid() == self._pid:
+            self._channel.send("trying", variant=variant, done=done)
+
     def found(self, finding: Finding) -> None:
         if os.getpid() == self._pid:
             self._channel.send("found", finding=finding)
@@ -57,6 +61,7 @@ class Service:
         self._settings = Settings(**with_tuples(settings))
         self._monitor = ChannelMonitor(channel, heartbeat)
         self._builders: dict[str, Callable[[], object]] = {}
+        self._origin: Origin | None = None
         self._state = ProcessState()
 
     def serve(self) -> None:
@@ -105,6 +110,7 @@ class Service:
         except BaseException as error:
             return self._failure(error, source.path or source.label)
         self._builders = importing.builders(module, source)
+        self._origin = Origin(module.__name__, source.path and os.path.abspath(source.path), "", True)
         environment = self._kernels()
         self._state = ProcessState()
         places = {name: importing.defined_at(builder) for name, builder in self._builders.items()}
@@ -130,7 +136,14 @@ class Service:
                 f"{name} was gone when its file was imported again; a file must always hold the same cases"
             )
         self._monitor.stage("setup")
-        settings = replace(self._settings, avoid=tuple((check, call) for check, call in command["avoid"]))
+        settings = replace(
+            self._settings,
+            avoid=tuple((check, call) for check, call in command["avoid"]),
+            lost=tuple((variant, to_finding(finding)) for variant, finding in command["lost"]),
+            is_wary=command["is_wary"],
+            origin=self._origin
+            and replace(self._origin, name=name, is_case=not importing.is_bare(self._builders[name])),
+        )
         outcome = _engine.examine(self._builders[name], name, settings, self._monitor)
         seconds = time.perf_counter() - started
         if not outcome.needs_new_process and not self._state.restore():

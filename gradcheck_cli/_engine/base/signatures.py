@@ -1,5 +1,6 @@
 """The names that a callable gives its arguments."""
 
+import contextlib
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -15,18 +16,39 @@ def is_function_class(value: object) -> bool:
 
 def argument_names(fn: Any, count: int) -> list[str]:
     """The function's own names for its first `count` positional arguments."""
-    names = torch_private.operator_arguments(fn) or _bound_names(fn, count)
+    names = [parameter.name for parameter in torch_private.operator_parameters(fn) or ()] or _bound_names(fn, count)
     return [names[i] if i < len(names) else "input" if count == 1 else f"args[{i}]" for i in range(count)]
 
 
-def _bound_names(fn: Any, count: int) -> Sequence[str]:
-    owner: Any = getattr(fn, "__self__", None)
-    takes_context = False
-    if is_function_class(owner):
-        fn, takes_context = owner.forward, owner.setup_context is torch.autograd.Function.setup_context
+def declared_parameters(fn: Any) -> list[inspect.Parameter]:
+    """Those of a Function are positional only, since `apply` takes no keywords."""
+    if (from_schema := torch_private.operator_parameters(fn)) is not None:
+        return from_schema
+    body, takes_context = _body(fn)
     try:
-        signature = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
-        bound = signature.bind_partial(*range(count + takes_context))
+        parameters = list(inspect.signature(body).parameters.values())
+    except (TypeError, ValueError):
+        return []
+    with contextlib.suppress(Exception):  # an annotation in quotes may name anything
+        parameters = list(inspect.signature(body, eval_str=True).parameters.values())
+    if not is_function_class(getattr(fn, "__self__", None)):
+        return parameters
+    positional = (p for p in parameters[takes_context:] if p.kind <= p.POSITIONAL_OR_KEYWORD)
+    return [p.replace(kind=p.POSITIONAL_ONLY) for p in positional]
+
+
+def _body(fn: Any) -> tuple[Any, bool]:
+    """What has the signature, and whether that begins with a Function's context."""
+    owner: Any = getattr(fn, "__self__", None)
+    if is_function_class(owner):
+        return owner.forward, owner.setup_context is torch.autograd.Function.setup_context
+    return fn.forward if isinstance(fn, torch.nn.Module) else fn, False
+
+
+def _bound_names(fn: Any, count: int) -> Sequence[str]:
+    body, takes_context = _body(fn)
+    try:
+        bound = inspect.signature(body).bind_partial(*range(count + takes_context))
     except (TypeError, ValueError):
         return []
     names: list[str] = []

@@ -6,6 +6,7 @@ Those about custom ops' rules are in `operators`, the compiler's in `compiling`,
 import contextlib
 import functools
 import inspect
+import keyword
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -195,12 +196,22 @@ def operator_name(func: object) -> str | None:
     return str(func._qualified_op_name) if isinstance(func, torch._ops.OpOverloadPacket) else None
 
 
-def operator_arguments(func: Any) -> list[str] | None:
-    """The argument names of an operator or `custom_op`, from its schema."""
+def operator_parameters(func: Any) -> list[inspect.Parameter] | None:
+    """The parameters of an operator or `custom_op`, from its schema."""
     func = getattr(func, "_opoverload", func)
     if isinstance(func, torch._ops.OpOverloadPacket):
         func = getattr(func, func.overloads()[0])
-    return [argument.name for argument in func._schema.arguments] if operator_name(func) else None
+    if not operator_name(func):
+        return None
+    made = inspect.Parameter
+    return [
+        made(
+            argument.name + "_" * keyword.iskeyword(argument.name),
+            made.KEYWORD_ONLY if argument.kwarg_only else made.POSITIONAL_ONLY,
+            default=argument.default_value if argument.has_default_value() else made.empty,
+        )
+        for argument in func._schema.arguments
+    ]
 
 
 def operator_body(func: object) -> Callable[..., Any] | None:

@@ -121,6 +121,14 @@ def map_tensors(tree: Any, change: Callable[[Tensor], Any], *, cycles: bool = Tr
     return visit(tree, 0)
 
 
+def replaced(tree: Any, keys: Sequence[Any], value: Any) -> Any:
+    """A copy of the containers along `keys`, with `value` at their end."""
+    if not keys:
+        return value
+    below = children(tree)
+    return _rebuilt(tree, below, [replaced(c.value, keys[1:], value) if c.key == keys[0] else c.value for c in below])
+
+
 def _rebuilt(container: Any, below: list[Child], values: list[Any]) -> Any:
     if isinstance(container, tuple):
         unchanged = all(value is child.value for value, child in zip(values, below, strict=True))

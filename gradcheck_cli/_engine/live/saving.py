@@ -1,8 +1,8 @@
 """Writing a failing call as a case file, with its tensors."""
 
 import ast
+import contextlib
 import importlib.util
-import itertools
 import os
 import re
 import sys
@@ -23,7 +23,7 @@ from .scripts import Script
 _PLAIN = (Tensor, bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign)
 
-_TEMPLATE = '''"""A call of {name} that failed in training.{how}"""
+_TEMPLATE = '''"""A call of {name} that failed {where}.{how}"""
 
 {imports}
 from pathlib import Path
@@ -45,8 +45,8 @@ class _Unsavable(Exception):
     pass
 
 
-def save_case(sample: Sample, script: Script, folder: str) -> str:
-    """Returns a note that says where it went, or why it could not be saved. No file is overwritten."""
+def save_case(sample: Sample, script: Script, folder: str, where: str = "in training") -> str:
+    """Returns a note that says where it went, or why it could not be saved."""
     call, order = sample.call, 1 + sample.twice
     away = [t.device.type for t in tensors_in(sample.args, sample.kwargs) if not backend_of(t.device).is_host]
     how = f"run it with --device {away[0]}, where it failed" if away else ""
@@ -54,17 +54,26 @@ def save_case(sample: Sample, script: Script, folder: str) -> str:
     try:
         arguments = _arguments(sample)
         imports, definitions, fn = _recipe(call, script, folder)
-        paths = (Path(folder, f"case_{stem}{f'_{n}' if n > 1 else ''}.py") for n in itertools.count(1))
-        path = next(p for p in paths if not p.exists() and not p.with_suffix(".pt").exists())
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.with_suffix(".pt").open("wb") as file:
-            torch.save(arguments, file)
-        fields = {"imports": imports, "definitions": definitions, "fn": fn, "order": order}
+        fields = {"imports": imports, "definitions": definitions, "fn": fn, "order": order, "where": where}
         text = _TEMPLATE.format(name=call.name, stem=stem, how=how and f" To repeat it, {how}.", **fields)
-        path.write_text(text, encoding="utf-8")
+        path = write_case(folder, stem, text, arguments)
     except (_Unsavable, OSError) as error:
         return f"the call of {call.name} cannot be saved: {error}"
     return f"the call of {call.name} is saved as {path}" + (f"; {how}" if how else "")
+
+
+def write_case(folder: str, stem: str, text: str, tensors: Any) -> Path:
+    """No file is overwritten, not even one that another worker is writing."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    number = 1
+    while True:
+        path = Path(folder, f"case_{stem}{f'_{number}' if number > 1 else ''}.py")
+        number += 1
+        if not path.exists():
+            with contextlib.suppress(FileExistsError), path.with_suffix(".pt").open("xb") as file:
+                torch.save(tensors, file)
+                path.write_text(text, encoding="utf-8")
+                return path
 
 
 def _arguments(sample: Sample) -> Any:
@@ -90,7 +99,7 @@ def _recipe(call: Call, script: Script, folder: str) -> tuple[str, str, str]:
         module = getattr(call.backward, "__module__", None) or name.partition("::")[0]
         if module not in sys.modules:
             raise _Unsavable("the code that registers it is not known")
-    roots = (f"sys.path.insert(0, {_from_case(root, folder)})" for root in _import_folders(script, module))
+    roots = (f"sys.path.insert(0, {from_case(root, folder)})" for root in _import_folders(script, module))
     path = "\n".join(("HERE = Path(__file__).resolve().parent", *roots))
     if module == "__main__":
         with tokenize.open(script.path) as file:
@@ -104,7 +113,7 @@ def _recipe(call: Call, script: Script, folder: str) -> tuple[str, str, str]:
             return "import sys", f"{path}\n\n{copied}", fn or f"{name}.apply"
         if script.module is None:
             first, dot, rest = name.partition(".")
-            run = f"script = runpy.run_path({_from_case(script.path, folder)})"
+            run = f"script = runpy.run_path({from_case(script.path, folder)})"
             return "import runpy\nimport sys", f"{path}\n{run}", fn or f"script[{first!r}]{dot}{rest}.apply"
         module = script.module
     imported = f"module = importlib.import_module({module!r})"
@@ -122,7 +131,7 @@ def _import_folders(script: Script, module: str) -> list[str]:
     return list(dict.fromkeys(folders))
 
 
-def _from_case(path: str, folder: str) -> str:
+def from_case(path: str, folder: str) -> str:
     """An expression for the path that holds in any checkout."""
     relative = Path(os.path.relpath(os.path.realpath(path), os.path.realpath(folder))).as_posix()
     return f"str((HERE / {relative!r}).resolve())"

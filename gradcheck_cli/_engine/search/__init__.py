@@ -6,8 +6,9 @@ from typing import Any
 from ..._model.records import Outcome
 from ..._model.settings import Monitor, Settings
 from ..examine import build_and_check
+from .outcome import searched
 
 
 def examine(build: Callable[[], Any], name: str | None, settings: Settings, monitor: Monitor) -> Outcome:
-    """Build a case and check it. The caller's generators and tensors are left as they were."""
-    return build_and_check(build, name, settings, monitor, lambda examiner, example: example.outcome)
+    """Build a case, check it and search around it. The caller's generators and tensors are left as they were."""
+    return build_and_check(build, name, settings, monitor, searched)

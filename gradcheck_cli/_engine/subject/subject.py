@@ -55,6 +55,10 @@ class Meter:
     is_probing: bool = False  # the code has run on its own inputs, and from now on gets ours
     avoid: Collection[int] = ()  # the calls that made the device fail in an earlier process
 
+    @property
+    def is_late(self) -> bool:
+        return self.deadline is not None and time.monotonic() > self.deadline
+
     @contextlib.contextmanager
     def allowing(self, calls: float) -> Iterator[None]:
         outer, self.last_call = self.last_call, min(self.last_call, self.calls + calls)
@@ -65,7 +69,7 @@ class Meter:
 
     @contextlib.contextmanager
     def user_code(self, *, backward: bool) -> Iterator[None]:
-        if self.deadline is not None and not backward and self.calls and time.monotonic() > self.deadline:
+        if not backward and self.calls and self.is_late:
             raise OutOfTime
         if not backward and self.calls >= self.last_call:
             raise OutOfCalls

@@ -87,7 +87,7 @@ def _execute(sources: Sequence[Source], options: Options, signals: Signals, *, l
     try:
         with terminal.progress() as update:
             while not pool.wait(REFRESH):
-                update(pool.done, pool.total, pool.current)
+                update(pool.done, pool.total, pool.activity)
     except BaseException:
         signals.stop.set()
         raise

@@ -19,7 +19,7 @@ else:
 TABLE = "gradcheck-cli"
 KEYS = (
     *("targets", "device", "dtype", "order", "seed", "timeout", "max-memory"),
-    *("format", "output", "ignore", "strict", "jobs", "compile"),
+    *("format", "output", "ignore", "strict", "jobs", "compile", "search", "search-budget"),
 )
 
 

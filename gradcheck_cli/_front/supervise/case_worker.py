@@ -10,10 +10,9 @@ from ..._model.settings import UsageError
 from ..._model.verdicts import make_result
 from ..._wire.messages import Source, to_outcome
 from . import crashes
+from .attempts import FIRST, Attempt
 from .process import InternalError, Interrupted, Worker, WorkerLost
 
-Avoid = tuple[tuple[str, int], ...]
-MAX_FRESH_STARTS = 8  # of one case whose probes make the device fail
 LEFTOVER_SHARE = 0.25  # of the memory cap: what earlier cases may leave behind before the worker is replaced
 
 # A fixed hash seed keeps the order of sets, and so the report, the same from run to run.
@@ -77,25 +76,27 @@ class CaseWorker:
             outcome = to_outcome(answer["outcome"])
         return Listing(source, file, {}, self._result(outcome, source.label, file, None, time.perf_counter() - started))
 
-    def run(self, listing: Listing, name: str, avoid: Avoid = ()) -> Result:
+    def run(self, listing: Listing, name: str, attempt: Attempt = FIRST) -> Result:
         if not self.holds(listing.source):
             self.start()
             if failure := self.load(listing.source).failure:
                 return replace(failure, id=listing.id(name), name=name)
         started = time.perf_counter()
-        outcome, seconds = self._examine(listing, name, avoid)
-        if outcome.fatal_check and len(avoid) < MAX_FRESH_STARTS:
+        outcome, seconds = self._examine(listing, name, attempt)
+        if (again := attempt.after(outcome, self.worker.variant, self.worker.has_searched)) is not None:
             self._loaded = None
-            return self.run(listing, name, (*avoid, (outcome.fatal_check, outcome.calls)))
+            return replace(self.run(listing, name, again), seconds=round(time.perf_counter() - started, 6))
         result = self._result(outcome, listing.id(name), listing.file, name, seconds or time.perf_counter() - started)
         leftover = self.worker.memory() - self._loaded_memory
         if outcome.needs_new_process or leftover > LEFTOVER_SHARE * (self.worker.limits.memory or 0):
             self._loaded = None
         return result
 
-    def _examine(self, listing: Listing, name: str, avoid: Avoid) -> tuple[Outcome, float | None]:
+    def _examine(self, listing: Listing, name: str, attempt: Attempt) -> tuple[Outcome, float | None]:
         try:
-            answer = self.worker.ask("examine", name=name, avoid=avoid)
+            answer = self.worker.ask(
+                "examine", name=name, avoid=attempt.avoid, lost=attempt.lost, is_wary=attempt.suspect is not None
+            )
         except WorkerLost as lost:
             place = listing.cases[name]
             definition = Location.at(place[0], place[1], "the case is defined here") if place else None

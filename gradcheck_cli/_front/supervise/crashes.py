@@ -16,6 +16,12 @@ SIGNAL_HINTS = {
     "SIGILL": ("an illegal instruction", "Rebuild the native code for this processor."),
     "SIGKILL": ("a kill", "The system does this when memory runs out. Set a lower --max-memory to see the line."),
 }
+DEVICE_FAILED = Finding(
+    "crash",
+    "a kernel failed, after which the device ran nothing more",
+    "If such an input is not allowed, refuse it before the launch. Otherwise check the kernel's indices.",
+    severity="warning",
+)
 
 
 def outcome_of(lost: WorkerLost, limits: Limits, definition: Location | None) -> Outcome:

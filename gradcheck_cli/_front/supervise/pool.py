@@ -63,6 +63,13 @@ class WorkerPool:
         return not running
 
     @property
+    def activity(self) -> str:
+        """What was started last, and how far the searches have come."""
+        workers = [job.worker for job in self.jobs if job.worker.variant is not None]
+        searches = (f"  search {worker.variants_done}/{self._options.search_budget}" for worker in workers)
+        return self.current + "".join(searches)
+
+    @property
     def done(self) -> int:
         return sum(len(queue.results) for queue in self.queues)
 

@@ -78,6 +78,9 @@ class Worker:
         self.environment: dict[str, str] = {}
         self.output = Capture()
         self.streamed: list[Message] = []
+        self.variant: str | None = None  # the one that a search is trying
+        self.variants_done = 0
+        self.has_searched = False
         self._settings, self._variables, self._stdout = settings, variables or {}, stdout
         self._host: subprocess.Popen[bytes] | None = None
         self._process: psutil.Process | None = None
@@ -121,6 +124,7 @@ class Worker:
         self.retire()
         self._launch()
         self.heartbeat.announce("start")
+        self.has_searched = False
         try:
             started = self.ask("start", Limits(), settings=self._settings, preload=self._preload)
             self._process = psutil.Process(started["pid"])
@@ -138,6 +142,7 @@ class Worker:
 
     def send(self, kind: str, **fields: object) -> None:
         self._dump.truncate(0)
+        self.variant = None
         self._descendant_memory = 0
         with suppress(BrokenPipeError):  # the host's death is noticed while waiting for the answer
             self._channel.send(kind, **fields)
@@ -191,8 +196,12 @@ class Worker:
                     closed = not self._channel.fill()
                 else:
                     self._drain()
-        while inbox and inbox[0]["kind"] == "found":
-            self.streamed.append(inbox.popleft())
+        while inbox and inbox[0]["kind"] in ("found", "trying"):
+            if (message := inbox.popleft())["kind"] == "found":
+                self.streamed.append(message)
+            else:
+                self.variant, self.variants_done = message["variant"], message["done"]
+                self.has_searched = True
         if inbox:
             return inbox.popleft()
         if closed or self._host.poll() is not None:

@@ -1,0 +1,138 @@
+"""A variant is the example with a few edits."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import numpy as np
+from torch import Tensor
+
+from ..base.randomness import probe_generator
+from .facts import Fact, Values, facts_of, hold, repaired, tensor_like, values_of
+from .places import Place
+
+# In the order in which they are applied.
+Kind = Literal["option", "size", "rank", "broadcast", "supply", "mask", "index", "value", "extreme", "twice", "grad"]
+_ORDER = get_args(Kind)
+
+MIN_CAP = 100_000  # elements in all the tensors of a variant
+GROWTH = 4  # times the example's, if that is more
+
+
+class Invalid(Exception):
+    """The edits make no input that the code can be held to."""
+
+
+class Example:
+    """The places of a case, with what their values show."""
+
+    def __init__(self, places: Sequence[Place], seed: int) -> None:
+        self.places, self.seed = places, seed
+        self.tensors = [place for place in places if place.is_tensor]
+        self.elements = sum(place.value.numel() for place in self.tensors)
+        self.cap = max(MIN_CAP, GROWTH * self.elements)
+        self.sizes = {size for place in self.tensors for size in place.value.shape}
+        self.values = functools.cache(lambda place: values_of(place.value))
+        self.facts: Callable[[Place], list[Fact]] = functools.cache(lambda place: facts_of(place.value))
+
+    @functools.cached_property
+    def ordered_pairs(self) -> list[tuple[Place, Place]]:
+        """The arguments of which one lies below the other in every element, as bounds do."""
+        floats = [
+            p for p in self.tensors if p.role == "argument" and p.value.is_floating_point() and p.value.numel() > 2
+        ]
+        pairs = (pair for pair in itertools.permutations(floats, 2) if pair[0].value.shape == pair[1].value.shape)
+        return [(low, high) for low, high in pairs if (self.values(low) < self.values(high)).all()]
+
+
+class Draft:
+    """The values that the edits so far have changed."""
+
+    def __init__(self, example: Example) -> None:
+        self.example = example
+        self.changed: dict[Place, Any] = {}
+
+    def __getitem__(self, place: Place) -> Any:
+        return self.changed.get(place, place.value)
+
+    def __setitem__(self, place: Place, value: Any) -> None:
+        if place.is_kept:
+            raise Invalid
+        self.changed[place] = value
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        return probe_generator(self.example.seed, purpose)
+
+    def values(self, place: Place) -> Values:
+        return values_of(self[place])
+
+    def put(self, place: Place, values: Values, *, repairs: bool = False) -> None:
+        facts = self.example.facts(place)
+        kept = repaired(facts, values) if repairs else values if hold(facts, values) else None
+        if kept is None:
+            raise Invalid
+        self[place] = tensor_like(self[place], kept)
+
+    def reserve(self, elements: int) -> None:
+        """Called before that many more are allocated."""
+        held = sum(value.numel() for value in map(self.__getitem__, self.example.places) if isinstance(value, Tensor))
+        if held + elements > self.example.cap:
+            raise Invalid
+
+    def keep_order(self, *, repairs: bool) -> None:
+        for low, high in self.example.ordered_pairs:
+            if (low in self.changed or high in self.changed) and self[low].shape == self[high].shape:
+                below, above = self.values(low), self.values(high)
+                if not (below < above).all():
+                    if not repairs:
+                        raise Invalid
+                    self.put(low, np.minimum(below, above))
+                    self.put(high, np.maximum(below, above))
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    kind: Kind
+    knob: str  # what is varied, in words
+    text: str  # the edit as a clause: "stride is 2". No other edit has the same
+    apply: Callable[[Draft], None]
+    control: "Edit | None" = None  # the same input without this edit's point, which has to pass
+    doubt: str = ""  # why the code may never have been meant for this, so that a mismatch is only a warning
+    size: int | None = None  # what a size is set to
+    value: Any = None  # what an option is set to
+    thaws: Place | None = None  # what it makes require grad
+    may_raise: bool = False  # backward need not take it at all, so long as it says so
+    pins: str = ""  # the knob that has to stay as it is
+
+
+Variant = tuple[Edit, ...]
+
+
+def key_of(variant: Variant) -> str:
+    return " and ".join(edit.text for edit in variant)
+
+
+def drafted(example: Example, variant: Variant) -> Draft:
+    draft = Draft(example)
+    for edit in sorted(variant, key=lambda edit: _ORDER.index(edit.kind)):
+        edit.apply(draft)
+        draft.keep_order(repairs=edit.kind in ("size", "rank"))
+    return draft
+
+
+def setting(place: Place, value: Any) -> Edit:
+    shown = f"{type(value).__name__}.{value.name}" if hasattr(type(value), "__members__") else repr(value)
+    return Edit(
+        "option", place.name, f"{place.name} is {shown}", lambda draft: draft.__setitem__(place, value), value=value
+    )
+
+
+@dataclass(frozen=True)
+class Knob:
+    """One thing to vary, and its edits, the likeliest to find a fault first."""
+
+    name: str
+    edits: Sequence[Edit]
+    branches: bool = False  # it chooses among paths through the code, so it is worth pairing with the others

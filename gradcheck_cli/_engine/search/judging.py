@@ -1,0 +1,144 @@
+"""The full check of a variant, and whether its findings are the code's fault or may be the variant's."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from ..._model.records import Finding
+from ..base import source
+from ..base.trees import TooDeep
+from ..examine.examiner import Examined
+from ..examine.loading import Unusable
+from ..findings import search as words
+from ..subject.subject import DeviceLost, OutOfTime, Raised, Subject
+from .bench import Bench
+from .edits import Edit, Invalid, Variant, setting
+from .ladder import Plan
+from .screen import Screen
+
+_NEW_FORMS = ("rank", "broadcast", "supply", "twice")  # of passing a tensor
+_MISSING = ("backward-missing", "graph-cut")
+_BY_CHOICE = ("graph-cut", "nondeterministic", "shared-state", "inplace-modified")  # what an option may ask for
+LEAST_TELLING = 3  # a smaller int equals some size by chance
+
+
+@dataclass(frozen=True)
+class Judged:
+    examined: Examined
+    findings: tuple[Finding, ...]  # those that the example did not draw
+
+    @property
+    def is_conclusive(self) -> bool:
+        return all(check.status != "inconclusive" for check in self.examined.outcome.checks)
+
+
+def identity(finding: Finding) -> tuple[object, ...]:
+    """Equal for one fault in two variants."""
+    return finding.code, *((place.file, place.line) for place in finding.locations[:1])
+
+
+class Judge:
+    def __init__(self, bench: Bench, screen: Screen, plan: Plan) -> None:
+        self._bench, self._screen, self._plan = bench, screen, plan
+        self._known = {(*identity(finding), finding.names[:1]) for finding in bench.first.outcome.findings}
+
+    def check(self, variant: Variant, *, only: Collection[str] | None = None, explains: bool = False) -> Judged | None:
+        """None if the variant is no input to hold the code to."""
+        examiner = self._bench.examiner
+        try:
+            with self._bench.staged(variant) as staged:
+                case = staged.case
+                # Only the code itself was seen to take another rank as a batch.
+                is_reshaped = any(edit.kind in ("rank", "broadcast") for edit in variant)
+                if case.reference is not None and (
+                    is_reshaped or not self._reference_runs(staged.subject.calling(case.reference))
+                ):
+                    case = replace(case, reference=None)
+                examined = examiner.check(case, only=only, explains=explains)
+        except (Invalid, Unusable, TooDeep):
+            return None
+        if examined.outcome.fatal_check:
+            raise DeviceLost
+        if examiner.meter.is_late:
+            raise OutOfTime
+        raised = examined.seen.raised
+        findings = [f for f in examined.outcome.findings if (*identity(f), f.names[:1]) not in self._known]
+        if raised and not raised.in_backward and all(finding.code == "forward-error" for finding in findings):
+            return None
+        weighed = (self._weighed(variant, finding, examined) for finding in findings)
+        return Judged(examined, tuple(finding for finding in weighed if finding is not None))
+
+    def _reference_runs(self, subject: Subject) -> bool:
+        try:
+            return self._bench.are_usable(subject.evaluate().outputs)
+        except Raised:
+            return False
+
+    def _weighed(self, variant: Variant, finding: Finding, examined: Examined) -> Finding | None:
+        kinds, code = {edit.kind for edit in variant}, finding.code
+        thawed = {edit.thaws.name for edit in variant if edit.thaws}
+        if thawed and (
+            examined.seen.raised or (code in _MISSING and (thawed & set(finding.names) or code == "graph-cut"))
+        ):
+            return None
+        if code == "mutates-input" and kinds & {"option", "supply"}:  # as with inplace=True, or out=
+            return None
+        if examined.seen.raised and any(edit.may_raise for edit in variant):
+            return None
+        if code == "wrong-gradient" and not examined.seen.calls and any(edit.size == 0 for edit in variant):
+            return None  # what follows an empty axis is constant, and torch's rounding is all there is to measure
+        slope = self._screen.slope(variant) if code == "non-finite" else "smooth"
+        if slope == "infinite" or not all(
+            self._passes(variant, edit, edit.control) for edit in variant if edit.control
+        ):
+            return None
+        if finding.severity != "error":
+            return finding
+        doubt = words.KINKED if slope == "kinked" else self._doubt(variant, finding, examined)
+        return words.doubted(finding, doubt) if doubt else finding
+
+    def _passes(self, variant: Variant, edit: Edit, *instead: Edit) -> bool:
+        other = (*(kept for kept in variant if kept is not edit), *instead)
+        symptom = self._screen.of(other)
+        if symptom != "unknown":
+            return symptom == "sound"
+        judged = self.check(other)
+        return judged is not None and not judged.findings
+
+    def _doubt(self, variant: Variant, finding: Finding, examined: Examined) -> str:
+        kinds, code, raised = {edit.kind for edit in variant}, finding.code, examined.seen.raised
+        is_new_form = bool(kinds.intersection(_NEW_FORMS)) or any(edit.size == 0 for edit in variant)
+        if raised and (source.is_users_own(raised.error) or isinstance(raised.error, NotImplementedError)):
+            return words.DECLARED
+        if is_new_form and (raised or code in ("wrong-output", "graph-cut")):
+            return words.NEW_FORM
+        if kinds & {"option", "grad"} and code in _BY_CHOICE:
+            return words.CHOSEN
+        if (
+            "option" in kinds
+            and code == "wrong-gradient"
+            and self._screen.is_stepped(variant, finding.evidence.get("input"))
+        ):
+            return words.SURROGATE
+        for edit in variant:
+            if edit.doubt and not (edit.kind == "extreme" and (raised or code == "non-finite")):
+                return edit.doubt
+        derived = [place.name for place in self._plan.ties.derived if place.is_tensor or place.value not in (0, 1)]
+        if derived and kinds - {"grad"}:
+            return words.derived(derived)
+        return self._coincidence(variant)
+
+    def _coincidence(self, variant: Variant) -> str:
+        """An int that equals a size in the example may have to, although forward takes any other."""
+        for edit, size, place in (
+            (edit, size, place)
+            for edit in variant
+            for size in self._plan.sizes
+            for place in self._plan.ties.options
+            if place.value == size.value >= LEAST_TELLING and type(place.value) is int
+        ):
+            if {size.name, place.name} & {other.knob for other in variant} != {edit.knob}:
+                continue
+            length = edit.size if edit.kind == "size" else edit.value
+            if isinstance(length, int) and self._passes(variant, edit, size.to(length), setting(place, length)):
+                return words.coincidence(place.name, size.name)
+        return ""

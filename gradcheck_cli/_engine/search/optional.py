@@ -1,0 +1,110 @@
+"""Arguments that may be None: passing one that the example leaves out, and leaving out one that it passes."""
+
+import itertools
+import math
+import typing
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from .bench import Bench
+from .edits import Draft, Edit, Knob, setting
+from .places import Place
+from .screen import Screen
+
+MAX_SHAPES = 24
+MAX_ACCEPTED = 6
+_BINARY = "it passes with a tensor of zeros and ones, which may be all that the code is meant for"
+
+Axes = tuple[tuple[Place, int], ...]  # a shape, as the axes of other tensors, so that it follows their sizes
+
+
+def optional_knobs(bench: Bench, screen: Screen) -> Iterator[Knob]:
+    for place in bench.example.places:
+        if place.is_kept or place.role not in ("argument", "default"):
+            continue
+        offers_none = place.parameter.default is None or type(None) in typing.get_args(place.parameter.annotation)
+        if place.is_tensor and offers_none:
+            yield Knob(place.name, [setting(place, None)], branches=True)
+        elif place.value is None and not bench.is_wary and (edits := list(_supplies(place, bench, screen))):
+            yield Knob(place.name, edits, branches=True)
+
+
+def _supplies(place: Place, bench: Bench, screen: Screen) -> Iterator[Edit]:
+    """Forward takes many things that were never meant, so one that passes speaks for all of them."""
+    annotation = place.parameter.annotation
+    kinds = {annotation, *typing.get_args(annotation)} & {torch.Tensor, float, int, bool}
+    numbers = [value for value in (0.5, 2, 1, 0, True, False) if type(value) in (kinds or {float, int})]
+    shapes = list(itertools.islice(_shapes(bench), MAX_SHAPES)) if not kinds or torch.Tensor in kinds else []
+
+    def accepted(edits: Iterator[Edit]) -> list[Edit]:
+        return list(itertools.islice((edit for edit in edits if _has_effect(bench, edit)), MAX_ACCEPTED))
+
+    scalars = accepted(replace(setting(place, number), kind="supply") for number in numbers)
+    floats = accepted(_tensor(place, axes, "floats") for axes in shapes)
+    masks = accepted(_tensor(place, axes, "mask") for axes in shapes)
+    if not (candidates := floats + scalars if floats else masks + scalars):
+        return
+    chosen = _best(screen, candidates)
+    if chosen in floats and screen.of((chosen,)) != "sound":
+        binary = (_tensor(place, axes, "zeros and ones") for axes in shapes)
+        if any(screen.of((edit,)) == "sound" for edit in accepted(binary)):
+            chosen = replace(chosen, doubt=_BINARY)
+    yield chosen
+    if floats and (learned := [e for e in (_tensor(place, a, "learned") for a in shapes) if _has_effect(bench, e)]):
+        yield _best(screen, learned[:MAX_ACCEPTED])
+
+
+def _has_effect(bench: Bench, edit: Edit) -> bool:
+    return bench.forward(edit) is not None and not bench.ignores(edit)
+
+
+def _best(screen: Screen, edits: list[Edit]) -> Edit:
+    """One that passes, or else one that gets through backward."""
+    order = {"sound": 0, "raises": 2, "invalid": 3}
+    return min(edits, key=lambda edit: order.get(screen.of((edit,)), 1))
+
+
+def _shapes(bench: Bench) -> Iterator[Axes]:
+    """The arguments' shapes with axes left out, and their rows against each other's, as scores of attention have."""
+    tensors = [place for place in bench.example.tensors if place.role == "argument"]
+    owned = [tuple((place, axis) for axis in range(place.value.dim())) for place in tensors]
+    found = [
+        part for axes in owned for count in range(len(axes), 0, -1) for part in itertools.combinations(axes, count)
+    ]
+    found += [(*ours[:-1], theirs[row]) for ours in owned for theirs in owned if len(theirs) > 1 for row in (-2, 0)]
+    by_shape = {tuple(place.value.shape[axis] for place, axis in axes): axes for axes in reversed(found)}
+    return (axes for axes in found if axes in by_shape.values())
+
+
+_DRAWS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "floats": lambda uniform: 0.25 + 0.7 * uniform,
+    "learned": lambda uniform: 0.25 + 0.7 * uniform,
+    "zeros and ones": lambda uniform: (uniform < 0.7).astype(float),
+    "mask": lambda uniform: uniform < 0.7,
+}
+
+
+def _tensor(place: Place, axes: Axes, kind: str) -> Edit:
+    def apply(draft: Draft) -> None:
+        like = next(draft[p] for p in draft.example.tensors if p.is_differentiated and draft[p] is not None)
+        # Axes are counted from the end, so that they outlast a new batch axis.
+        shape = [
+            draft[p].shape[axis - p.value.dim()]
+            if draft[p] is not None and draft[p].dim() >= p.value.dim() - axis
+            else 1
+            for p, axis in axes
+        ]
+        draft.reserve(math.prod(shape))
+        uniform = draft.rng(place.name).random(shape)
+        uniform[..., :1] /= 2  # so no row of a mask is all False, or all True
+        uniform[..., 1:2] = uniform[..., 1:2] / 4 + 0.75
+        tensor = torch.from_numpy(_DRAWS[kind](uniform)).to(like.device, torch.bool if kind == "mask" else like.dtype)
+        draft[place] = tensor.requires_grad_(kind == "learned")
+
+    shape = tuple(p.value.shape[axis] for p, axis in axes)
+    what = {"mask": "a mask", "zeros and ones": "a tensor of zeros and ones"}.get(kind, "a tensor")
+    text = f"{place.name} is {what} of shape {shape}" + " that requires grad" * (kind == "learned")
+    return Edit("supply", place.name, text, apply, thaws=place if kind == "learned" else None)

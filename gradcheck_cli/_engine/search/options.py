@@ -1,0 +1,79 @@
+"""The other values of a case's options, and of its modules' mode."""
+
+import enum
+import typing
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from .bench import Bench
+from .edits import Edit, Knob, setting
+from .hints import Hints
+from .places import Place
+from .ties import Ties
+
+REDUCTIONS = ("none", "sum", "mean")
+
+
+def option_knobs(bench: Bench, ties: Ties, hints: Hints) -> Iterator[Knob]:
+    for place in bench.example.places:
+        if place.is_kept or place.is_tensor or place.is_constant:
+            continue
+        if place.role == "mode":
+            yield Knob((edit := _mode(place)).knob, [edit], branches=True)
+        elif values := [v for v in dict.fromkeys(_others(place, bench, ties, hints)) if v != place.value or v is None]:
+            yield Knob(place.name, [setting(place, value) for value in values], branches=True)
+
+
+def _mode(place: Place) -> Edit:
+    owner = place.name.removesuffix("'").removesuffix("training").rstrip(".") or "the module"
+    text = f"{owner} is in {'eval' if place.value else 'training'} mode"
+    return replace(setting(place, not place.value), knob=f"the mode of {owner}", text=text)
+
+
+def _others(place: Place, bench: Bench, ties: Ties, hints: Hints) -> Iterator[Any]:
+    value, annotation = place.value, place.parameter.annotation
+    yield from _members(annotation)
+    if isinstance(value, bool):
+        yield not value
+    elif isinstance(value, enum.Enum):
+        yield from type(value)
+    elif isinstance(value, str):
+        yield from REDUCTIONS if value in REDUCTIONS else ()
+        yield from hints.strings(place.name, value)
+    elif place in ties.dims:
+        yield from _dims(place, bench)
+    elif place in ties.options and isinstance(value, int):
+        # A negative number is mostly a marker, and one that is above 0 may have to be.
+        yield from (n for n in (value + 1, value - 1, 2 * value, value + 2) if value >= 0 and n >= min(value, 1))
+    elif place in ties.options:
+        scaled = (value / 2, value * 2 if abs(value) >= 1 or abs(value) < 0.5 else (value + value / abs(value)) / 2)
+        yield from scaled if value else (0.1, 0.5)
+    offers_none = place.parameter.default is None or type(None) in typing.get_args(annotation)
+    if value is not None and offers_none:
+        yield None
+
+
+def _members(annotation: Any) -> Iterator[Any]:
+    """Those of a Literal or an Enum, also inside a union."""
+    if typing.get_origin(annotation) is typing.Literal:
+        yield from typing.get_args(annotation)
+    elif isinstance(annotation, enum.EnumMeta):
+        yield from annotation
+    else:
+        for part in typing.get_args(annotation):
+            yield from _members(part)
+
+
+def _dims(place: Place, bench: Bench) -> Iterator[int]:
+    """Where values sum to 1 or are sorted along the dim, it may only be written the other way."""
+    tensors, dim = bench.example.tensors, place.value
+    rank = max(tensor.value.dim() for tensor in tensors)
+    is_bound = any(
+        fact.axis is not None and fact.axis in (dim, dim - tensor.value.dim())
+        for tensor in tensors
+        if tensor.value.dim() > 1
+        for fact in bench.example.facts(tensor)
+    )
+    others = [*range(rank), *range(-1, -rank - 1, -1)]
+    yield from (other for other in others if not is_bound or (other - dim) % rank == 0)

@@ -1,0 +1,87 @@
+"""Adding what a search found, and what it covered, to the outcome of the example."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..._model.records import CheckStatus, Outcome
+from ..examine.examiner import Examined, Examiner, threads_for
+from ..examine.loading import Unusable
+from ..findings import search as words
+from .bench import Bench
+from .edits import Example
+from .places import covers, find_places
+from .saving import save_calls, save_variant
+from .searcher import Find, Report, search
+
+
+def searched(examiner: Examiner, first: Examined) -> Outcome:
+    settings, outcome = examiner.settings, first.outcome
+    if any(finding.severity == "error" for finding in outcome.findings):
+        return replace(outcome, notes=(*outcome.notes, *save_calls(first, settings)))
+    if not settings.search or any(check.status == "inconclusive" for check in outcome.checks):
+        return outcome
+    places = find_places(first.case)
+    for name in first.case.keep:
+        if not any(covers(name, place) for place in places):
+            raise Unusable(words.unknown_keep(name, [place.name for place in places]))
+    examiner = replace(examiner, settings=replace(settings, avoid=()))
+    examiner.meter.avoid = ()
+    bench = Bench(examiner, first, Example(places, settings.seed))
+    with warnings.catch_warnings(), threads_for(first.seen):
+        warnings.simplefilter("ignore")
+        report = search(bench)
+    return replace(_merged(bench, report), fatal_check="search" if report.ending == words.NO_DEVICE else None)
+
+
+def _merged(bench: Bench, report: Report) -> Outcome:
+    outcome, settings = bench.first.outcome, bench.examiner.settings
+    findings = [finding for find in report.finds for finding in find.findings]
+    failures = [find for find in report.finds if any(finding.severity == "error" for finding in find.findings)]
+    varied: dict[str, list[int]] = {}
+    for edit in (edit for variant in report.valid for edit in variant):
+        varied.setdefault(edit.knob, []).extend([] if edit.size is None else [edit.size])
+    coverage = words.coverage(len(report.valid), len(report.tried), varied, report.ending)
+    notes = [coverage, *words.undecided(report.unsure), *[words.WARY] * bench.is_wary]
+    if not report.ending:
+        notes += words.not_varied(dict(_fixed(bench, report, set(varied))))
+    if settings.save:
+        notes += [save_variant(bench, find) for find in report.finds if find.variant and _is_open(find)]
+    status = CheckStatus("search", "fail" if failures else "pass" if report.valid else "skipped")
+    if status.status == "skipped":
+        status = replace(status, reason="no variant was valid")
+    if failures and failures[0].examined:
+        shown = failures[0].examined.outcome
+        outcome = replace(outcome, tensors=shown.tensors, comparisons=shown.comparisons)
+    return replace(
+        outcome,
+        checks=(*outcome.checks, status),
+        findings=tuple(sorted((*outcome.findings, *findings), key=lambda finding: finding.severity != "error")),
+        notes=(*outcome.notes, *notes),
+    )
+
+
+def _is_open(find: Find) -> bool:
+    return any(finding.severity != "waived" for finding in find.findings)
+
+
+def _fixed(bench: Bench, report: Report, varied: set[str]) -> Iterator[tuple[str, str]]:
+    """What was not varied, and why."""
+    plan = report.plan
+    assert plan is not None
+    tried = {edit.knob for variant in report.tried for edit in variant}
+    has_budget = len(report.tried) < bench.examiner.settings.search
+    yield from ((name, words.KEPT) for name in bench.first.case.keep)
+    yield from ((name, words.ONE_LENGTH) for name in plan.fixed_axes)
+    for knob in plan.knobs:
+        if knob.name not in varied:
+            yield (
+                knob.name,
+                words.REFUSED if knob.name in tried else words.BREAKS_FACTS if has_budget else words.NO_BUDGET,
+            )
+    tied = {member.place for size in plan.sizes for member in size.members} | {r.place for r in plan.ties.riders}
+    knobs = {knob.name for knob in plan.knobs}
+    for place in bench.example.places:
+        if place.role in ("argument", "default") and not (place.is_tensor or place.is_kept or place.name in knobs):
+            is_idle = place in (*plan.ties.idle, *plan.ties.derived)
+            yield place.name, words.TIED if place in tied else words.IDLE if is_idle else words.NO_OTHER

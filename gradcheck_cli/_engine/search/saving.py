@@ -1,0 +1,176 @@
+"""Writing a variant as a case file that needs no search: the original case, with other values in its places."""
+
+import dataclasses
+import enum
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._model.frames import Owner, owner_of
+from ..._model.settings import Origin, Settings
+from ..base.tensors import is_dense, plain
+from ..base.trees import children
+from ..examine.examiner import Examined
+from ..live.saving import from_case, save_case, write_case
+from ..live.scripts import Script
+from .bench import Bench
+from .edits import drafted, key_of
+from .places import installed
+from .searcher import Find
+
+_MODULES = ("dataclasses", "importlib", "runpy", "sys")
+_TEMPLATE = '''"""{title}"""
+
+{modules}from pathlib import Path
+
+import torch
+
+from gradcheck_cli import Case
+
+HERE = Path(__file__).resolve().parent
+{imports}
+
+
+def case_{stem}():
+    tensors = torch.load(Path(__file__).with_suffix(".pt"), weights_only=True)
+    case = {original}
+    case = case if isinstance(case, Case) else Case(*case)
+    fn, kwargs = case.fn, case.kwargs
+    args = case.args if type(case.args) in (tuple, list) else (case.args,)
+{body}
+'''
+
+
+def save_calls(first: Examined, settings: Settings) -> list[str]:
+    """Each hand-written call that failed by itself. Returns a note for each."""
+    if not (settings.save and settings.origin):
+        return []
+    file = settings.origin.file
+    script = Script(file) if file else Script(os.getcwd(), settings.origin.module)
+    calls = {part.identity: part.call for part in reversed(first.failed) if part.call}
+    samples = (sample for sample in first.seen.trace.samples if sample.call in calls.values())
+    return [save_case(sample, script, settings.save, "by itself") for sample in samples]
+
+
+def save_variant(bench: Bench, find: Find) -> str:
+    """Returns a note that says where it went, or why it could not be saved."""
+    settings, label = bench.examiner.settings, f"the variant where {key_of(find.variant)}"
+    origin, folder = settings.origin, settings.save
+    assert origin is not None and folder is not None
+    writer = _Writer(bench, find)
+    flags = [
+        f"--{key} {value}"
+        for key in ("device", "dtype", "order", "seed")
+        if (value := getattr(settings, key)) != getattr(Settings, key)
+    ]
+    how = f"run it with {' '.join(flags)}" if flags else ""
+    title = f"{origin.name}, where {key_of(find.variant)}." + (how and f" To repeat the failure, {how}.")
+    stem = re.sub(r"\W+", "_", origin.name.removeprefix("case_"), flags=re.ASCII).strip("_").lower() + "_variant"
+    imports, value = _import(origin, folder)
+    original = f"{value}()" if origin.is_case else f"Case({value})"
+    body = "\n".join(f"    {line}" for line in writer.lines())
+    modules = "".join(f"import {name}\n" for name in _MODULES if f"{name}." in imports + body)
+    title = title.replace("\\", "\\\\").replace('"', '\\"')
+    text = _TEMPLATE.format(title=title, modules=modules, imports=imports, stem=stem, original=original, body=body)
+    try:
+        path = write_case(folder, stem, text, writer.tensors)
+    except OSError as error:
+        return f"{label} cannot be saved: {error}"
+    return f"{label} is saved as {path}" + (how and f"; {how}")
+
+
+def _import(origin: Origin, folder: str) -> tuple[str, str]:
+    """The statements that load the original, and the expression for it."""
+    file = origin.file or getattr(sys.modules[origin.module], "__file__", None)
+    first, dot, rest = origin.name.partition(".")
+    roots = []
+    if file and owner_of(file) is Owner.USER and not origin.module.startswith("gradcheck_cli."):
+        depth = origin.module.count(".") + (os.path.basename(file) == "__init__.py")
+        roots = [os.path.dirname(file), os.path.normpath(os.path.join(os.path.dirname(file), *[".."] * depth))]
+    paths = "".join(f"sys.path.insert(0, {from_case(root, folder)})\n" for root in dict.fromkeys(roots))
+    if origin.file and "." not in origin.module:
+        return f"{paths}original = runpy.run_path({from_case(origin.file, folder)})", f"original[{first!r}]{dot}{rest}"
+    return f"{paths}original = vars(importlib.import_module({origin.module!r}))", f"original[{first!r}]{dot}{rest}"
+
+
+class _Writer:
+    """Every tensor is stored, so that the file does not depend on the seed that drew the example."""
+
+    def __init__(self, bench: Bench, find: Find) -> None:
+        self._bench, self._changed = bench, drafted(bench.example, find.variant).changed
+        self._names: dict[int, tuple[str, Tensor]] = {}
+        self.tensors: dict[str, Tensor] = {}
+
+    def lines(self) -> Iterator[str]:
+        first = self._bench.first.case
+        with installed(first, self._changed) as case:
+            places = (p for p in self._bench.example.places if p.is_tensor or p in self._changed)
+            held = {
+                (id(s.holder.owner), s.holder.attribute): (p, s.holder) for p in places for s in p.spots if s.holder
+            }
+            for place, holder in held.values():
+                target, value = f"{holder.expression}.{holder.attribute}", getattr(holder.owner, holder.attribute)
+                if place.role == "mode":
+                    yield f"{holder.expression}.train({value})"
+                else:
+                    yield f"{target} = {self._text(value, target, place.name)}"
+            names = {s.keys: p.name for p in self._bench.example.places for s in p.spots if s.holder is None}
+            args = [self._text(v, f"args[{i}]", names.get((0, i), f"args[{i}]")) for i, v in enumerate(case.args)]
+            kwargs = [f"{key!r}: {self._text(v, f'kwargs[{key!r}]', key)}" for key, v in case.kwargs.items()]
+            reference = "case.reference" if case.reference is not None else "None"
+        yield f"args = ({', '.join(args)}{',' * (len(args) == 1)})"
+        yield f"kwargs = {{{', '.join(kwargs)}}}"
+        yield f"return Case(fn, args, kwargs=kwargs, reference={reference}, order=case.order, ignore=case.ignore)"
+
+    def _text(self, value: Any, original: str, name: str) -> str:
+        """An expression for the value. `original` is one for what the example has there."""
+        if isinstance(value, Tensor) and is_dense(value):
+            return f"tensors[{self._stored(value, name)!r}]"
+        if isinstance(value, enum.Enum):
+            return f"{self._class(type(value), original)}[{value.name!r}]"
+        if value is None or type(value) in (bool, int, str, torch.dtype):
+            return repr(value)
+        if type(value) is float:
+            return repr(value) if value - value == 0 else f"float({str(value)!r})"
+        below = children(value)
+        texts = {c.key: self._text(c.value, original + c.label, name + c.label) for c in below}
+        items, pairs = ", ".join(texts.values()), ", ".join(f"{key!r}: {text}" for key, text in texts.items())
+        if type(value) in (tuple, list):
+            return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(below) == 1)})"
+        if type(value) is dict and all(type(key) in (str, int) for key in texts):
+            return f"{{{pairs}}}"
+        if not below:
+            return original
+        if dataclasses.is_dataclass(value):
+            return f"dataclasses.replace({original}, {', '.join(f'{key}={text}' for key, text in texts.items())})"
+        if hasattr(value, "_fields"):
+            return f"{original}._make([{items}])"
+        return f"type({original})([{items}])" if isinstance(value, tuple | list) else f"type({original})({{{pairs}}})"
+
+    def _class(self, kind: type, original: str) -> str:
+        origin = self._bench.examiner.settings.origin
+        if "<locals>" in kind.__qualname__:
+            return f"type({original})"
+        if origin and kind.__module__ == origin.module:
+            first, dot, rest = kind.__qualname__.partition(".")
+            return f"original[{first!r}]{dot}{rest}"
+        return f"importlib.import_module({kind.__module__!r}).{kind.__qualname__}"
+
+    def _stored(self, tensor: Tensor, name: str) -> str:
+        if id(tensor) not in self._names:
+            while name in self.tensors:
+                name += "'"
+            self._names[id(tensor)] = name, tensor
+            value = plain(tensor).cpu().clone()
+            is_parameter = isinstance(tensor, nn.Parameter)
+            self.tensors[name] = (
+                nn.Parameter(value, tensor.requires_grad)
+                if is_parameter
+                else value.requires_grad_(tensor.requires_grad)
+            )
+        return self._names[id(tensor)][0]

@@ -1,0 +1,167 @@
+"""One search: climbing the ladder, confirming and shrinking what looks wrong, and keeping count."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ..._model.records import Finding
+from ..examine.examiner import Examined
+from ..findings import search as words
+from ..subject.subject import DeviceLost, OutOfTime
+from .bench import PROBE, Bench, TooManyLost
+from .edits import Edit, Variant
+from .judging import Judge, Judged, identity
+from .ladder import Plan, climb, make_plan
+from .screen import Screen
+from .shrinking import shrink
+
+MAX_THOROUGH = 8  # variants that take another path through the code, and get the full check whatever the screen says
+MAX_REPEATS = 2  # of one warning or waived finding along one knob
+# The checks whose faults show in the screen, or do not hang on sizes and values. Any other is run on each single edit.
+_ROUTINE = ("runs", "kernels", "finite", "mutation", "determinism", "layout", "shared-state", "gradient", "precision")
+_COSTLY = ("autotune", "device", "compile")
+
+
+@dataclass(frozen=True)
+class Find:
+    variant: Variant
+    findings: tuple[Finding, ...]
+    examined: Examined | None = None
+
+
+@dataclass
+class Report:
+    finds: list[Find] = field(default_factory=list)
+    valid: list[Variant] = field(default_factory=list)
+    tried: list[Variant] = field(default_factory=list)
+    unsure: int = 0  # valid variants that the full check could not decide
+    ending: str = ""  # why it stopped early
+    plan: Plan | None = None
+
+
+def search(bench: Bench) -> Report:
+    report = Report()
+    try:
+        screen = Screen(bench)
+        report.plan = make_plan(bench, screen)
+        _Searcher(bench, screen, report.plan, report).run()
+    except DeviceLost:
+        report.ending = words.NO_DEVICE
+        return report
+    except OutOfTime as stop:
+        report.ending = words.TOO_MANY_LOST if isinstance(stop, TooManyLost) else words.NO_TIME
+    bench.examiner.meter.monitor.trying(None)
+    report.finds += _lost(bench)
+    return report
+
+
+def _lost(bench: Bench) -> Iterator[Find]:
+    """The variants that ended an earlier process."""
+    for key, finding in bench.examiner.settings.lost:
+        if not key.startswith(PROBE):
+            variant = bench.lost.get(key, ())
+            texts = [edit.text for edit in variant] or [key]
+            finding = words.doubted(finding, words.TOO_LARGE) if finding.code == "out-of-memory" else finding
+            yield Find(variant, (bench.examiner.waived(words.of_variant(finding, texts, texts), bench.first.case),))
+
+
+def _find(variant: Variant, clauses: list[str], judged: Judged, known: set[object]) -> Find:
+    fresh = (finding for finding in judged.findings if (*identity(finding), finding.severity) not in known)
+    texts = [edit.text for edit in variant]
+    return Find(variant, tuple(words.of_variant(finding, clauses, texts) for finding in fresh), judged.examined)
+
+
+class _Searcher:
+    def __init__(self, bench: Bench, screen: Screen, plan: Plan, report: Report) -> None:
+        self._bench, self._screen, self._plan, self._report = bench, screen, plan, report
+        self._judge = Judge(bench, screen, plan)
+        self._passed: set[Edit] = set()
+        self._repeats: list[frozenset[str]] = []
+        self._thorough = 0
+        passed = (check.name for check in bench.first.outcome.checks if check.status == "pass")
+        self._extra = [name for name in passed if name not in (*_ROUTINE, *_COSTLY)]
+
+    def run(self) -> None:
+        bench, report, budget = self._bench, self._report, self._bench.examiner.settings.search
+        for variant in climb(self._plan.knobs, self._passed, budget):
+            if bench.tried >= budget:
+                return
+            if bench.is_short_of_time():
+                raise OutOfTime
+            knobs = frozenset(edit.knob for edit in variant)
+            if sum(earlier <= knobs for earlier in self._repeats) >= MAX_REPEATS or not bench.can_build(variant):
+                continue
+            bench.tried += 1
+            report.tried.append(variant)
+            if self._try(variant):
+                report.ending = words.FOUND
+                return
+
+    def _try(self, variant: Variant) -> bool:
+        """Whether it fails."""
+        symptom, judged = self._screen.of(variant), None
+        if symptom == "invalid":
+            return False
+        if symptom != "sound" or self._deserves_full_check(variant):
+            if (judged := self._judge.check(variant)) is None:
+                return False
+        elif self._extra and len(variant) == 1:
+            judged = self._judge.check(variant, only=("runs", *self._extra))
+        self._report.valid.append(variant)
+        if judged is None or not judged.findings:
+            if judged is None or judged.is_conclusive or symptom == "sound":
+                self._passed.update(variant)
+                self._screen.acquit(variant)
+            else:
+                self._report.unsure += 1
+            return False
+        known = self._known()
+        if fresh := [f for f in judged.findings if (*identity(f), f.severity) not in known]:
+            self._record(variant, min(fresh, key=lambda finding: finding.severity != "error"), judged)
+        else:
+            self._repeats.append(frozenset(edit.knob for edit in variant))
+        return any(finding.severity == "error" for find in self._report.finds for finding in find.findings)
+
+    def _deserves_full_check(self, variant: Variant) -> bool:
+        if len(variant) > 1 or self._thorough >= MAX_THOROUGH or variant[0].kind not in ("option", "supply", "mask"):
+            return False
+        edit = variant[0]
+        if (
+            edit.kind == "option"
+            and type(edit.value) in (int, float)
+            and any(e.knob == edit.knob for e in self._passed)
+        ):
+            return False
+        self._thorough += 1
+        return True
+
+    def _record(self, variant: Variant, finding: Finding, judged: Judged) -> None:
+        """The find stands from the start, so that running out of time only leaves less to say about it."""
+        finds, texts = self._report.finds, [edit.text for edit in variant]
+        known = self._known()
+        finds.append(_find(variant, texts, judged, known))
+        if finding.severity == "waived":
+            return
+        with contextlib.suppress(OutOfTime):
+            smallest, clauses = variant, texts
+            if finding.severity == "error" or len(variant) > 1:
+                by_screen = self._screen.of(variant) not in ("sound", "unknown")
+                fails = self._looks_wrong if by_screen else functools.partial(self._draws, finding)
+                smallest, clauses = shrink(variant, self._plan.sizes, fails)
+            for candidate in (smallest, variant):
+                again = self._judge.check(candidate, explains=True)
+                if again and any(other.severity == finding.severity for other in again.findings):
+                    finds[-1] = _find(candidate, clauses if candidate is smallest else texts, again, known)
+                    return
+
+    def _known(self) -> set[object]:
+        return {(*identity(finding), finding.severity) for find in self._report.finds for finding in find.findings}
+
+    def _looks_wrong(self, variant: Variant) -> bool | None:
+        symptom = self._screen.of(variant)
+        return None if symptom == "invalid" else symptom not in ("sound", "unknown")
+
+    def _draws(self, finding: Finding, variant: Variant) -> bool | None:
+        judged = None if self._screen.of(variant) == "invalid" else self._judge.check(variant)
+        return None if judged is None else any(other.code == finding.code for other in judged.findings)

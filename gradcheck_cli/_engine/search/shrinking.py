@@ -1,0 +1,83 @@
+"""From a variant that fails to the smallest that does, and the condition that its size has to meet."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from .edits import Variant
+from .resizing import Size
+
+Fails = Callable[[Variant], bool | None]  # None for a variant that is not valid
+
+SWEEP = (*range(1, 10), *(block + offset for block in (16, 32, 64, 128, 256) for offset in (0, 1, -1)))
+MAX_BISECTIONS = 10
+
+
+def shrink(variant: Variant, sizes: Sequence[Size], fails: Fails) -> tuple[Variant, list[str]]:
+    """The smaller variant, and a clause for each of its edits."""
+    for edit in variant if len(variant) > 1 else ():
+        if len(variant) > 1 and fails(without := tuple(other for other in variant if other is not edit)):
+            variant = without
+    clauses = [edit.text for edit in variant]
+    for position, edit in enumerate(variant):
+        if edit.size:
+            size = next(size for size in sizes if size.name == edit.knob)
+
+            def at(length: int, size: Size = size, position: int = position, variant: Variant = variant) -> Variant:
+                return (*variant[:position], size.to(length), *variant[position + 1 :])
+
+            results = _sweep(size, edit.size, lambda length: fails(at(length)))
+            variant = at(min(length for length, failed in results.items() if failed))
+            clauses[position] = f"{size.name} {condition(results, size.value, size.twin)}"
+    return variant, clauses
+
+
+def _sweep(size: Size, failing: int, fails: Callable[[int], bool | None]) -> dict[int, bool]:
+    results: dict[int, bool | None] = {size.value: False, failing: True}
+
+    def visit(length: int) -> None:
+        if length not in results and length > 0:
+            results[length] = fails(length) if size.allows(length) else None
+
+    for length in (*SWEEP, size.value - 1, size.value + 1, size.value + 2, failing - 1, failing + 1):
+        visit(size.at_least(length))
+    for _ in range(MAX_BISECTIONS):
+        first = min(length for length, failed in results.items() if failed)
+        below = max((length for length, failed in results.items() if failed is False and length < first), default=first)
+        if between := [n for n in range(below + 1, first) if size.allows(n) and n not in results]:
+            visit(between[len(between) // 2])
+    first = min(length for length, failed in results.items() if failed)
+    for length in (first + 1, 2 * first - 2, 2 * first - 1, 2 * first, 3 * first - 3):
+        visit(length)
+    return {length: failed for length, failed in results.items() if failed is not None}
+
+
+def condition(results: Mapping[int, bool], example: int, twin: str = "") -> str:
+    """The first phrase that fits every length that was tried. A length of 1 is often a case apart, and may differ."""
+    failing = sorted(length for length, failed in results.items() if failed)
+    for lengths in (list(results), [length for length in results if length > 1 or results[length]]):
+        for phrase, holds in _phrases(results, failing, example, twin):
+            if all(holds(length) == results[length] for length in lengths):
+                return phrase
+    listed = ", ".join(map(str, failing[:4]))
+    return f"is one of {listed}{', ...' * (len(failing) > 4)} ({len(failing)} of the {len(results)} lengths tried)"
+
+
+def _phrases(
+    results: Mapping[int, bool], failing: Sequence[int], example: int, twin: str
+) -> Iterator[tuple[str, Callable[[int], bool]]]:
+    first, last = failing[0], failing[-1]
+    floor = max((length for length in results if length < first), default=0)
+    ceiling = min((length for length in results if length > last), default=last + 1)
+    yield f"is {first}", lambda n: n == first
+    yield f"differs from {twin}" if twin else f"is not {example}", lambda n: n != example
+    yield "is odd", lambda n: n % 2 == 1
+    yield "is even", lambda n: n % 2 == 0
+    yield f"is above {twin if twin and floor == example else floor}", lambda n: n > floor
+    if ceiling == last + 1:
+        yield f"is below {twin if twin and ceiling == example else ceiling}", lambda n: n < ceiling
+    yield "is not a power of two", lambda n: n.bit_count() > 1
+    yield f"is above {floor} and not a multiple of it", lambda n: floor > 0 and n > floor and n % floor > 0
+    for m in sorted({*range(2, 9), *(length for length in results if length > 8)}):
+        yield f"is not a multiple of {m}", lambda n, m=m: n % m > 0  # type: ignore[misc]
+        yield f"is a multiple of {m}", lambda n, m=m: n % m == 0  # type: ignore[misc]
+        yield f"is 1 more than a multiple of {m}", lambda n, m=m: n % m == 1  # type: ignore[misc]
+        yield f"is above {floor} and not a multiple of {m}", lambda n, m=m: n > floor and n % m > 0  # type: ignore[misc]

@@ -1,0 +1,156 @@
+"""Finding the sizes of a case, by asking forward which axes it lets grow together."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from .bench import Bench
+from .edits import Edit, Knob
+from .hints import Hints
+from .resizing import Member, Size
+from .ties import Ties
+
+MAX_SUBSETS = 48  # that are tried of the axes of one length
+MAX_LINKS = 12  # tried between axes of different lengths
+MAX_FACTOR = 64
+LARGE = (33, 65, 129, 257)  # just past the usual blocks
+
+Group = tuple[Member, ...]
+
+
+def size_knob(size: Size, hints: Hints) -> Knob:
+    n = size.value
+    beyond = [2 * block + 1 for block in hints.blocks if 2 * block + 1 > LARGE[-1]]
+    wanted = (n + 1, 1, 2, 0, 2 * n, *LARGE, *beyond, n - 1, *(block + 1 for block in hints.blocks), 3, n + 3, 64)
+    lengths = dict.fromkeys(size.at_least(length) for length in wanted if length >= 0)
+    return Knob(size.name, [size.to(length) for length in lengths if length != n])
+
+
+class Sizes:
+    """`found` can be varied, and `fixed` names the axes that cannot."""
+
+    def __init__(self, bench: Bench, ties: Ties, hints: Hints) -> None:
+        self._bench, self._riders, self._hints = bench, tuple(ties.riders), hints
+        self.found: list[Size] = []
+        equal: dict[int, list[Member]] = defaultdict(list)
+        for place in bench.example.tensors:
+            for axis, length in enumerate(place.value.shape):
+                equal[length].append(Member(place, axis))
+        for place in ties.sizes:
+            equal[place.value].append(Member(place, None))
+        self._order = [member for members in equal.values() for member in members]
+        stuck = {n: left for n, members in equal.items() if n and (left := self._divide(n, tuple(members)))}
+        self._link(stuck)
+        self.fixed = [self._name(group) for group in stuck.values() if group[0].axis is not None]
+
+    def _divide(self, n: int, members: Group) -> Group:
+        """Finds the sizes among axes of one length, and returns the members that are left over."""
+        whole, parts, left = self._stepped(n, members, is_probe=False), [], members
+        lost = len(self._bench.lost)
+        for group in itertools.islice(_subsets(sorted(members, key=_bulk)), MAX_SUBSETS):
+            if len(self._bench.lost) > lost:  # code that crashes on one mismatch will crash on the next
+                break
+            if not set(group) < set(left):
+                continue
+            is_partial = {member.place for member in group} != {member.place for member in members}
+            if is_partial and (self._bench.is_wary or self._is_unread(n, group)):
+                break
+            if part := self._part(n, group, whole):
+                parts.append(part)
+                left = tuple(member for member in left if member not in group)
+        if parts and (part := self._part(n, left, whole)):
+            parts, left = [*parts, part], ()
+        for part in parts:
+            others = [other.name for other in parts if other is not part]
+            self.found.append(replace(part, twin=others[0] if len(others) == 1 else ""))
+        if whole is not None:
+            names = [part.name for part in parts] + ([self._name(left)] if left else [])
+            self.found.append(replace(whole, name=" = ".join(names)) if parts else whole)
+        return () if whole else left
+
+    def _is_unread(self, n: int, group: Group) -> bool:
+        """Whether forward takes a longer tensor and ignores the rest. It may then not check for a shorter one either."""
+        return self._bench.ignores(self._probe(self._size(n, group), n + 1))
+
+    def _part(self, n: int, group: Group, whole: Size | None) -> Size | None:
+        """Axes are free of their equals only if forward takes them both larger and smaller."""
+        if all(member.axis is None for member in group):
+            return None
+        size = self._size(n, group := tuple(sorted(group, key=self._order.index)))
+        reach = (1, 2) if whole is None else dict.fromkeys((1, whole.at_least(n + 1) - n))
+        if not any(self._takes(size, n + step) for step in reach) or not (stepped := self._stepped(n, group)):
+            return None
+        smaller = next((length for length in range(n - 1, 0, -1) if stepped.allows(length)), None)
+        return stepped if smaller is None or self._takes(stepped, smaller) else None
+
+    def _stepped(self, n: int, group: Group, *, is_probe: bool = True) -> Size | None:
+        """The size with the step that forward keeps to. One length that it takes may be an accident, so two must."""
+        if all(member.axis is None for member in group):
+            return None
+        size = self._size(n, group)
+
+        def takes(*lengths: int) -> bool:
+            return all(self._takes(size, length, is_probe=is_probe) for length in lengths)
+
+        if takes(n + 1, n + 2, n + 3):
+            return size
+        for step in dict.fromkeys((2, 3, 4, 8, 16, n)):
+            if takes(n + step, n + 2 * step, n + 3 * step):
+                return replace(size, step=step)
+        return replace(size, doubles=True) if takes(2 * n, 4 * n) else self._bounded(size, is_probe)
+
+    def _bounded(self, size: Size, is_probe: bool) -> Size | None:
+        """A size that is at the most that forward takes."""
+        lengths = range(size.value - 1, size.value - 4, -1)
+        return size if lengths[-1] > 0 and all(self._takes(size, n, is_probe=is_probe) for n in lengths) else None
+
+    def _link(self, stuck: dict[int, Group]) -> None:
+        """Axes that cannot move alone may move with a multiple, as gates do, or with a neighbour, as offsets do."""
+        tries = 0
+        for n in sorted(stuck):
+            related = [(m, m // n, 0) for m in stuck if n in stuck and m > n and m % n == 0 and m // n <= MAX_FACTOR]
+            related += [(n + 1, 1, 1)] * (n in stuck and n + 1 in stuck)
+            for chosen in [*([one] for one in related), *[related] * (len(related) > 1)]:
+                others = [member._replace(factor=f, offset=o) for m, f, o in chosen for member in stuck[m]]
+                if (tries := tries + 1) <= MAX_LINKS and (size := self._stepped(n, (*stuck[n], *others))):
+                    self.found.append(size)
+                    for length in {n, *(m for m, _, _ in chosen)}:
+                        del stuck[length]
+                    break
+
+    def _takes(self, size: Size, length: int, *, is_probe: bool = True) -> bool:
+        return (
+            self._bench.forward(self._probe(size, length) if is_probe else size.to(length), is_probe=is_probe)
+            is not None
+        )
+
+    def _probe(self, size: Size, length: int) -> Edit:
+        """Sizes that differ only in their other members have one name, so a probe names them all."""
+        return replace(size, name=", ".join(f"{member.place.name}:{member.axis}" for member in size.members)).to(length)
+
+    def _size(self, n: int, group: Group) -> Size:
+        return Size(self._name(group), n, group, self._riders)
+
+    def _name(self, group: Group) -> str:
+        axes = [(member.place, member.axis) for member in group if member.axis is not None]
+        for place, axis in axes:
+            if name := self._hints.axis(place.name, place.value.dim(), axis):
+                return f"{name} (axis {axis} of {place.name})"
+        return f"axis {axes[0][1]} of {axes[0][0].name}" if axes else group[0].place.name
+
+
+def _bulk(member: Member) -> int:
+    """Small tensors are tried first: they are the ones that a kernel indexes by the sizes of the large."""
+    return member.place.value.numel() if member.place.is_tensor else 0
+
+
+def _subsets(members: Sequence[Member]) -> Iterator[Group]:
+    """The smallest first. In a large set, the arguments' axes are the likeliest to be free of the rest."""
+    for count in range(1, len(members)):
+        yield from itertools.combinations(members, count)
+        if count == 1 and len(members) > 5:
+            yield from dict.fromkeys(
+                tuple(m for m in members if m.axis == axis and m.place.role == "argument") or tuple(members[:1])
+                for axis in range(3)
+            )

@@ -1,0 +1,159 @@
+"""How tensors are passed: with another rank, to be broadcast, twice, or with `requires_grad` the other way."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..base.tensors import is_inexact, plain
+from ..findings import search as words
+from .bench import Bench
+from .edits import Draft, Edit, Invalid, Kind, Knob
+from .facts import Values, hold, repaired, tensor_like
+from .places import Place
+from .resizing import jittered
+
+MAX_TENSORS = 6
+RANK, GRAD = "the rank", "which inputs require grad"
+
+
+def structure_knobs(bench: Bench) -> Iterator[Knob]:
+    tensors = [place for place in bench.example.tensors if not place.is_kept and place.value.numel()]
+    arguments = [place for place in tensors if place.role == "argument"][:MAX_TENSORS]
+    yield Knob(GRAD, list(_gradients(tensors)))
+    yield Knob("one tensor passed twice", list(_twice(arguments, bench)))
+    if bench.is_wary:
+        return
+    yield Knob(RANK, [*_batched(arguments, bench), *_unbatched(arguments, bench)])
+    for place in arguments if len(bench.example.tensors) > 1 else ():
+        yield Knob(f"the broadcasting of {place.name}", list(_broadcast(place, bench)))
+
+
+def _names(places: Sequence[Place], one: str, several: str) -> str:
+    return f"{', '.join(place.name for place in places)} {one if len(places) == 1 else several}"
+
+
+def _tensor(draft: Draft, place: Place) -> Tensor:
+    if not isinstance(value := draft[place], Tensor):
+        raise Invalid
+    return value
+
+
+def _gradients(tensors: Sequence[Place]) -> Iterator[Edit]:
+    def flag(places: Sequence[Place], text: str, *, to: bool) -> Edit:
+        def apply(draft: Draft) -> None:
+            for place in places:
+                draft[place] = plain(_tensor(draft, place)).clone().requires_grad_(to)
+
+        return Edit("grad", GRAD, text, apply, thaws=places[0] if to else None)
+
+    learned = [place for place in tensors if place.is_differentiated]
+    for place in learned[:MAX_TENSORS] if len(learned) > 1 else ():
+        yield flag([place], f"{place.name} does not require grad", to=False)
+    for place in learned[:MAX_TENSORS] if len(learned) > 2 else ():
+        yield flag([other for other in learned if other is not place], f"only {place.name} requires grad", to=False)
+    constants = [p for p in tensors if p.role == "argument" and is_inexact(p.value) and not p.is_differentiated]
+    for place in constants[:MAX_TENSORS]:
+        yield flag([place], f"{place.name} requires grad", to=True)
+
+
+def _twice(arguments: Sequence[Place], bench: Bench) -> Iterator[Edit]:
+    def shared(first: Place, second: Place, text: str, make: Callable[[Tensor], Tensor]) -> Edit:
+        def apply(draft: Draft) -> None:
+            if _tensor(draft, first).shape != _tensor(draft, second).shape:
+                raise Invalid
+            draft.put(second, draft.values(first))
+            draft[first] = plain(draft[first]).clone().requires_grad_()
+            draft[second] = make(draft[first])
+
+        return Edit("twice", "one tensor passed twice", f"{first.name} and {second.name} are {text}", apply)
+
+    for pair in itertools.combinations([place for place in arguments if place.is_differentiated], 2):
+        if pair[0].value.shape == pair[1].value.shape and pair[0].value.dtype == pair[1].value.dtype:
+            first, second = pair if hold(bench.example.facts(pair[1]), bench.example.values(pair[0])) else pair[::-1]
+            equal = shared(first, second, "equal", lambda tensor: tensor.detach().clone().requires_grad_())
+            yield replace(shared(first, second, "the same tensor", lambda tensor: tensor), control=equal)
+
+
+def _reshaping(
+    kind: Kind, knob: str, places: Sequence[Place], text: str, change: Callable[[Draft, Place, Values], Values]
+) -> Edit:
+    """The facts need no second look: whole rows are taken or stacked, and forward has to read them as such."""
+
+    def apply(draft: Draft) -> None:
+        for place in places:
+            if _tensor(draft, place).dim() != place.value.dim() or not draft[place].numel():
+                raise Invalid
+            draft.reserve(draft[place].numel())
+            draft[place] = tensor_like(place.value, change(draft, place, draft.values(place)))
+
+    return Edit(kind, knob, text, apply)
+
+
+def _groups(arguments: Sequence[Place]) -> list[tuple[Place, ...]]:
+    """The sets of arguments that may share a batch axis."""
+    shaped = [place for place in arguments if place.value.dim()]
+    top = max((place.value.dim() for place in shaped), default=0)
+    groups = [tuple(p for p in shaped if p.value.dim() == top), tuple(shaped)]
+    groups += [tuple(p for p in shaped if len(p.value) == len(place.value)) for place in shaped[:2]]
+    groups += [(place,) for place in shaped[:2]]
+    learned = {place for place in shaped if place.is_differentiated} or set(shaped)
+    return [group for group in dict.fromkeys(groups) if learned.intersection(group)]
+
+
+def _another(draft: Draft, place: Place, values: Values) -> Values:
+    if not place.is_differentiated:
+        return values
+    other = repaired(draft.example.facts(place), jittered(values, values, draft.rng(place.name)))
+    return values if other is None else other
+
+
+def _batched(arguments: Sequence[Place], bench: Bench) -> Iterator[Edit]:
+    """Forward must give each member of the batch its own result, or their sum or mean."""
+    for group in _groups(arguments):
+        text = _names(group, "has", "have") + " one more axis in front"
+        edit = _reshaping("rank", RANK, group, text, lambda d, p, values: np.stack([values, _another(d, p, values)]))
+        outputs = bench.forward(edit)
+        second = outputs and bench.forward(_reshaping("rank", RANK, group, f"{text}, second member", _another))
+        if outputs and second and [t.shape for t in second] == [t.shape for t in bench.outputs]:
+            stacked = [torch.stack(pair) for pair in zip(bench.outputs, second, strict=True)]
+            if len(outputs) == len(stacked) and all(
+                any(bench.alike([output], [way]) for way in (both, both.sum(0), both.mean(0), both.flatten()))
+                for output, both in zip(outputs, stacked, strict=True)
+            ):
+                yield edit
+
+
+def _unbatched(arguments: Sequence[Place], bench: Bench) -> Iterator[Edit]:
+    for group in _groups(arguments):
+        text = _names(group, "lacks its", "lack their") + " first axis"
+        edit = _reshaping("rank", RANK, group, text, lambda d, p, values: values[0])
+        outputs = bench.forward(edit)
+        single = outputs and bench.forward(_reshaping("rank", RANK, group, f"{text}, kept", lambda d, p, v: v[:1]))
+        keeps_facts = all(hold(bench.example.facts(p), bench.example.values(p)[:1]) for p in group)
+        if outputs and single and keeps_facts and bench.alike(*([t.squeeze() for t in ts] for ts in (outputs, single))):
+            yield replace(edit, may_raise=True, doubt=words.NEW_FORM)
+
+
+def _broadcast(place: Place, bench: Bench) -> Iterator[Edit]:
+    """Forward must treat the smaller tensor as its expansion."""
+    shape, knob = place.value.shape, f"the broadcasting of {place.name}"
+    cuts = {f"has size 1 along axis {axis}": (*[slice(None)] * axis, slice(1)) for axis, n in enumerate(shape) if n > 1}
+    drops = {f"is broadcast over its first {n} axes".replace("1 axes", "axis"): (0,) * n for n in {1, len(shape)}}
+    for text, index in (cuts | drops).items() if shape else ():
+
+        def smaller(draft: Draft, _: Place, values: Values, index: tuple[int | slice, ...] = index) -> Values:
+            if not hold(draft.example.facts(place), np.broadcast_to(values[index], values.shape)):
+                raise Invalid
+            return np.asarray(values[index])
+
+        def expanded(draft: Draft, _: Place, values: Values, cut: Callable[..., Values] = smaller) -> Values:
+            return np.broadcast_to(cut(draft, place, values), values.shape)
+
+        edit = _reshaping("broadcast", knob, [place], f"{place.name} {text}", smaller)
+        control = _reshaping("broadcast", knob, [place], f"{place.name} {text}, and is expanded", expanded)
+        if (outputs := bench.forward(edit)) is not None and bench.alike(outputs, bench.forward(control)):
+            yield replace(edit, control=control)

@@ -1,0 +1,137 @@
+"""What each number of a case is to the code: an axis, a size, an option, or something that only backward reads."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .bench import Bench
+from .edits import Draft, Edit, setting
+from .facts import tensor_like
+from .places import Place
+from .resizing import Rider
+
+POWERS = (1, -1, 0.5, -0.5)
+MAX_NUMBERS = 24  # that are looked into
+MAX_CONSTANTS = 8  # tensors that are not differentiated
+
+
+@dataclass
+class Ties:
+    dims: list[Place] = field(default_factory=list)
+    options: list[Place] = field(default_factory=list)  # free to vary
+    sizes: list[Place] = field(default_factory=list)  # equal to an axis, and refused without it
+    riders: list[Rider] = field(default_factory=list)
+    idle: list[Place] = field(default_factory=list)  # forward does not depend on them here
+    derived: list[Place] = field(default_factory=list)  # only backward does, so they may follow from the other inputs
+
+
+class _Poison:
+    """Code that does anything with this but store it raises."""
+
+    def __repr__(self) -> str:
+        return "unusable"
+
+    def __bool__(self) -> bool:
+        raise TypeError("it is not a number")
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError("it is not a number")
+
+    __hash__ = object.__hash__
+
+
+def find_ties(bench: Bench) -> Ties:
+    ties, example = Ties(), bench.example
+    numbers = [p for p in example.places if type(p.value) in (int, float) and math.isfinite(p.value)]
+    numbers = [p for p in numbers if not p.is_constant or (type(p.value) is int and p.value > 1)]
+    for place in numbers[:MAX_NUMBERS]:
+        _sort(bench, place, ties)
+    constants = [p for p in example.tensors if not p.is_differentiated and not p.is_kept and p.value.numel()]
+    for place in constants[:MAX_CONSTANTS]:
+        if bench.ignores(edit := _stirred(place)) and _moves_gradient(bench, edit):
+            ties.derived.append(place)
+    ties.options = [
+        p for p in ties.options if not p.is_constant and not any(_are_related(p, other) for other in ties.derived)
+    ]
+    return ties
+
+
+def _sort(bench: Bench, place: Place, ties: Ties) -> None:
+    value, is_int = place.value, isinstance(place.value, int)
+    readings = list(_readings(bench, place))
+    if place.is_kept:  # it cannot be probed, so it holds every size that it may stand for
+        ties.riders += [rider for rider in readings if is_int and len(rider.axes) == 1 and value > 1]
+        return
+    if is_int and _is_dim(bench, place):
+        ties.dims.append(place)
+        return
+    above, below = (setting(place, v) for v in ((value + 1, value - 1) if is_int else (value * 2 or 0.5, value / 2)))
+    if bench.forward(above) is None and is_int and value > 0 and (readings or value - 1 in bench.example.sizes):
+        ties.sizes.append(place)
+    elif not bench.ignores(above):
+        ties.options.append(place)
+    elif readings and value != 1 and (not bench.ignores(below) or _moves_gradient(bench, below)):
+        ties.riders += readings
+    elif (
+        is_int and bench.forward(setting(place, _Poison())) is None and not (readings and _moves_gradient(bench, above))
+    ):
+        ties.options.append(place)
+        ties.idle.append(place)
+    elif not _moves_gradient(bench, above):
+        ties.idle.append(place)
+    elif readings:
+        ties.riders += readings
+    else:
+        ties.derived.append(place)
+
+
+def _moves_gradient(bench: Bench, edit: Edit) -> bool:
+    return not bench.alike(bench.gradients(edit), bench.gradients())
+
+
+def _is_dim(bench: Bench, place: Place) -> bool:
+    """A dim means the same when it is counted from the other end, and is refused far beyond both."""
+    ranks = sorted({len(t.shape) for t in (*(p.value for p in bench.example.tensors), *bench.outputs)})
+    if (
+        not ranks
+        or not -ranks[-1] <= place.value < ranks[-1]
+        or bench.forward(setting(place, ranks[-1] + 7)) is not None
+    ):
+        return False
+    mirrored = (place.value + (rank if place.value < 0 else -rank) for rank in ranks if -rank <= place.value < rank)
+    return place.value < 0 or any(bench.alike(bench.forward(setting(place, dim)), bench.outputs) for dim in mirrored)
+
+
+def _readings(bench: Bench, place: Place) -> Iterator[Rider]:
+    """The ways to read a number as a product of axes, or as its root or reciprocal."""
+    is_int = isinstance(place.value, int)
+    for tensor in bench.example.tensors if is_int or place.value != 1 else ():
+        shape = tensor.value.shape
+        axes = [axis for axis, length in enumerate(shape) if length > 1 or length == place.value]
+        for chosen in (c for count in range(1, min(len(axes), 5) + 1) for c in itertools.combinations(axes, count)):
+            product = math.prod(shape[axis] for axis in chosen)
+            for power in POWERS[: 1 if is_int else None] if product else ():
+                if math.isclose(product**power, place.value, rel_tol=1e-6):
+                    yield Rider(place, tensor, chosen, power)
+
+
+def _stirred(place: Place) -> Edit:
+    """Other values of the same kind, whatever the facts."""
+
+    def apply(draft: Draft) -> None:
+        values = draft.values(place)
+        stirred = np.roll(values, 1) if np.ptp(abs(values)) or values.dtype.kind == "i" else values / 2 + 0.25
+        draft[place] = tensor_like(place.value, stirred)
+
+    return Edit("value", place.name, f"{place.name} is stirred", apply)
+
+
+def _are_related(option: Place, derived: Place) -> bool:
+    if derived.is_tensor or option.value <= 0 or derived.value == 1:
+        return False
+    return any(
+        math.isclose(derived.value, v, rel_tol=1e-6) for v in (1 - option.value, *(option.value**p for p in POWERS))
+    )

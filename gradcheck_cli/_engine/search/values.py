@@ -1,0 +1,140 @@
+"""Special values: zeros and extremes in what is differentiated, repeats in indices, and the corners of masks."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from .bench import Bench
+from .edits import Draft, Edit, Invalid, Kind, Knob, setting
+from .facts import Values, hold, is_mask, repaired, tensor_like
+from .places import Place
+from .resizing import partition
+from .ties import Ties
+
+EXTREME = 100.3  # exp overflows float32 at 89, and a round number would lie on the edge of some grid
+MAX_TENSORS = 6  # of each kind
+MAX_LEVELS = 3  # in labels that are used as masks: positive, negative and ignored
+_BEYOND = "that is far beyond the example's values"
+_DEGENERATE = "code often leaves such a degenerate point out of its domain"
+
+Change = Callable[[Values, int], object]  # writes to the values, at or near a position along their first axes
+
+
+def value_knobs(bench: Bench, ties: Ties) -> Iterator[Knob]:
+    example = bench.example
+    tensors = [place for place in example.tensors if not place.is_kept and place.value.numel()]
+    for place in [place for place in tensors if place.is_differentiated][:MAX_TENSORS]:
+        yield Knob(f"the values of {place.name}", list(_floats(place)))
+    for place in [p for p in tensors if not p.is_differentiated and p.role == "argument"][:MAX_TENSORS]:
+        values = example.values(place)
+        levels = np.unique(values)
+        is_integer = values.dtype.kind == "i"
+        if partition(values, example.sizes) is not None:
+            continue
+        edits: list[Edit] = []
+        if is_mask(values) or (set(levels) <= {-1, 0, 1} and values.size > MAX_LEVELS):
+            edits += _masks(place, [1, 0] if is_mask(values) else [int(level) for level in levels[::-1]])
+        if is_integer and not is_mask(values):
+            edits += [*_markers(place, bench, ties), *_indices(place)]
+        if edits:
+            yield Knob(f"the values of {place.name}", edits)
+
+
+def _edit(kind: Kind, place: Place, text: str, change: Change, doubt: str = "") -> Edit:
+    """The change is made at the first position where it keeps the facts."""
+
+    def apply(draft: Draft) -> None:
+        if draft[place] is None or not (before := draft.values(place)).size:
+            raise Invalid
+        facts = draft.example.facts(place)
+        for position in (-1, 0, 1):
+            values = before.reshape(before.shape or 1).copy()
+            change(values, position if len(values) > 1 else 0)
+            values = values.reshape(before.shape)
+            kept = values if hold(facts, values) else repaired(facts, values) if kind == "mask" else None
+            if kept is not None and kept.sum() == values.sum() and not np.array_equal(kept, before):
+                return draft.put(place, kept)
+        raise Invalid
+
+    return Edit(kind, f"the values of {place.name}", f"{place.name} {text}", apply, doubt=doubt)
+
+
+def _element(value: float) -> Change:
+    return lambda values, position: values.reshape(-1).__setitem__(position % values.size, value)
+
+
+def _rows(values: Values) -> Values:
+    return values.reshape(-1, values.shape[-1])
+
+
+def _row(value: Callable[[Values], object]) -> Change:
+    def change(values: Values, position: int) -> None:
+        rows = _rows(values)
+        rows[position % len(rows)] = value(rows[position % len(rows)])
+
+    return change
+
+
+def _floats(place: Place) -> Iterator[Edit]:
+    yield _edit("value", place, "holds a zero", _element(0))
+    for value in (EXTREME, -EXTREME):
+        yield _edit("extreme", place, f"holds {value:g}", _element(value), _BEYOND)
+    yield _edit("value", place, "is negated", lambda values, _: np.negative(values, out=values))
+    if place.value.dim() and place.role == "argument":
+        yield _edit("value", place, "has a row of zeros", _row(lambda row: 0), _DEGENERATE)
+        yield _edit("value", place, "has a row of equal values", _row(lambda row: row[0]), _DEGENERATE)
+
+
+def _masks(place: Place, levels: list[int]) -> Iterator[Edit]:
+    def shown(level: int) -> str:
+        return (
+            str(bool(level)) if not place.value.is_floating_point() and place.value.dtype.itemsize == 1 else str(level)
+        )
+
+    def alone(level: int) -> Change:
+        def change(values: Values, position: int) -> None:
+            values[values == level] = next(other for other in (0, 1) if other != level)
+            _element(level)(values, position)
+
+        return change
+
+    if place.value.dim() > 1:
+        yield _edit("mask", place, f"has a row that is all {shown(0)}", _row(lambda row: 0))
+    for level in levels:
+        yield _edit("mask", place, f"holds exactly one {shown(level)}", alone(level))
+    if place.value.dim() > 1:
+        yield _edit("mask", place, f"has a row that is all {shown(1)}", _row(lambda row: 1))
+    for level in levels[::-1]:
+        yield _edit("mask", place, f"is all {shown(level)}", lambda values, _, level=level: values.fill(level))  # type: ignore[misc]
+
+
+def _indices(place: Place) -> Iterator[Edit]:
+    def repeat(values: Values, position: int) -> None:
+        row = _rows(values)[0]
+        row[position % len(row)] = row[(position - 1 if position else 1) % len(row)]
+
+    yield _edit("index", place, "repeats a value", repeat)
+    yield _edit("index", place, "holds one value throughout", lambda values, _: values.fill(values.max()))
+
+
+def _markers(place: Place, bench: Bench, ties: Ties) -> Iterator[Edit]:
+    """An int that forward ignores until it turns up among the indices, as `ignore_index` does."""
+    for marker in (p for p in ties.idle if isinstance(p.value, int)):
+        one, every = (_planted(place, marker, everywhere) for everywhere in (False, True))
+        if (outputs := bench.forward(one)) is None:
+            continue
+        if not bench.alike(bench.forward(one, setting(marker, marker.value + 1)), outputs):
+            yield from (one, replace(every, doubt=_DEGENERATE))
+
+
+def _planted(place: Place, marker: Place, everywhere: bool) -> Edit:
+    def apply(draft: Draft) -> None:
+        if draft[place] is None:
+            raise Invalid
+        values = draft.values(place)
+        values.reshape(-1)[0 if everywhere else -1 :] = marker.value
+        draft[place] = tensor_like(place.value, values)
+
+    text = f"{place.name} {'is all' if everywhere else 'holds'} {marker.name} ({marker.value})"
+    return Edit("index", f"the values of {place.name}", text, apply, pins=marker.name)
