@@ -80,6 +80,7 @@ def _listing(page: Page, results: Sequence[Result], shared: Sequence[str]) -> No
             page.line(_verdict(result), (result.id, ""), (f"  {result.reason or 'no reason given'}", "dim"))
             continue
         text, measured = values.closeness(result.checks)
+        text += values.breadth(result.checks)
         if waived := dict.fromkeys(finding.code for finding in result.findings if finding.severity == "waived"):
             text += f"; waived[{', '.join(waived)}]"
         own = sorted({numbers.setdefault(note, len(numbers) + 1) for note in result.notes if note not in shared})

@@ -71,6 +71,11 @@ def checks(done: Sequence[CheckStatus]) -> list[tuple[str, str]]:
     return rows
 
 
+def breadth(done: Sequence[CheckStatus]) -> str:
+    """How far a search went, to follow `closeness`."""
+    return "".join(f"; search: {check.reason}" for check in done if check.name == "search")
+
+
 def closeness(done: Sequence[CheckStatus]) -> tuple[str, bool]:
     """How closely a pass was checked, in a few words, and whether each order that passed has a sensitivity."""
     by_name = {check.name: check for check in done}

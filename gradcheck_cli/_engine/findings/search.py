@@ -63,9 +63,15 @@ def coverage(valid: int, tried: int, varied: Mapping[str, Sequence[int]], ending
         why = f"none of its {count(tried, 'variant')} was valid" if tried else "it found nothing that it could vary"
         text = f"the search checked nothing: {why}"
     else:
-        knobs = [f"{name} from {min(spans)} to {max(spans)}" if spans else name for name, spans in varied.items()]
+        knobs = [name + _span(lengths) for name, lengths in varied.items()]
         text = f"the search checked {count(valid, 'valid variant')} of {tried:,} tried, varying {_listed(knobs, '; ')}"
     return f"{text}; {ending}" if ending else text
+
+
+def _span(lengths: Sequence[int]) -> str:
+    if len(set(lengths)) > 1:
+        return f" from {min(lengths)} to {max(lengths)}"
+    return f" to {lengths[0]}" if lengths else ""
 
 
 def undecided(number: int) -> list[str]:

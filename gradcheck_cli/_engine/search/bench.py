@@ -64,6 +64,9 @@ class Bench:
         draft = self._draft(variant)
         self.examiner.meter.monitor.trying(key, self.tried)
         with installed(self.first.case, draft.changed) as case:
+            # Only the code itself was seen to take another rank as a batch, or to give that gradient.
+            if any(edit.kind in ("rank", "broadcast") or edit.thaws for edit in variant):
+                case = replace(case, reference=None)
             try:
                 subject, on_cpu = self.examiner.subjects(case)
             except Unusable:

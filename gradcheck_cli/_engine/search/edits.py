@@ -37,6 +37,9 @@ class Example:
         self.values = functools.cache(lambda place: values_of(place.value))
         self.facts: Callable[[Place], list[Fact]] = functools.cache(lambda place: facts_of(place.value))
 
+    def leave_out(self, unused: Sequence[Place]) -> None:
+        self.tensors = [place for place in self.tensors if place not in unused]
+
     @functools.cached_property
     def ordered_pairs(self) -> list[tuple[Place, Place]]:
         """The arguments of which one lies below the other in every element, as bounds do."""

@@ -47,11 +47,7 @@ class Judge:
         try:
             with self._bench.staged(variant) as staged:
                 case = staged.case
-                # Only the code itself was seen to take another rank as a batch.
-                is_reshaped = any(edit.kind in ("rank", "broadcast") for edit in variant)
-                if case.reference is not None and (
-                    is_reshaped or not self._reference_runs(staged.subject.calling(case.reference))
-                ):
+                if case.reference is not None and not self._reference_runs(staged.subject.calling(case.reference)):
                     case = replace(case, reference=None)
                 examined = examiner.check(case, only=only, explains=explains)
         except (Invalid, Unusable, TooDeep):

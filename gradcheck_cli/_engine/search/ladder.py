@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from .bench import Bench
-from .edits import Edit, Knob, Variant
+from .edits import Edit, Knob, Variant, setting
 from .hints import Hints
 from .optional import optional_knobs
 from .options import option_knobs
@@ -32,6 +32,8 @@ class Plan:
 
 def make_plan(bench: Bench, screen: Screen) -> Plan:
     """Sizes come after values: growing an index makes repeats, and the size would get the blame."""
+    closed_over = [place for place in bench.example.tensors if place.spots[0].is_in_closure]
+    bench.example.leave_out([place for place in closed_over if bench.ignores(setting(place, None))])
     hints, ties = Hints(bench.first), find_ties(bench)
     sizes = Sizes(bench, ties, hints)
     knobs = [

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..._model.records import CheckStatus, Outcome
+from ..._model.wording import count
 from ..examine.examiner import Examined, Examiner, threads_for
 from ..examine.loading import Unusable
 from ..findings import search as words
@@ -21,7 +22,7 @@ def searched(examiner: Examiner, first: Examined) -> Outcome:
         return replace(outcome, notes=(*outcome.notes, *save_calls(first, settings)))
     if not settings.search or any(check.status == "inconclusive" for check in outcome.checks):
         return outcome
-    places = find_places(first.case)
+    places = find_places(first.case, first.seen.subject)
     for name in first.case.keep:
         if not any(covers(name, place) for place in places):
             raise Unusable(words.unknown_keep(name, [place.name for place in places]))
@@ -47,9 +48,9 @@ def _merged(bench: Bench, report: Report) -> Outcome:
         notes += words.not_varied(dict(_fixed(bench, report, set(varied))))
     if settings.save:
         notes += [save_variant(bench, find) for find in report.finds if find.variant and _is_open(find)]
-    status = CheckStatus("search", "fail" if failures else "pass" if report.valid else "skipped")
-    if status.status == "skipped":
-        status = replace(status, reason="no variant was valid")
+    status = CheckStatus("search", "fail" if failures else "pass", count(len(report.valid), "variant"))
+    if not (failures or report.valid):
+        status = CheckStatus("search", "skipped", "no variant was valid")
     if failures and failures[0].examined:
         shown = failures[0].examined.outcome
         outcome = replace(outcome, tensors=shown.tensors, comparisons=shown.comparisons)

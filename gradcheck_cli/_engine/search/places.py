@@ -18,6 +18,7 @@ from ..base import torch_private
 from ..base.signatures import argument_names, declared_parameters
 from ..base.tensors import is_dense, of_class
 from ..base.trees import children, replaced
+from ..subject.subject import Subject
 
 MAX_DEPTH = 4  # of containers and closures
 MAX_ITEMS = 32  # a longer container is data, and no set of arguments
@@ -38,6 +39,10 @@ class Spot(NamedTuple):
     holder: Holder | None  # None for the pair of `args` and `kwargs`
     keys: tuple[Any, ...] = ()  # through the containers below it
 
+    @property
+    def is_in_closure(self) -> bool:
+        return self.holder is not None and isinstance(self.holder.owner, CellType)
+
 
 @dataclass(eq=False)
 class Place:
@@ -49,6 +54,7 @@ class Place:
     spots: list[Spot] = field(default_factory=list)
     parameter: inspect.Parameter = UNDECLARED
     is_kept: bool = False
+    is_differentiated: bool = False
     # A constant of the case's closure, or a setting of one of torch's layers inside a module. It may follow a size.
     is_constant: bool = False
 
@@ -56,12 +62,8 @@ class Place:
     def is_tensor(self) -> bool:
         return isinstance(self.value, Tensor)
 
-    @property
-    def is_differentiated(self) -> bool:
-        return self.is_tensor and self.value.requires_grad
 
-
-def find_places(case: Case) -> list[Place]:
+def find_places(case: Case, subject: Subject) -> list[Place]:
     finder, parameters = _Finder(), declared_parameters(case.fn)
     by_name = {parameter.name: parameter for parameter in parameters}
     names = argument_names(case.fn, len(case.args))
@@ -74,7 +76,10 @@ def find_places(case: Case) -> list[Place]:
             keys = (0, position) if parameter.kind is parameter.POSITIONAL_ONLY else (1, parameter.name)
             finder.visit(parameter.name, parameter.default, Spot(None, keys), "", parameter, "default")
     finder.callable(case.fn, "fn", "", 0)
+    inputs = {id(slot.tensor) for slot in subject.slots if slot.differentiable}
     for place in finder.places:
+        place.is_constant |= place.spots[0].is_in_closure
+        place.is_differentiated = id(place.value) in inputs
         place.is_kept = any(covers(name, place) for name in case.keep)
     return finder.places
 
@@ -157,10 +162,7 @@ class _Finder:
 
     def _held(self, name: str, holder: Holder, depth: int, parameter: inspect.Parameter = UNDECLARED) -> None:
         value, expression = getattr(holder.owner, holder.attribute), f"{holder.expression}.{holder.attribute}"
-        before = len(self.places)
         self.visit(name, value, Spot(holder), expression, parameter, "state", depth)
-        for place in self.places[before:]:
-            place.is_constant |= isinstance(holder.owner, CellType) and place.spots[0].holder is holder
 
 
 def with_arguments(case: Case, values: Mapping[Place, Any]) -> Case:

@@ -77,7 +77,7 @@ class Size:
             if before.dtype.kind == "i" and before.size:
                 values = _integers(draft, place, shapes.get(place, before.shape), self.value, size)
             elif place in shapes:
-                values = resized(before, shapes[place], draft.rng(place.name) if place.is_differentiated else None)
+                values = resized(before, shapes[place], draft.rng(place.name) if place.value.requires_grad else None)
             if place in shapes or not np.array_equal(values, before, equal_nan=True):
                 draft.put(place, values, repairs=True)
         for place in dict.fromkeys(rider.place for rider in self.riders):

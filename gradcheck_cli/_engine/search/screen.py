@@ -103,6 +103,11 @@ class Screen:
             return "non-finite"
         if self._level is not None and not self._agrees(subject, self._level, upstream, gradients, rng):
             return "mismatch"
+        if staged.case.reference is not None and len(variant) == 1:
+            with contextlib.suppress(Raised):
+                trusted = subject.calling(staged.case.reference).evaluate().outputs
+                if self._bench.are_usable(trusted) and not self._bench.alike(outputs, trusted):
+                    return "mismatch"
         if suspected := _undefined(invocation.journal) - self._harmless:
             self._suspected[key_of(variant)] = suspected
         return "unknown" if suspected or self._level is None else "sound"

@@ -18,9 +18,10 @@ from .shrinking import shrink
 
 MAX_THOROUGH = 8  # variants that take another path through the code, and get the full check whatever the screen says
 MAX_REPEATS = 2  # of one warning or waived finding along one knob
-# The checks whose faults show in the screen, or do not hang on sizes and values. Any other is run on each single edit.
+# A check that the example passed is run on each small single edit too, unless the screen stands in for it.
 _ROUTINE = ("runs", "kernels", "finite", "mutation", "determinism", "layout", "shared-state", "gradient", "precision")
-_COSTLY = ("autotune", "device", "compile")
+_COSTLY = ("reference", "reference-gradient", "autotune", "device", "compile")
+MAX_EXTRA_SIZE = 33
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class _Searcher:
         if symptom != "sound" or self._deserves_full_check(variant):
             if (judged := self._judge.check(variant)) is None:
                 return False
-        elif self._extra and len(variant) == 1:
+        elif self._extra and len(variant) == 1 and (variant[0].size or 0) <= MAX_EXTRA_SIZE:
             judged = self._judge.check(variant, only=("runs", *self._extra))
         self._report.valid.append(variant)
         if judged is None or not judged.findings:

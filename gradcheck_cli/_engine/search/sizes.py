@@ -70,7 +70,7 @@ class Sizes:
         return () if whole else left
 
     def _is_unread(self, n: int, group: Group) -> bool:
-        """Whether forward takes a longer tensor and ignores the rest. It may then not check for a shorter one either."""
+        """Whether forward ignores the end of a longer tensor. It may then not check for a shorter one either."""
         return self._bench.ignores(self._probe(self._size(n, group), n + 1))
 
     def _part(self, n: int, group: Group, whole: Size | None) -> Size | None:
