@@ -10,11 +10,26 @@ from . import devices
 from .base import intercept
 from .base.trees import map_tensors
 from .diagnose import watch, watching
+from .examine.ranks import examine_on_rank
 from .findings.errors import load_failure
 from .live.call_sampler import CallSampler
+from .ranks import meeting
+from .ranks.link import Link
 from .search import examine
 
-__all__ = ["CallSampler", "environment", "examine", "import_outcome", "map_tensors", "prepare", "watch", "watching"]
+__all__ = [
+    "CallSampler",
+    "Link",
+    "environment",
+    "examine",
+    "examine_on_rank",
+    "import_outcome",
+    "map_tensors",
+    "meeting",
+    "prepare",
+    "watch",
+    "watching",
+]
 
 _for_good = contextlib.ExitStack()
 

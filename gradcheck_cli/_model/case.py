@@ -19,6 +19,8 @@ class Case:
         ignore: findings to waive, each `CODE` or `CODE:NAME`.
         skip: a reason not to run this case.
         keep: the arguments, parameters and attributes that a search leaves as they are, by their names in the report.
+        replicated: in a file with `RANKS`, the inputs and outputs that are one value held by every rank, by their
+            names in the report or globs of them.
     """
 
     fn: Callable[..., Any]
@@ -30,3 +32,4 @@ class Case:
     ignore: Sequence[str] = ()
     skip: str | None = None
     keep: Sequence[str] = ()
+    replicated: Sequence[str] = ()

@@ -107,6 +107,7 @@ class Outcome:
     skip: str | None = None
     needs_new_process: bool = False  # a device error: later work in this process would fail
     fatal_check: str | None = None  # the check whose probe, the last of `calls`, made the device fail
+    broke_off: bool = False  # a script was stopped or raised, which leaves its other ranks waiting
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Where a process was when it died: the worker leaves its stacks in a file, and the front reads them."""
 
 import faulthandler
+import itertools
 import os
 import re
 import signal
@@ -15,6 +16,7 @@ DUMP_AND_EXIT = signal.SIGVTALRM
 
 FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
+_DISTRIBUTED = re.compile(r"/torch/(distributed|nn/parallel)/|/_engine/ranks/")
 THREAD = re.compile(r"^(?=(?:Current thread|Thread) 0x)", re.MULTILINE)
 
 
@@ -70,6 +72,14 @@ def locate(stack: Iterable[Frame], role: str) -> tuple[Location, ...]:
         Location.at(file, line, "called from here" if depth else role)
         for depth, (file, line) in enumerate(places[:MAX_LOCATIONS])
     )
+
+
+def is_waiting(stack: Iterable[Frame]) -> bool:
+    """Whether it was inside torch.distributed or a backward pass of torch's own, or in none of the user's code."""
+    frames = list(stack)
+    inner = list(itertools.takewhile(lambda frame: not _is_reportable(frame.file), frames))
+    in_backward = [frame.function for frame in inner[:1]] == ["_engine_run_backward"]
+    return not frames or in_backward or any(_DISTRIBUTED.search(frame.file) for frame in inner)
 
 
 def _is_reportable(file: str) -> bool:

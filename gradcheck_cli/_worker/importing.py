@@ -15,6 +15,7 @@ from types import ModuleType
 import torch
 
 from .._model.frames import is_machinery
+from .._model.ranks import MAX_RANKS
 from .._model.settings import UsageError
 from .._model.wording import nearest
 from .._wire.messages import Source
@@ -99,6 +100,15 @@ def builders(module: ModuleType, source: Source) -> dict[str, Callable[[], objec
             raise UsageError(f"{source.label}::{name} is a case and makes its own arguments; leave out --input")
         chosen[name] = cases[name] if name in cases else _bare_callable(module, name, source, list(cases))
     return chosen
+
+
+def ranks_of(module: ModuleType, source: Source) -> int | None:
+    """A list of that name is the file's own, such as the numbers of dimensions to try."""
+    if not isinstance(ranks := vars(module).get("RANKS"), int | float | str):
+        return None
+    if type(ranks) is not int or not 1 <= ranks <= MAX_RANKS:
+        raise UsageError(f"RANKS in {source.label} is {ranks!r:.40}, and must be a whole number from 1 to {MAX_RANKS}")
+    return ranks
 
 
 def _bare_callable(module: ModuleType, name: str, source: Source, cases: list[str]) -> Callable[[], object]:

@@ -13,6 +13,7 @@ import numpy
 import torch
 
 from .. import _engine
+from .._model.ranks import seed_of_rank
 from .._model.records import Finding
 from .._model.settings import Monitor, Origin, Settings, UsageError
 from .._wire import stacks
@@ -63,10 +64,12 @@ class Service:
         self._builders: dict[str, Callable[[], object]] = {}
         self._origin: Origin | None = None
         self._state = ProcessState()
+        self._link: _engine.Link | None = None  # to the other ranks
 
     def serve(self) -> None:
         leave = os._exit
         handlers = {"prepare": self._prepare, "load": self._load, "examine": self._examine, "watch": self._watch}
+        handlers |= {"open_store": self._open_store, "join": self._join}
         while (command := self._channel.receive()) and command["kind"] != "stop":
             answer = self._answer(handlers[command["kind"]], command)
             if os.getpid() != self._pid:  # the user's code forked, and both halves came back
@@ -99,6 +102,16 @@ class Service:
         sys.meta_path.insert(0, self._monitor)
         return {"kind": "ready", "environment": _engine.environment(self._settings.device)}
 
+    def _open_store(self, command: Message) -> Message:
+        return {"kind": "opened", "port": _engine.meeting.open_store()}
+
+    def _join(self, command: Message) -> Message:
+        self._link, device = _engine.meeting.join(
+            command["rank"], command["size"], command["port"], self._settings.device
+        )
+        self._settings = replace(self._settings, device=device)
+        return {"kind": "joined"}
+
     def _load(self, command: Message) -> Message:
         source = to_source(command["source"])
         self._monitor.stage("import")
@@ -115,13 +128,15 @@ class Service:
         self._state = ProcessState()
         places = {name: importing.defined_at(builder) for name, builder in self._builders.items()}
         file = source.path or getattr(module, "__file__", None) or source.label
-        return {"kind": "loaded", "file": file, "cases": places, "environment": environment}
+        ranks = importing.ranks_of(module, source)
+        return {"kind": "loaded", "file": file, "cases": places, "environment": environment, "ranks": ranks}
 
     def _seed(self) -> None:
         """Tensors that a file draws as it is imported belong to the report too."""
-        random.seed(self._settings.seed)
-        numpy.random.seed(self._settings.seed % 2**32)
-        torch.manual_seed(self._settings.seed)
+        seed = seed_of_rank(self._settings.seed, self._link.rank if self._link else 0)
+        random.seed(seed)
+        numpy.random.seed(seed % 2**32)
+        torch.manual_seed(seed)
 
     def _kernels(self) -> dict[str, str]:
         if (ops := sys.modules.get("gradcheck_cli.ops")) is None:
@@ -144,7 +159,10 @@ class Service:
             origin=self._origin
             and replace(self._origin, name=name, is_case=not importing.is_bare(self._builders[name])),
         )
-        outcome = _engine.examine(self._builders[name], name, settings, self._monitor)
+        if self._link is None:
+            outcome = _engine.examine(self._builders[name], name, settings, self._monitor)
+        else:
+            outcome = _engine.examine_on_rank(self._builders[name], name, settings, self._monitor, self._link)
         seconds = time.perf_counter() - started
         if not outcome.needs_new_process and not self._state.restore():
             outcome = replace(outcome, needs_new_process=True)

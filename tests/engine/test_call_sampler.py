@@ -218,6 +218,12 @@ def test_a_buffer_for_results_is_no_mutated_input(factor):
     assert_judged(sampled(lambda: Counted.apply(leaf(3), torch.zeros(3)), "Counted"), factor)
 
 
+def test_an_operator_of_torchs_own_is_no_custom_op():
+    with CallSampler(Settings()) as sampler:
+        torch.ops.aten.sin(leaf(3))
+    assert not any(record.calls for record in sampler.records())
+
+
 def test_an_error_of_ours_does_not_reach_the_program(monkeypatch):
     monkeypatch.setattr(CallSampler, "_examine", lambda *args: 1 / 0)
     before, x = vars(Function)["apply"], leaf(3)

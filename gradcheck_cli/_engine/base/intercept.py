@@ -105,7 +105,8 @@ def _visible(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 def _announced(original: Callable[..., Any], shown: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def announce(*args: Any, **kwargs: Any) -> Any:
-        if _listeners and isinstance(mode := _listeners[-1][0], TorchFunctionMode) and torch_private.is_active(mode):
+        mode = _listeners[-1][0] if _listeners and not torch_private.is_untraced() else None
+        if isinstance(mode, TorchFunctionMode) and torch_private.is_active(mode):
             return handle_torch_function(shown, (), *args, **kwargs)
         return original(*args, **kwargs)
 

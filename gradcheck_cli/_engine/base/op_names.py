@@ -96,7 +96,7 @@ SCALINGS = {"mul", "mul_", "__rmul__", "div", "div_", "true_divide", "neg", "sum
 
 _TORCH_NAMESPACES = {
     *("prim", "prims", "quantized", "quantized_decomposed"),
-    *("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd"),
+    *("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp"),
 }
 
 _names: dict[Any, str | None] = {}

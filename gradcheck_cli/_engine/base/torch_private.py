@@ -143,8 +143,21 @@ def untraced() -> contextlib.AbstractContextManager[None]:
     return guard
 
 
+def is_untraced() -> bool:
+    return not _C._is_torch_function_mode_enabled()
+
+
 def is_active(mode: TorchFunctionMode) -> bool:
     return any(mode is other for other in _get_current_function_mode_stack())
+
+
+@contextlib.contextmanager
+def modes_set_aside(kind: type) -> Iterator[None]:
+    """Take the modes of that kind off the top of the stack."""
+    with contextlib.ExitStack() as undo:
+        while any(isinstance(mode, kind) for mode in _get_current_function_mode_stack()[-1:]):
+            undo.enter_context(_pop_mode_temporarily())
+        yield
 
 
 @contextlib.contextmanager

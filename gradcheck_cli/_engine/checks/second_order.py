@@ -68,7 +68,7 @@ def _gradients(chosen: Sequence[int], returned: Any, leaves: Sequence[Tensor]) -
     ]
 
 
-def _backward_of(part: Part, context: Context) -> Part:
+def backward_of(part: Part, context: Context) -> Part:
     """The map from a part's inputs and upstream gradients to its gradients."""
     seen, subject = part.seen, held(part.seen.subject, context.holds, part.identity)
     chosen = [i for i, output in enumerate(seen.forward.outputs) if output.tracked and i not in subject.left_out]
@@ -92,7 +92,7 @@ def _backward_of(part: Part, context: Context) -> Part:
 def _check(part: Part, context: Context) -> CheckResult:
     hold = (HeldOp.of_call(part.call),) if part.call and part is not context.whole else ()
     try:
-        second = _backward_of(part, context)
+        second = backward_of(part, context)
     except Raised as raised:
         if reason := devices.backend_of(part.seen.subject.inputs[0].device).refusal(raised.error):
             return Unsure(reason)

@@ -29,7 +29,12 @@ Sequel = Callable[[Examiner, Examined], Outcome]  # what more to do with a case 
 
 
 def build_and_check(
-    build: Callable[[], Any], name: str | None, settings: Settings, monitor: Monitor, sequel: Sequel
+    build: Callable[[], Any],
+    name: str | None,
+    settings: Settings,
+    monitor: Monitor,
+    sequel: Sequel,
+    examiner: Callable[..., Examiner] = Examiner,
 ) -> Outcome:
     """Build a case and check it. The caller's generators and tensors are left as they were."""
     device = devices.resolve(settings.device)
@@ -49,7 +54,7 @@ def build_and_check(
         ):
             undo.enter_context(scope)
         eager = undo.enter_context(compiling.eagerly())
-        outcome = _examine(build, Examiner(name, settings, meter, device), sequel)
+        outcome = _examine(build, examiner(name, settings, meter, device), sequel)
     ran_eagerly = eager.used and not settings.compile
     notes = (*outcome.notes, *[compiling.NOTE] * ran_eagerly, *backend.notes, *backend.notes_on_checks)
     return replace(outcome, calls=meter.calls, notes=notes, needs_new_process=devices.any_is_broken())

@@ -47,7 +47,8 @@ def load_case(build: Callable[[], Any], trace: Tracer, backend: Backend) -> Case
         built = Case(*built)
     if not isinstance(built, Case):
         raise Unusable(not_a_case(built))
-    if finding := malformed(case := replace(built, ignore=_several(built.ignore), keep=_several(built.keep))):
+    names = {field: _several(getattr(built, field)) for field in ("ignore", "keep", "replicated")}
+    if finding := malformed(case := replace(built, **names)):  # type: ignore[arg-type]
         raise Unusable(finding)
     args = tuple(case.args) if type(case.args) in (tuple, list) else (case.args,)
     return replace(case, fn=_applied(case.fn), args=args, reference=_applied(case.reference))

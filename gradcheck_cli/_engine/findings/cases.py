@@ -58,6 +58,8 @@ def malformed(case: Case) -> Finding | None:
         return _refusal(f"order is {case.order!r}, and must be 1 or 2", "Use order=2 for second derivatives.")
     if not all(isinstance(name, str) for name in case.keep):
         return _refusal("keep must hold names of arguments", 'Write keep=("kernel_size",).')
+    if not all(isinstance(name, str) for name in case.replicated):
+        return _refusal("replicated must hold names of inputs and outputs", 'Write replicated=("x", "output").')
     for waiver in case.ignore:
         if not isinstance(waiver, str) or waiver.partition(":")[0] not in CODES:
             return _refusal(

@@ -60,7 +60,7 @@ class Overhearer(intercept.PassThrough):
         return self._around(heard, functools.partial(apply, *args, **kwargs))
 
     def _operator(self, call: Callable[..., Any], operator: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-        name = torch_private.operator_name(operator) if self._is_on() else None
+        name = op_names.name_of(operator) if self._is_on() else None
         if name is None or not op_names.is_custom_op(name):
             return call(operator, *args, **kwargs)
         heard = Heard(Callee(name, operator, name), args, kwargs, tensors_in(args, kwargs))

@@ -11,6 +11,8 @@ from ..._model.verdicts import make_result
 from ..._wire.messages import Source, to_outcome
 from . import crashes
 from .attempts import FIRST, Attempt
+from .case_ranks import CaseRanks
+from .group import RANK_VARIABLES
 from .process import InternalError, Interrupted, Worker, WorkerLost
 
 LEFTOVER_SHARE = 0.25  # of the memory cap: what earlier cases may leave behind before the worker is replaced
@@ -29,6 +31,7 @@ class Listing:
     file: str
     cases: dict[str, tuple[str, int] | None]  # where each is defined
     failure: Result | None = None
+    ranks: int | None = None  # to run each case on
 
     def id(self, name: str) -> str:
         return f"{self.source.label}::{name}"
@@ -41,6 +44,10 @@ class CaseWorker:
         limits = options.case_limits()
         variables = VARIABLES | PARALLEL_VARIABLES if parallel else VARIABLES
         self.worker = Worker(options.settings(limits.timeout), limits, stop, variables=variables)
+        rank_variables = VARIABLES | RANK_VARIABLES
+        self._ranks = CaseRanks(
+            self.worker, lambda: Worker(options.settings(limits.timeout), limits, stop, variables=rank_variables)
+        )
         self.bugs: list[str] = []
         self._options = options
         self._loaded: Source | None = None
@@ -54,6 +61,7 @@ class CaseWorker:
         """Have a worker ready that has run none of the user's code."""
         if self._used or not self.worker.alive:
             self._loaded = None
+            self._ranks.release()
             self.worker.start()
             self._used = False
 
@@ -72,7 +80,7 @@ class CaseWorker:
                 self.worker.environment |= answer["environment"]
                 self.worker.output.take()
                 self._loaded, self._loaded_memory = source, self.worker.memory()
-                return Listing(source, answer["file"], answer["cases"])
+                return Listing(source, answer["file"], answer["cases"], ranks=answer["ranks"])
             outcome = to_outcome(answer["outcome"])
         return Listing(source, file, {}, self._result(outcome, source.label, file, None, time.perf_counter() - started))
 
@@ -93,13 +101,15 @@ class CaseWorker:
         return result
 
     def _examine(self, listing: Listing, name: str, attempt: Attempt) -> tuple[Outcome, float | None]:
+        place = listing.cases[name]
+        definition = Location.at(place[0], place[1], "the case is defined here") if place else None
         try:
+            if listing.ranks:
+                return self._ranks.examine(listing.source, listing.ranks, name, definition)
             answer = self.worker.ask(
                 "examine", name=name, avoid=attempt.avoid, lost=attempt.lost, is_wary=attempt.suspect is not None
             )
         except WorkerLost as lost:
-            place = listing.cases[name]
-            definition = Location.at(place[0], place[1], "the case is defined here") if place else None
             return crashes.outcome_of(lost, self.worker.limits, definition), None
         except InternalError as error:
             return self._internal_error(error), None

@@ -1,8 +1,10 @@
 """The findings for code that killed its process, did not return, or passed the memory cap."""
 
 import signal
+from dataclasses import replace
 
 from ..._model.options import GIB, Limits
+from ..._model.ranks import as_waiting
 from ..._model.records import Finding, Location, Outcome
 from ..._wire import stacks
 from .process import WorkerLost
@@ -40,6 +42,16 @@ def outcome_of(lost: WorkerLost, limits: Limits, definition: Location | None) ->
         (message, hint), role = _crash(lost.status), "the process ended here"
     locations = stacks.locate(lost.stack, role) or ((definition,) if definition else ())
     return Outcome(findings=(Finding(lost.code, message, hint, locations, evidence),))
+
+
+def outcome_on_rank(lost: WorkerLost, limits: Limits, definition: Location | None, *, timed_out: bool) -> Outcome:
+    """A rank that was waiting, or was ended for another's sake, is not at fault. `timed_out` says that any rank did."""
+    was_ended = lost.status == -stacks.DUMP_AND_EXIT
+    if was_ended and timed_out:
+        lost, was_ended = replace(lost, code="timeout"), False
+    if was_ended or (lost.code == "timeout" and stacks.is_waiting(lost.stack)):
+        return Outcome(findings=(as_waiting(stacks.locate(lost.stack, "it waited here")),), needs_new_process=True)
+    return replace(outcome_of(lost, limits, definition), needs_new_process=True)
 
 
 def _crash(status: int | None) -> tuple[str, str]:

@@ -81,6 +81,7 @@ class Worker:
         self.variant: str | None = None  # the one that a search is trying
         self.variants_done = 0
         self.has_searched = False
+        self.companions: list[Worker] = []  # the ranks that it holds the store for, which end with it
         self._settings, self._variables, self._stdout = settings, variables or {}, stdout
         self._host: subprocess.Popen[bytes] | None = None
         self._process: psutil.Process | None = None
@@ -284,11 +285,15 @@ class Worker:
 
     def abandon(self) -> None:
         """End the worker and its host, whatever they are doing. The next `start` begins afresh."""
+        for companion in self.companions:
+            companion.abandon()
         self.kill()
         if self._host is not None:
             self._end_host()
 
     def close(self) -> None:
         self.abandon()
+        for companion in self.companions:
+            companion.close()
         self._dump.close()
         self._shared.close()

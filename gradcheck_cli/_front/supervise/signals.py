@@ -39,8 +39,9 @@ class Signals:
 
     def _suspend(self, number: int, frame: object) -> None:
         """Workers have sessions of their own, so Ctrl-Z does not reach them by itself."""
-        for worker in self.workers:
+        workers = [one for worker in self.workers for one in (worker, *worker.companions)]
+        for worker in workers:
             worker.signal(signal.SIGSTOP)
         os.kill(os.getpid(), signal.SIGSTOP)
-        for worker in self.workers:
+        for worker in workers:
             worker.signal(signal.SIGCONT)

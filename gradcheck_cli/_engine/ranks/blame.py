@@ -1,0 +1,179 @@
+"""What lies behind a wrong gradient of a whole case on several ranks. Every rank goes through this together."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..._model.records import Finding
+from ..checks import CHECKS
+from ..checks.protocol import Context
+from ..checks.runner import run_checks
+from ..findings import ranks as wording
+from ..findings.graph import lost_through
+from ..subject.constraints import input_bit
+from ..subject.hold import Held, HeldInput, HeldOp, held
+from ..subject.parts import Calls, Part
+from ..subject.subject import Meter, Raised
+from ..trace.facts import Op, Sample
+from ..trace.flow import sources_of
+from .calls import Together, finding_for, judge_call
+from .link import Link
+from .lockstep import Collective, alone, in_step
+from .measuring import Ruling, measure
+from .share import Share, alike, own_upstream
+
+MAX_CUT_TRIALS = 8
+
+
+@dataclass(frozen=True)
+class Reached:
+    """A hand-written call that backward reached on every rank."""
+
+    sample: Sample
+    alone: Part | None  # if it needs no other rank
+    together: Together | None
+
+
+@dataclass(frozen=True)
+class Blame:
+    finding: Finding  # the same on every rank
+    holds: tuple[Held, ...] | None  # what this rank keeps constant to check the rest, if that can be done
+
+
+class Inquiry:
+    def __init__(self, share: Share, launched: Sequence[Collective], meter: Meter, seed: int) -> None:
+        self._share, self._launched, self._meter, self._seed = share, launched, meter, seed
+        self._link, self._part = share.link, Part(share.seen)
+
+    def blame(self, ruling: Ruling, calls: Sequence[Reached], holds: set[Held]) -> Blame:
+        if ruling.finding is None:
+            finding = wording.outputs_apart(self._part, ruling.name, ruling.rank, ruling.apart or 0.0)
+            return Blame(as_on(self._link, ruling.rank, finding), None)
+        blame = self._cut(ruling, holds) or self.wrong_call(calls, holds, ruling) or self._whole(ruling)
+        if blame.finding.code == "wrong-gradient" and not holds and (names := self._missing_declaration()):
+            return replace(blame, finding=wording.passes_if_declared(blame.finding, names))
+        return blame
+
+    def wrong_call(self, calls: Sequence[Reached], holds: set[Held], whole: Ruling | None = None) -> Blame | None:
+        """The first that backward reaches: those after it get an upstream gradient that is wrong already."""
+        for call in calls:
+            hold = HeldOp.of_call(call.sample.call)
+            if any(self._link.exchange(hold in holds).values()):
+                continue
+            if call.together:
+                ruling = judge_call(call.together, self._meter, self._seed, any_reading=whole is None)
+                own = finding_for(call.together, ruling) if ruling.fails and ruling.rank == self._link.rank else None
+            else:
+                own = self._wrong_alone(call.alone) if call.alone else None
+                if whole and whole.gradients_differ and self._only_hands_on(call):
+                    own = own or wording.in_call(self._advised(replace(whole, is_partial=True)), call.sample.call, [])
+            if found := [one for one in self._link.exchange(own).values() if one]:
+                return Blame(found[0], (hold,))
+        return None
+
+    def _wrong_alone(self, part: Part) -> Finding | None:
+        specs = [spec for spec in CHECKS if spec.name == "gradient"]
+        with alone():
+            tally = run_checks(specs, Context(part, Calls(part, self._seed), self._seed), lambda finding: finding)
+        errors = (finding for finding in tally.findings if finding.severity == "error")
+        return next((wording.on_rank(finding, self._link.rank) for finding in errors), None)
+
+    def _only_hands_on(self, call: Reached) -> bool:
+        """Whether it is the identity on a value that all ranks hold, and leaves each with a gradient of its own."""
+        seen = call.alone.seen if call.alone else None
+        same = alike(self._link, {"value": seen.subject.inputs, "gradient": seen.evaluation.gradients} if seen else {})
+        pairs = zip(seen.subject.inputs, seen.evaluation.outputs, strict=False) if seen else ()
+        return set(same) == {"value"} and all(a.shape == b.shape and a.equal(b.to(a)) for a, b in pairs)
+
+    def _cut(self, ruling: Ruling, holds: set[Held]) -> Blame | None:
+        """The cuts that must be held constant for the gap to close."""
+        own = [
+            cut for cut in self._share.seen.trace.cuts if HeldOp.of_cut(cut) not in holds and not cut.manner.by_design
+        ]
+        lines = {f"{cut.site} {cut.op}": cut for cut in own}
+        guilty = list(dict.fromkeys(line for some in self._link.exchange(list(lines)).values() for line in some))
+
+        def closes(chosen: Sequence[str]) -> bool:
+            more = {HeldOp.of_cut(lines[line]) for line in chosen if line in lines}
+            share = replace(self._share, subject=held(self._share.subject, holds | more))
+            return measure(share, self._meter, self._seed, explains=False).status.status == "pass"
+
+        if not guilty or not closes(guilty):
+            return None
+        for line in guilty[::-1][:MAX_CUT_TRIALS]:
+            if len(guilty) > 1 and closes(rest := [other for other in guilty if other != line]):
+                guilty = rest
+        cuts = [lines[line] for line in guilty if line in lines]
+        finding = lost_through(cuts, self._part, ruling.name, partly=True) if cuts else None
+        found = self._link.exchange(finding and wording.on_rank(finding, self._link.rank))
+        return Blame(found[ruling.rank] or next(filter(None, found.values())), tuple(map(HeldOp.of_cut, cuts)))
+
+    def _advised(self, ruling: Ruling) -> Finding:
+        assert ruling.finding is not None
+        count = len(self._link.members)
+        return wording.advised(ruling.finding, ruling.rank, ruling.factor, count, partial=ruling.is_partial)
+
+    def _whole(self, ruling: Ruling) -> Blame:
+        finding, mentions = self._advised(ruling), [one.mention for one in self._launched]
+        # In place and with an identity for its backward, all_reduce is right if its result is shared.
+        severing = sorted((one for one in self._launched if one.severs), key=lambda one: one.name == "all_reduce")
+        if ruling.is_partial and (op := self._where_ranks_part(ruling.name)):
+            finding = wording.in_call(finding, op.call, []) if op.call else wording.parts_at(finding, op, ruling.name)
+        elif severing:
+            finding = wording.severed(finding, severing[0].mention, ruling.name)
+        else:
+            finding = wording.in_whole(finding, self._part, mentions)
+        names = self._share.subject.names
+        holds = (HeldInput(None, names.index(ruling.name)),) if ruling.name in names else ()
+        return Blame(as_on(self._link, ruling.rank, finding), holds)
+
+    def _where_ranks_part(self, name: str) -> Op | None:
+        """The first op at which a value computed from that shared input meets one of this rank's own."""
+        bits = {one: input_bit(i) for i, one in enumerate(self._share.subject.names)}
+        own = sum(bit for one, bit in bits.items() if len(self._share.holders(one)) == 1)
+        ops = [op for op in self._share.seen.trace.ops if op.is_recorded]
+        for op in ops:
+            shared = (f for f in op.operands if f.lineage.sources & bits.get(name, 0) and not f.lineage.sources & own)
+            if any(shared) and sources_of(op.operands) & own:
+                return op
+        return None
+
+    def _missing_declaration(self) -> list[str] | None:
+        for names in self._declarations():
+            share = self._share.sharing(dict.fromkeys(names, self._link.members))
+            if measure(share, self._meter, self._seed, explains=False).status.status == "pass":
+                return names
+        return None
+
+    def _declarations(self) -> Iterator[list[str]]:
+        share, subject = self._share, self._share.subject
+        outputs = undeclared_outputs(share)
+        with in_step(self._link):
+            try:
+                upstream = own_upstream(share.sharing(dict.fromkeys(outputs, self._link.members)), self._seed)
+                gradients = subject.evaluate(upstream).gradients
+            except Raised:
+                gradients = [None] * len(subject.names)
+        by_gradient = _undeclared(share, {name: [g] for name, g in zip(subject.names, gradients, strict=True)})
+        by_value = _undeclared(share, {name: [v] for name, v in zip(subject.names, subject.inputs, strict=True)})
+        every_output = [name for name in share.outputs if name not in share.shared]
+        ways = [outputs, *(i + o for i in (by_gradient, by_value) if i for o in (outputs, [], every_output))]
+        agreed = self._link.exchange(ways)[self._link.members[0]]
+        yield from map(list, filter(None, dict.fromkeys(agreed)))
+
+
+def undeclared_outputs(share: Share) -> list[str]:
+    """Those that are the same on every rank."""
+    pairs = enumerate(zip(share.outputs, share.seen.evaluation.outputs, strict=True))
+    return _undeclared(share, {name: [value] for i, (name, value) in pairs if i not in share.subject.left_out})
+
+
+def _undeclared(share: Share, named: dict[str, list[Any]]) -> list[str]:
+    same = alike(share.link, named)
+    return [name for name, holders in same.items() if holders == share.link.members and name not in share.shared]
+
+
+def as_on(link: Link, rank: int, finding: Finding) -> Finding:
+    """The finding as that rank has worded it, with the lines that ran there."""
+    worded: Finding = link.exchange(finding if link.rank == rank else None)[rank]
+    return worded

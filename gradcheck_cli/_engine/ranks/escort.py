@@ -1,0 +1,73 @@
+"""The checks that need only one rank's results. It repeats its share, and the others go along with theirs unchanged."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from ..._model.records import Finding
+from ..base.tensors import duplicate
+from ..checks import CHECKS
+from ..checks.protocol import CheckResult, CheckSpec, Context
+from ..checks.runner import Tally, run_checks
+from ..subject.observation import Observation
+from ..subject.parts import Calls, Part
+from ..subject.subject import Meter, Raised
+from ..trace.recorder import Recorder
+from .link import Link
+from .lockstep import in_step
+
+ON_WHOLE = ("kernels", "finite", "mutation", "determinism")
+ON_CALLS = ("mutation", "determinism", "layout")
+_FORWARD, _BACKWARD, _DONE = "forward", "backward", "done"
+
+
+@dataclass
+class _Announcing(Meter):
+    link: Link | None = None
+
+    @contextlib.contextmanager
+    def user_code(self, *, backward: bool) -> Iterator[None]:
+        assert self.link is not None
+        with super().user_code(backward=backward):
+            self.link.send(self.link.others, _BACKWARD if backward else _FORWARD)
+            with in_step(self.link):
+                yield
+
+
+def check_in_turn(
+    link: Link, part: Part, names: Collection[str], meter: Meter, seed: int, waive: Callable[[Finding], Finding]
+) -> Tally:
+    """Every rank calls this together, and gets the tally of its own turn."""
+    tally = Tally()
+    for leader in link.members:
+        if leader != link.rank:
+            _go_along(link, leader, part.seen)
+            continue
+        announcing = _Announcing(meter.monitor, meter.deadline, link=link)
+        own = replace(part, seen=replace(part.seen, subject=replace(part.seen.subject, meter=announcing)))
+        no_calls = Calls(own if own.call else Part(replace(own.seen, trace=Recorder())), seed)
+        specs = [replace(spec, run=functools.partial(_untried, spec)) for spec in CHECKS if spec.name in names]
+        tally = run_checks(specs, Context(own, no_calls, seed), waive)
+        link.send(link.others, _DONE)
+    return tally
+
+
+def _untried(spec: CheckSpec, part: Part, context: Context) -> CheckResult:
+    """A remedy that one rank applies alone would prove nothing."""
+    return spec.run(part, replace(context, trial=Context(part, context.calls, context.seed).trial))
+
+
+def _go_along(link: Link, leader: int, seen: Observation) -> None:
+    outputs: list[Tensor] = []
+    with contextlib.ExitStack() as held:
+        while (step := link.receive(leader)) != _DONE:
+            with in_step(link), contextlib.suppress(Raised):
+                if step == _FORWARD:
+                    held.close()
+                    outputs, invocation = [], held.enter_context(seen.subject.entered())
+                    outputs = invocation.forward()
+                else:
+                    invocation.backward(outputs, list(map(duplicate, seen.upstream)))

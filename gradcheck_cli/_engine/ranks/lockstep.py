@@ -1,0 +1,138 @@
+"""No rank enters a collective before the others have reached the same one, so none is ever left waiting inside."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..._model.ranks import ARRIVED_BY
+from ..base import distributed, intercept, torch_private
+from ..base.distributed import Launch
+from ..base.source import Site
+from ..base.tensors import describe
+from ..findings.ranks import Mention
+from ..trace.facts import Origin
+from ..trace.recorder import Recorder
+from ..trace.tracer import Tracer
+from .link import Link, sendable
+
+_IN_PAIRS = ("send", "recv")  # these do not involve their whole group
+_ALIKE = ("all_reduce", "reduce", "broadcast")  # every rank's tensors must have the same sizes and dtypes
+
+
+class OutOfStep(RuntimeError):
+    """Raised in place of a collective that would never have ended."""
+
+
+@sendable
+@dataclass(frozen=True)
+class Collective:
+    name: str
+    ranks: tuple[int, ...]
+    place: tuple[str, int, str] | None
+    in_backward: bool
+    tensors: str  # the dtypes and shapes of what it was given
+    sizes: tuple[tuple[str, int], ...]
+    inside: tuple[tuple[str, int], ...] = ()  # if traced: the name and first line of each function on the stack
+    severs: bool = False  # autograd is recording, and knows nothing of it
+    storages: tuple[int, ...] = ()  # of what it was given
+
+    @property
+    def site(self) -> Site | None:
+        return Site(*self.place) if self.place else None
+
+    @property
+    def mention(self) -> Mention:
+        return Mention(self.name, self.site, self.in_backward, self.tensors)
+
+    @classmethod
+    def of(cls, launch: Launch, trace: Tracer | None, in_backward: bool) -> "Collective":
+        codes = (frame.f_code for frame, _ in traceback.walk_stack(None)) if trace else ()
+        tracked = any(tensor.requires_grad for tensor in launch.given)
+        return cls(
+            launch.name,
+            launch.ranks,
+            launch.site,
+            in_backward,
+            ", ".join(describe(tensor.shape, tensor.dtype) for tensor in launch.given[:2]),
+            tuple((str(tensor.dtype), tensor.numel()) for tensor in launch.given),
+            tuple((code.co_name, code.co_firstlineno) for code in codes),
+            tracked and not in_backward and not torch_private.inside_function_forward(),
+            tuple(map(torch_private.storage_key, launch.given)),
+        )
+
+    def matches(self, other: "Collective") -> bool:
+        same = (self.name, self.ranks) == (other.name, other.ranks)
+        return same and (self.name not in _ALIKE or self.sizes == other.sizes)
+
+
+@dataclass
+class Stretch:
+    """What one rank launched between two points where all of them meet."""
+
+    launched: list[Collective] = field(default_factory=list)
+    refused: Collective | None = None  # the one that the others did not come to
+    ended: set[int] = field(default_factory=set)  # the others who are known to have reached the end
+
+
+def note_writes(trace: Tracer, launch: Launch) -> None:
+    """No op shows what a collective writes. A NaN in that is another rank's, unless this one gave it one."""
+    taints, evidence = trace.ledger.taints, {"input": "another rank", ARRIVED_BY: launch.name}
+    op, arrival = trace.new_op(launch.name, ()), Origin("input", launch.name, launch.site, "NaN", evidence)
+    made_here = (taints.of(tensor) for tensor in launch.given)
+    own = next((one for one in made_here if one and one.kind not in ("mask", "uninitialised")), None)
+    for key in map(torch_private.storage_key, launch.written):
+        trace.ledger.writes.put(key, op)
+        taints.mark(key, own or arrival)
+
+
+@contextlib.contextmanager
+def in_step(link: Link) -> Iterator[Stretch]:
+    """Every member enters this together, and leaves it together."""
+    stretch, outer = Stretch(), distributed.backward_pass()
+
+    def hear(launch: Launch) -> None:
+        trace = next((mode for mode in reversed(intercept.ambient) if isinstance(mode, Recorder)), None)
+        collective = Collective.of(launch, trace, distributed.backward_pass() != outer)
+        if stretch.refused or not _meet(link, stretch, collective):
+            stretch.refused = stretch.refused or collective
+            raise OutOfStep(f"the other ranks do not reach this {launch.name}")
+        stretch.launched.append(collective)
+        if trace is not None:
+            note_writes(trace, launch)
+
+    try:
+        with distributed.hearing_collectives(hear, alone=True):
+            yield stretch
+    finally:
+        link.send(link.others, None)
+        for other in set(link.others) - stretch.ended:
+            while link.receive(other) is not None:
+                pass
+
+
+def _meet(link: Link, stretch: Stretch, collective: Collective) -> bool:
+    others = [rank for rank in collective.ranks if rank != link.rank]
+    if not set(others) <= set(link.members):
+        return False
+    if collective.name in _IN_PAIRS:
+        return True
+    link.send(others, collective)
+    answers: dict[int, Any] = {other: None if other in stretch.ended else link.receive(other) for other in others}
+    stretch.ended |= {other for other, answer in answers.items() if answer is None}
+    return all(answer is not None and collective.matches(answer) for answer in answers.values())
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[list[Launch]]:
+    """For work that only this rank does. Each collective is refused, and listed."""
+    attempts: list[Launch] = []
+
+    def refuse(launch: Launch) -> None:
+        if len(launch.ranks) > 1:
+            attempts.append(launch)
+            raise OutOfStep(f"the other ranks do not reach this {launch.name}")
+
+    with distributed.hearing_collectives(refuse, alone=True):
+        yield attempts

@@ -1,0 +1,119 @@
+"""One outcome from those of several ranks."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+
+from .records import MAX_LOCATIONS, CheckStatus, Finding, Location, Outcome
+from .wording import count
+
+MAX_RANKS = 64  # that we start ourselves, each in a process of its own
+# Keys of a finding's evidence.
+WAITED = "waited for another rank"  # it only says where a rank was when another one failed it
+ARRIVED_BY = "arrived by"  # the collective that brought a NaN from another rank
+
+_PRECEDENCE = ("skipped", "pass", "inconclusive", "fail")
+_ENDINGS = ("crash", "timeout", "out-of-memory")
+_UNANSWERED = "Every rank must launch the same collectives in the same order, and take the same number of steps."
+
+
+def seed_of_rank(seed: int, rank: int) -> int:
+    """Far apart, so that `--seed 1` does not give rank 0 what `--seed 0` gives rank 1."""
+    return seed + rank * 1_000_003
+
+
+def spoken(ranks: Collection[int]) -> str:
+    *others, last = map(str, sorted(ranks))
+    if len(others) > 4:
+        return f"ranks {', '.join(others[:3])} and {len(others) - 2} more"
+    return f"ranks {', '.join(others)} and {last}" if others else f"rank {last}"
+
+
+def on_rank(finding: Finding, rank: int, where: str | None = None) -> Finding:
+    message = f"on {where or spoken([rank])}, {finding.message}"
+    return replace(finding, message=message, evidence={"rank": rank, **finding.evidence})
+
+
+def as_waiting(locations: tuple[Location, ...]) -> Finding:
+    return Finding("timeout", "it waited for another rank", _UNANSWERED, locations, {WAITED: True})
+
+
+def merged(outcomes: Mapping[int, Outcome]) -> Outcome:
+    outcomes = dict(sorted(outcomes.items()))
+    first, every = next(iter(outcomes.values())), list(outcomes.values())
+    found = [(rank, finding) for rank, outcome in outcomes.items() for finding in outcome.findings]
+    waiting = {rank: finding for rank, finding in found if WAITED in finding.evidence}
+    findings = _once_each(_where_nans_began([pair for pair in found if WAITED not in pair[1].evidence]), len(outcomes))
+    if any(finding.code in _ENDINGS for finding in findings):
+        findings = [_with_others(one, waiting) if one.code in _ENDINGS else one for one in findings]
+    elif waiting and not any(outcome.broke_off for outcome in every):
+        findings.append(_unanswered(waiting, [rank for rank in outcomes if rank not in waiting]))
+    return replace(
+        first,
+        checks=_worst([check for outcome in every for check in outcome.checks]),
+        findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
+        notes=tuple(
+            dict.fromkeys(
+                [f"it ran on {count(len(outcomes), 'rank')}", *(note for outcome in every for note in outcome.notes)]
+            )
+        ),
+        calls=max(outcome.calls for outcome in every),
+        skip=next((outcome.skip for outcome in every if outcome.skip), None),
+        needs_new_process=any(outcome.needs_new_process for outcome in every),
+    )
+
+
+def _where_nans_began(found: list[tuple[int, Finding]]) -> list[tuple[int, Finding]]:
+    """A NaN reaches the other ranks through a collective, or through the gradients of the next step."""
+
+    def lateness(finding: Finding) -> tuple[int, bool, bool]:
+        return finding.evidence.get("step", 0), ARRIVED_BY in finding.evidence, "op" not in finding.evidence
+
+    earliest = min((lateness(finding) for _, finding in found if finding.code == "non-finite"), default=None)
+    return [pair for pair in found if pair[1].code != "non-finite" or lateness(pair[1]) == earliest]
+
+
+def _once_each(found: Iterable[tuple[int, Finding]], size: int) -> list[Finding]:
+    groups: dict[object, dict[int, Finding]] = {}
+    for rank, finding in found:
+        place = next(((place.file, place.line) for place in finding.locations), None)
+        groups.setdefault((finding.code, finding.severity, place, finding.names[:1]), {}).setdefault(rank, finding)
+    findings = []
+    for group in groups.values():
+        rank, finding = next(iter(group.items()))
+        if "rank" not in finding.evidence and finding.code != "unused-waiver":
+            finding = on_rank(finding, rank, "every rank" if len(group) == size else spoken(group))
+        if finding.code != "unused-waiver" or len(group) == size:
+            findings.append(finding)
+    return findings
+
+
+def _with_others(finding: Finding, waiting: Mapping[int, Finding]) -> Finding:
+    """It also shows where each of the other ranks was."""
+    lines: dict[tuple[str, int], list[int]] = {}
+    for rank, other in waiting.items():
+        for place in other.locations[:1]:
+            lines.setdefault((place.file, place.line), []).append(rank)
+    places = {(place.file, place.line): place for other in waiting.values() for place in other.locations[:1]}
+    shown = [replace(places[line], role=f"{spoken(ranks)} waited here") for line, ranks in lines.items()]
+    where = [f"{spoken(ranks)}: {os.path.basename(file)}:{line}" for (file, line), ranks in lines.items()]
+    if idle := [rank for rank, other in waiting.items() if not other.locations]:
+        where.append(f"{spoken(idle)}: between two calls")
+    locations = (*finding.locations[:1], *shown, *finding.locations[1:])[:MAX_LOCATIONS]
+    return replace(finding, locations=locations, evidence={**finding.evidence, **({"waiting": where} if where else {})})
+
+
+def _unanswered(waiting: Mapping[int, Finding], ended: Collection[int]) -> Finding:
+    message = f"{spoken(ended)} ended while {spoken(waiting)} waited" if ended else "every rank waited for another"
+    return _with_others(Finding("timeout", message, _UNANSWERED, (), {"rank": min(ended or waiting)}), waiting)
+
+
+def _worst(checks: list[CheckStatus]) -> tuple[CheckStatus, ...]:
+    """Of each check. Of several passes, the least sensitive one is reported."""
+    checks_by_name: dict[str, list[CheckStatus]] = {}
+    for check in checks:
+        checks_by_name.setdefault(check.name, []).append(check)
+    return tuple(
+        max(group, key=lambda check: (_PRECEDENCE.index(check.status), check.sensitivity or 0.0))
+        for group in checks_by_name.values()
+    )
