@@ -32,7 +32,9 @@ class CaseRanks:
         workers, was_loaded, self._loaded = self._host.companions[:size], self._loaded == source, None
         if not was_loaded and (failure := self._load(workers, source)):
             return failure, None
-        answers = self._ask_all(workers, lambda worker: worker.ask("examine", name=name, avoid=(), lost=(), is_wary=False))
+        answers = self._ask_all(
+            workers, lambda worker: worker.ask("examine", name=name, avoid=(), lost=(), is_wary=False)
+        )
         outcome = self._merged(workers, answers, definition)
         if not outcome.needs_new_process:
             self._loaded = source
