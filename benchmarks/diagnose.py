@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-SCRIPT = str(Path(__file__).with_name("training.py"))
-STEPS = {"resnet18": 12, "transformer": 100}
+SCRIPT = str(Path(__file__).with_name("scripts") / "training.py")  # beside kernels.py, it would hide a package
+STEPS = {"resnet18": 64, "transformer": 100}
 ROUNDS = 3
 
 
@@ -22,7 +22,7 @@ def main() -> None:
     print("| Model | Plain step | `detect_anomaly` | `diagnose` |\n|---|--:|--:|--:|")
     for model, steps in STEPS.items():
         rounds = [
-            [train(mode, model, steps)["step"] for mode in ("plain", "anomaly", "diagnose")] for _ in range(ROUNDS)
+            [train(mode, model, steps)["steady"] for mode in ("plain", "anomaly", "diagnose")] for _ in range(ROUNDS)
         ]
         plain, anomaly, ours = map(statistics.median, zip(*rounds, strict=True))
         print(f"| {model} | {plain * 1e3:.1f} ms | {anomaly / plain:.2f}× | {ours / plain:.2f}× |", flush=True)

@@ -30,6 +30,7 @@ def findings_page():
     entries = [
         f"## `{name}`\n\n{textwrap.fill(code.explanation, 120, break_on_hyphens=False)}"
         + (f"\n\nRun the example with `{' '.join(code.options)}`." if code.options else "")
+        + "\n\nRun the example with `gradcheck-cli diagnose`." * code.is_script
         + f"\n\n```diff\n{code.example}```\n"
         for name, code in CODES.items()
     ]
@@ -44,6 +45,8 @@ def test_the_findings_page_is_current():
 def test_each_example_draws_its_code_and_its_twin_passes(project, options):
     expected = {}
     for name, code in CODES.items():
+        if code.is_script:  # test_training_rules.py runs those
+            continue
         if code.options == options and ("import triton" not in code.example or importlib.util.find_spec("triton")):
             project.write(f"case_{name}_faulty.py", code.faulty)
             project.write(f"case_{name}_mended.py", code.mended)

@@ -16,6 +16,7 @@ class Code:
     explanation: str
     example: str  # a case file as a diff: `-` lines are the fault, `+` lines mend it
     options: tuple[str, ...]  # the flags that the example needs
+    is_script: bool  # the example is a training script for `diagnose`, and no case file
 
     @property
     def faulty(self) -> str:
@@ -33,7 +34,13 @@ class Code:
 def _load() -> dict[str, Code]:
     table = tomllib.loads(Path(__file__).with_name("codes.toml").read_text(encoding="utf-8"))
     return {
-        name: Code(row["title"], " ".join(row["explanation"].split()), row["example"], tuple(row.get("options", ())))
+        name: Code(
+            row["title"],
+            " ".join(row["explanation"].split()),
+            row["example"],
+            tuple(row.get("options", ())),
+            row.get("script", False),
+        )
         for name, row in table.items()
     }
 

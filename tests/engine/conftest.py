@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -19,4 +20,6 @@ def diagnose(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", [])
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
-    return Diagnose(tmp_path)
+    gc.freeze()  # the search for modules and optimisers then skips all that was there before
+    yield Diagnose(tmp_path)
+    gc.unfreeze()

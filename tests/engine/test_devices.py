@@ -90,6 +90,7 @@ def test_a_script_finds_its_stray_tensor(device, project):
             target = torch.zeros(3, 2, device=device if step < 3 else None)
             (model(torch.randn(3, 2).to(device))[0] - target).square().mean().backward()
             optimiser.step()
+            optimiser.zero_grad()
         """,
     )
     (case,) = project.run("diagnose", "--device", device, "--format", "json", "train.py").cases.values()

@@ -130,13 +130,13 @@ def test_a_call_that_cannot_be_saved_says_why(diagnose, tmp_path):
 
 
 def test_every_check_has_a_status(diagnose):
-    passing = dict.fromkeys(("runs", "backward", "finite", "graph"), "pass")
+    passing = dict.fromkeys(("runs", "backward", "finite", "graph", "loss", "optimiser"), "pass")
     assert statuses(diagnose(WRONG_LATER, steps=2)) == passing | {"Scale": "pass"}
     halted = diagnose(FAULTS["nan in a late batch"][1], "bug")
     assert statuses(halted) == passing | {"runs": "skipped", "finite": "fail"}
     idle = diagnose(WRONG_LATER.partition("for step")[0] + "Scale.apply(model(torch.randn(4)), 2.0)")
-    skipped = dict.fromkeys(("finite", "graph", "Scale"), "skipped")
-    assert statuses(idle) == {"runs": "pass", "backward": "inconclusive", **skipped}
+    skipped = dict.fromkeys(("finite", "graph", "loss", "Scale"), "skipped")
+    assert statuses(idle) == {"runs": "pass", "backward": "inconclusive", "optimiser": "pass", **skipped}
 
 
 @pytest.mark.parametrize("by_script", [False, True], ids=["by code", "by script"])

@@ -10,8 +10,10 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler, StepLR
 from training_faults import SETUP
 
+from gradcheck_cli._engine.diagnose.gradient_hooks import GradientHooks
 from gradcheck_cli._engine.diagnose.rules import RULES
 from gradcheck_cli._engine.diagnose.runner import FINISHED, RuleRunner
+from gradcheck_cli._engine.diagnose.step_hooks import StepHooks
 from gradcheck_cli._engine.diagnose.watcher import Watcher
 from gradcheck_cli._engine.live.cancelling import Cancellations
 from gradcheck_cli._engine.live.sampler import Sampler
@@ -48,6 +50,7 @@ def test_the_watcher_emits_dated_events_and_leaves_no_hook():
         ("BeforeBackward", 0, 2),
         ("AfterBackward", 0, 2),
         ("BeforeStep", 0, 3),
+        ("GradientsTaken", 0, 3),
         ("AfterStep", 0, 3),
         ("SchedulerStep", 1, 10),
     ]
@@ -105,12 +108,11 @@ with contextlib.suppress(Exception):
     update(scaler.scale(Double.apply(model(torch.randn(4))).sum()))
     scheduler.step()
 """
-WATCHER_HOOKS = (
-    *("_find_optimisers", "_group_added", "_before_zero_grad", "_before_scale", "_scheduler_stepped", "_before_step"),
-    *("_after_step", "before_backward", "after_backward", "after_op", "bit_for"),
-)
+STEP_HOOKS = ("_find_optimisers", "_group_added", "_scheduler_stepped", "_before_step", "_after_step")
 HOOKS = [
-    *((Watcher, name) for name in WATCHER_HOOKS),
+    *((Watcher, name) for name in ("before_backward", "after_backward", "after_op", "bit_for")),
+    *((StepHooks, name) for name in STEP_HOOKS),
+    *((GradientHooks, name) for name in ("_zeroed", "_before_scale", "before_op")),
     *((Sampler, name) for name in ("take", "during", "reached")),
     *((Cancellations, name) for name in ("_through_call", "_settle")),
     *((RuleRunner, name) for name in ("_on_event", "_on_step")),
@@ -136,11 +138,14 @@ def test_our_own_error_comes_out_although_the_script_catches_it(diagnose, monkey
     assert raised.value is planted
 
 
-def test_our_own_error_ends_the_command_with_status_4(project):
+def test_our_own_error_ends_the_command_with_status_4_and_the_report_so_far(project):
     plant = """
+        update(F.cross_entropy(model(torch.randn(5, 4)).softmax(1), torch.randint(3, (5,))))
         from gradcheck_cli._engine.diagnose.rules import RULES
         RULES[-1].on = lambda rule, event: 1 / 0
         """
     project.write("train.py", SETUP + textwrap.dedent(plant) + FORGIVING)
-    finished = project.run("diagnose", "train.py")
+    finished = project.run("diagnose", "--format", "json", "train.py")
     assert (finished.status, "ZeroDivisionError" in finished.stderr) == (4, True), finished
+    case = finished.cases["train.py"]
+    assert (case["verdict"], [finding["code"] for finding in case["findings"]]) == ("inconclusive", ["loss-input"])

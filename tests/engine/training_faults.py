@@ -183,7 +183,9 @@ FAULTS = {
         for x, y in batches():
             logits = model(x)
             logits.square().mean().backward(retain_graph=not BUG)  # <-
-            update(F.cross_entropy(logits, y))
+            F.cross_entropy(logits, y).backward()
+            opt.step()
+            opt.zero_grad()
         """,
     ),
     "fused step between two backwards": (
@@ -191,6 +193,7 @@ FAULTS = {
         """
         opt = torch.optim.Adam(model.parameters(), foreach=True)
         for x, y in batches():
+            opt.zero_grad()
             logits = model(x)
             logits.square().mean().backward(retain_graph=True)
             opt.step()  # <-
@@ -299,13 +302,15 @@ FAULTS = {
             update(F.cross_entropy(head(checkpoint(body, x, use_reentrant=BUG)), y))  # <-
         """,
     ),
-    "encoder under no_grad": (
+    "a branch under no_grad, after layers that learn": (
         "graph-cut",
         """
+        opt.add_param_group({"params": list((branch := nn.Linear(8, 8)).parameters())})
         for x, y in batches():
+            features = body(x)
             with torch.set_grad_enabled(not BUG):  # <-
-                features = body(x)
-            update(F.cross_entropy(head(features), y))
+                change = branch(features)
+            update(F.cross_entropy(head(features * change), y))
         """,
     ),
     "wrong second derivative under a gradient penalty": (

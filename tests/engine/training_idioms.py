@@ -100,6 +100,7 @@ IDIOMS = {
         for x, y in batches():
             torch.autograd.backward([F.cross_entropy(model(x), y), head.weight.square().sum()])
             opt.step()
+            opt.zero_grad()
         """,
     "closures": """
         opt = torch.optim.LBFGS(model.parameters(), max_iter=3)

@@ -36,6 +36,17 @@ Label = tuple[Site | None, str]  # a line, and the part that it plays in a findi
 _last_line: "weakref.WeakKeyDictionary[CodeType, int]" = weakref.WeakKeyDictionary()
 _REPARAMETRISATIONS = os.path.join(os.path.dirname(torch.nn.utils.__file__), "")
 
+MAX_LINES = 2**14
+_lines: dict[tuple[int, int], tuple[Site, CodeType]] = {}
+
+
+class _Machinery(dict[str, bool]):
+    def __missing__(self, file: str) -> bool:
+        return self.setdefault(file, is_machinery(file))
+
+
+_is_machinery = _Machinery()
+
 
 def enter(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call the user's code. The search for the user's line stops at this frame."""
@@ -82,6 +93,23 @@ def here() -> Site | None:
             fallback = Site(code.co_filename, frame.f_lineno, code.co_name)
         frame = frame.f_back
     return fallback
+
+
+def nearest_line() -> Site | None:
+    """The innermost line that is neither ours nor a framework's. It is far quicker than `here`.
+
+    Its caller and the one above must be ours: to skip those saves Python from making frame objects for them.
+    """
+    frame: FrameType | None = sys._getframe(3)
+    while frame is not None and _is_machinery[(code := frame.f_code).co_filename]:
+        frame = frame.f_back
+    if frame is None:
+        return None
+    if (known := _lines.get(key := (id(code), frame.f_lasti))) is None:
+        if len(_lines) > MAX_LINES:
+            _lines.clear()
+        known = _lines[key] = Site(code.co_filename, frame.f_lineno, code.co_name), code  # it keeps the id in use
+    return known[0]
 
 
 def caller_of(site: Site | None) -> Site | None:

@@ -20,6 +20,9 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack,
 Node = Any  # torch.autograd.graph.Node is abstract, and declares only part of what nodes have
 _APPLY = Function.__dict__["apply"]
 _C: Any = torch._C
+LEAF_NODE: Any = _C._functions.AccumulateGrad
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
+MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))  # those that every module has
 MAKE_SUBCLASS: Any = Tensor._make_subclass
 MODES_SEE_BACKWARD = "handle_torch_function" in torch.autograd.backward.__code__.co_names  # not in torch 2.9
 
@@ -149,6 +152,47 @@ def is_untraced() -> bool:
 
 def is_active(mode: TorchFunctionMode) -> bool:
     return any(mode is other for other in _get_current_function_mode_stack())
+
+
+def set_aside(mode: TorchFunctionMode) -> contextlib.AbstractContextManager[object]:
+    """Take the mode off the stack, if it is on top, so that ops no longer pay for it."""
+    return _pop_mode_temporarily() if _get_current_function_mode_stack()[-1:] == [mode] else contextlib.nullcontext()
+
+
+def autocast_depth() -> int:
+    """How many autocast blocks this is inside. Its cache of weights is emptied when the last one ends."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def clipping_functions() -> tuple[Sequence[tuple[object, str]], Sequence[tuple[object, str]]]:
+    """Where the two halves of `clip_grad_norm_` are looked up: the one that measures, and the one that clips."""
+    public, private = torch.nn.utils, torch.nn.utils.clip_grad
+    measuring, clipping = (
+        [(public, name), (private, f"_{name}")] for name in ("get_total_norm", "clip_grads_with_norm_")
+    )
+    return measuring, clipping
+
+
+def node_kind(node: Node) -> str:
+    """`Mul` for `MulBackward0`. A Function has none, whatever it is called."""
+    return "" if function_of(node) else type(node).__name__.rstrip("0123456789").removesuffix("Backward")
+
+
+def output_shape(node: Node) -> tuple[int, ...]:
+    """Of the first result of the node's op."""
+    return tuple(node._input_metadata[0].shape)
+
+
+def saved_setting(node: Node, name: str) -> Any:
+    """An argument of a built-in node's op that is no tensor. Unlike those, it is never freed."""
+    value = getattr(node, f"_saved_{name}", None)
+    return value - 2**64 if isinstance(value, int) and value >= 2**63 else value  # a dimension comes back unsigned
+
+
+def saved_number(node: Node, name: str) -> float | None:
+    """None if that argument was left out, or is a tensor."""
+    return None if hasattr(type(node), f"_raw_saved_{name}") else getattr(node, f"_saved_{name}", None)
 
 
 @contextlib.contextmanager
@@ -310,6 +354,30 @@ def saved_tensors(node: Node, *, unpacks: bool = True) -> dict[str, Tensor]:
                 if isinstance(value := getattr(node, name), Tensor):
                     saved[name.removeprefix("_saved_")] = value.detach()
     return saved
+
+
+def _raw_saved(node: Node) -> dict[str, Any]:
+    """The single tensors that a built-in node saved with no hook to unpack them."""
+    names = [] if function_of(node) else [name for name in dir(node) if name.startswith("_raw_saved_")]
+    raws = {}
+    for name in names:
+        with contextlib.suppress(RuntimeError):  # a list of them that has been freed
+            raws[name.removeprefix("_raw")] = getattr(node, name)
+    return {name: raw for name, raw in raws.items() if not isinstance(raw, tuple) and not raw.unpack_hook}
+
+
+def unpacking_error(node: Node) -> RuntimeError | None:
+    try:
+        for name in _raw_saved(node):
+            getattr(node, name)
+    except RuntimeError as error:
+        return error
+    return None
+
+
+def saved_unchecked(node: Node) -> list[Tensor]:
+    """What a built-in node saved, even if it has been overwritten since."""
+    return [raw.data for raw in _raw_saved(node).values() if isinstance(raw.data, Tensor)]
 
 
 def intercept_functions(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[[], None]:

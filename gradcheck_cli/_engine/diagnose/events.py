@@ -1,6 +1,11 @@
-"""What the watcher tells the rules. An event holds the script's own objects, so a rule must not keep it."""
+"""What the watcher tells the rules. An event holds the script's own objects, so a rule must not keep it.
 
+Those about ops, and about clearing, clipping and writing gradients, come only in rounds that are traced in full.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +14,8 @@ from torch.optim.optimizer import Optimizer
 
 from ..base.source import Site
 from ..live.tracer import BackwardCall
-from ..trace.facts import Origin
+from ..trace.facts import Op, Origin
+from .gradients import Held
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,11 +30,69 @@ class OptimiserSeen(Event):
 
     optimiser: Optimizer
     parameters: tuple[Tensor, ...]
+    built: bool  # by the watched code
+
+
+@dataclass(frozen=True, eq=False)
+class TraceResumed(Event):
+    """Rounds have been skimmed, so what was known of the gradients before them no longer holds."""
+
+
+@dataclass(frozen=True, eq=False)
+class ParameterMade(Event):
+    parameter: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class RequiresGradSet(Event):
+    """A parameter is about to be frozen or thawed."""
+
+    parameter: Tensor
+    thawed: bool
+
+
+@dataclass(frozen=True, eq=False)
+class OpRan(Event):
+    """Only the rules that list the op in their `ops` hear of it."""
+
+    op: Op
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    result: Tensor  # its first
+
+
+@dataclass(frozen=True, eq=False)
+class GradientWritten(Event):
+    """The program itself assigns a tensor to a `.grad`, or writes to one in place."""
+
+    storage: int
+
+
+@dataclass(frozen=True, eq=False)
+class BeforeRescale(Event):
+    """A clip, a GradScaler or the program is about to scale or clamp the tensors in these storages."""
+
+    storages: frozenset[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Clip(Event):
+    """Gradients are about to be clipped, by norm or by value."""
+
+    gradients: tuple[Held, ...]  # those that are not all zero
+    any_gradient: bool  # it may be one that no traced backward pass made
+    limit: float
+    changes: bool
+
+
+@dataclass(frozen=True, eq=False)
+class AutocastEntered(Event):
+    """The outermost autocast block begins."""
 
 
 @dataclass(frozen=True, eq=False)
 class ZeroGrad(Event):
-    """`zero_grad` is about to run."""
+    """`zero_grad` has run."""
 
     owner: Optimizer | torch.nn.Module
 
@@ -58,6 +122,14 @@ class AfterBackward(Event):
 @dataclass(frozen=True, eq=False)
 class BeforeStep(Event):
     """Where one optimiser wraps another, only the outer one has events."""
+
+    optimiser: Optimizer
+    parameters: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class GradientsTaken(Event):
+    """A step is about to read the gradients: at its start, or else each time that its closure has made new ones."""
 
     optimiser: Optimizer
     parameters: tuple[Tensor, ...]

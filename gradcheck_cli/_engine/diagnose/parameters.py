@@ -4,8 +4,13 @@ import itertools
 import weakref
 
 from torch import Tensor
+from torch.optim.optimizer import Optimizer
 
 ANY_LEAF = 1  # the bit of everything that requires grad and is in no optimiser
+
+
+def parameters_of(optimiser: Optimizer) -> tuple[Tensor, ...]:
+    return tuple(parameter for group in optimiser.param_groups for parameter in group["params"])
 
 
 class Parameters:

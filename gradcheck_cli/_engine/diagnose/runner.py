@@ -10,17 +10,30 @@ from ..._model.records import CheckStatus, Finding, Outcome, Severity
 from ..._model.settings import Monitor, Settings
 from ..._model.waivers import waive
 from ..._model.wording import count
+from ..base import torch_private
 from ..checks.protocol import CheckResult, Fault, Found, Passed, Skipped, Unsure
 from ..findings.training import dated
 from ..live.history import WAIVED
 from ..live.sampler import Sampler
 from ..live.scripts import Script
-from .events import BeforeBackward, Event
+from .delayed_writes import DelayedWrites
+from .events import (
+    AfterBackward,
+    AfterStep,
+    BeforeBackward,
+    BeforeScale,
+    BeforeStep,
+    Event,
+    GradientsTaken,
+    OpRan,
+    SchedulerStep,
+)
 from .rules import RULES, Rule
 from .watcher import Watcher
 
 MAX_FINDINGS = 50  # of each severity, so that waived ones cannot crowd out an error
 FINISHED = CheckStatus("runs", "pass")
+_EACH_ROUND = BeforeScale | BeforeBackward | AfterBackward | BeforeStep | GradientsTaken | AfterStep | SchedulerStep
 _WORST_FIRST = ("fail", "inconclusive", "skipped", "pass")
 
 
@@ -37,6 +50,9 @@ class RuleRunner:
         self.watcher = Watcher(monitor, self._on_event, self._on_step)
         self._sampler = Sampler(settings, self.watcher, waive=self._waive, report=self._on_finding, script=script)
         self._rules = [rule(self.watcher) for rule in RULES]
+        self._delayed = DelayedWrites(self.watcher, self._sampler.delayed)
+        self._always = [rule for rule in self._rules if not rule.needs_trace]
+        self.watcher.heard_ops = frozenset(name for rule in RULES for name in rule.ops)
         self._settings, self._monitor, self._name = settings, monitor, os.path.basename(script.path) if script else None
         self._deadline = settings.timeout and time.monotonic() + settings.timeout
         self._findings: dict[object, Finding] = {}
@@ -55,7 +71,10 @@ class RuleRunner:
     def _on_event(self, event: Event) -> None:
         if self._stop is not None and isinstance(event, BeforeBackward):
             raise self._stop
-        for rule in self._rules:
+        self._delayed.on(event)
+        for rule in self._always if isinstance(event, _EACH_ROUND) and not self.watcher.pace.is_whole else self._rules:
+            if isinstance(event, OpRan) and event.op.name not in rule.ops:
+                continue
             for fault in rule.on(event):
                 severity = self._report(fault, event.step)
                 self._severities[rule.name].add(severity)
@@ -109,6 +128,7 @@ class RuleRunner:
         statuses[ending.name].append(ending)
         if ending.name != "runs":
             statuses["runs"].append(CheckStatus("runs", "skipped", "it did not finish"))
+        self._sampler.delayed.finish()
         notes = [f"{count(self.watcher.steps, 'step')} watched"]
         results = [(rule, self._finish(rule, ending)) for rule in self._rules if rule.applies]
         for rule, result in results:
@@ -124,7 +144,8 @@ class RuleRunner:
 
     def _finish(self, rule: Rule, ending: CheckStatus) -> CheckResult:
         """A run that broke off proves nothing by what it lacks, and its ending already says why."""
-        result = rule.finish()
+        with torch_private.untraced():
+            result = rule.finish()
         if isinstance(result, Unsure) and ending.status != "pass":
             return Skipped("the script did not finish")
         if not isinstance(result, Found):

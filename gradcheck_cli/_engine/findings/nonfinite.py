@@ -142,13 +142,16 @@ def nonfinite_finding(
             "Clean the data, or replace those entries before this op. Masking them afterwards does not help, "
             "since 0 times NaN is NaN."
         )
+    elif origin.kind == "overflow":
+        message = f"a gradient overflows between the loss and {op}, and it reaches {victim}"
+        hint = "It is too large for its dtype. If it grows from step to step, lower the learning rate or clip it."
     elif origin.kind == "backward":
         message = f"the backward of {op} makes {origin.value} from a finite upstream gradient, and it reaches {victim}"
     else:
         message = f"{op} makes {origin.value}, and it reaches {victim}"
     negative = origin.operand.site if origin.operand and _is_negative(origin) else None
     labels = [
-        (origin.site or fallback, "it begins here"),
+        (origin.site or fallback, "it is first seen here" if origin.kind == "overflow" else "it begins here"),
         (origin.earlier, "the infinite mask is made here"),
         (negative, "the negative operand is made here"),
     ]

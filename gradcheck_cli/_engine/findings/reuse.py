@@ -33,9 +33,8 @@ def reused(watched: BackwardPass, node: torch_private.Node, trace: Tracer) -> Fi
     labels = [*first, *made, (freed, "this backward freed its graph"), (watched.site, "backward is called here")]
     what = f"the attribute {carried.attribute.name}" if carried.attribute else f"the result of {carried.op.label}"
     message = f"backward reaches {what}, whose graph an earlier backward has freed"
-    return Finding(
-        "graph-reused", message, hint, source.locations(labels), {"tensor": describe(carried.op.results[0].shape)}
-    )
+    evidence = {"tensor": describe(carried.op.results[0].shape)} if carried.op.results else {}
+    return Finding("graph-reused", message, hint, source.locations(labels), evidence)
 
 
 def _advice(

@@ -18,20 +18,20 @@ def live_instances(cls: type[T], attribute: str) -> list[T]:
     return [thing for thing in gc.get_objects() if issubclass(type(thing), cls) and attribute in vars(thing)]
 
 
-def _modules() -> list[torch.nn.Module]:
+def live_modules() -> list[torch.nn.Module]:
     return live_instances(torch.nn.Module, "_modules")
 
 
 def is_buffer(fact: Fact) -> bool:
     return any(
-        torch_private.storage_key(buffer) == fact.key for module in _modules() for buffer in module.buffers(False)
+        torch_private.storage_key(buffer) == fact.key for module in live_modules() for buffer in module.buffers(False)
     )
 
 
 def parameter_names() -> dict[int, str]:
     """The longest path to each parameter among the live modules, which is its path in the whole model."""
     names: dict[int, str] = {}
-    for module in _modules():
+    for module in live_modules():
         for name, parameter in module.named_parameters():
             if len(name) > len(names.get(id(parameter), "")):
                 names[id(parameter)] = name

@@ -19,6 +19,7 @@ from ..trace.calls import signature, take_sample
 from ..trace.facts import Call, Sample
 from ..trace.graph import BackwardPass
 from .cancelling import Cancellations
+from .delayed import DelayedGradients
 from .history import History, check_part, gradient_status, has_other_ranks
 from .isolation import repeating
 from .modules import is_buffer
@@ -29,6 +30,10 @@ from .tracer import LiveTracer
 
 MAX_SPARE_BYTES = 2**28  # between two backward passes, for the copies of calls that are not due
 _UNREACHED = "no backward pass with finite gradients reached a sampled call"
+_UNCOMPARED = (
+    "{name} leaves a parameter's gradient to other code, and that could not be checked: it takes an optimiser's step, "
+    "and a forward of torch ops"
+)
 _CAN_CANCEL = ("wrong-gradient", "backward-missing")
 
 
@@ -61,6 +66,7 @@ class Sampler:
         self._waive = waive or (lambda finding: waivers.waive(finding, settings.ignore, None))
         self._histories: dict[Hashable, _History] = {}
         self._cancellations = Cancellations(self.meter, settings.seed)
+        self.delayed = DelayedGradients(self.meter, self._found_at_step)
         self._saved: list[str] = []
         self._spare_bytes = self._depth = 0
         self._undo = contextlib.ExitStack()
@@ -89,16 +95,23 @@ class Sampler:
         if history.schedule.is_due((call.site, signature(call, args, floats=False))):  # schedules change those
             return take_sample(call, args, kwargs, tracked)
         # The error of a call that is due may cancel against that of one that is not.
-        if history.checked and not self._cancellations.any_seen:
+        owes = self.delayed.enabled and call.callee.identity in self.delayed.deferred
+        if history.checked and not self._cancellations.any_seen and not owes:
             return None
         self._spare_bytes += sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(args, kwargs))
         if self._spare_bytes > MAX_SPARE_BYTES:
             return None
         return replace(take_sample(call, args, kwargs, tracked), spare=True)
 
-    def during(self, graph: BackwardPass) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def during(self, graph: BackwardPass) -> Iterator[None]:
         due = self._histories and any(note and note.sample and not note.sample.spare for note in graph.notes.values())
-        return self._cancellations.following(graph) if due else contextlib.nullcontext()
+        with contextlib.ExitStack() as undo:
+            if due:
+                undo.enter_context(self._cancellations.following(graph))
+            if self.delayed.enabled and graph.accumulates and (due or self.delayed.deferred):
+                undo.enter_context(self.delayed.following(graph))
+            yield
 
     def reached(self, samples: Sequence[Sample]) -> None:
         for sample in samples:
@@ -109,39 +122,72 @@ class Sampler:
         self._spare_bytes = 0
 
     def _check(self, sample: Sample, history: _History) -> None:
-        tally = self._examine(sample, self._settings.seed + history.checked)
-        findings = [finding for finding in tally.findings if not self._cancels(sample, finding)]
-        cancelled, latest = len(findings) < len(tally.findings), gradient_status(tally)
-        if cancelled and latest.status == "skipped":  # no input was left to measure
+        tally, deferred = self._examine(sample, self._settings.seed + history.checked)
+        present = [f for f in tally.findings if (f.code, f.evidence.get("input")) not in deferred]
+        findings = [finding for finding in present if not self._cancels(sample, finding)]
+        cancelled, latest = len(findings) < len(present), gradient_status(tally)
+        if (cancelled or deferred) and latest.status == "skipped":  # no input was left to measure
             latest = CheckStatus("gradient", "pass")
         history.record(latest, findings)
         history.cancels |= cancelled
+        self._found(sample, findings)
+
+    def _found_at_step(self, sample: Sample, finding: Finding) -> None:
+        finding, history = self._waive(finding), self._histories[sample.call.callee.identity]
+        if history.final is not None and history.final.status == "fail":
+            return
+        failed = finding.severity == "error"
+        history.final = CheckStatus(history.name, "fail") if failed else history.final
+        history.waived |= not failed
+        if finding.code == "backward-missing":
+            self._found(sample, [finding])
+        else:  # a saved call would lack the code that writes the gradient
+            self._report(finding)
+
+    def _found(self, sample: Sample, findings: Sequence[Finding]) -> None:
         if self._settings.save and self._script and any(finding.severity == "error" for finding in findings):
             self._saved.append(save_case(sample, self._script, self._settings.save))
         for finding in findings:
             self._report(finding)
 
-    def _examine(self, sample: Sample, seed: int) -> Tally:
+    def _examine(self, sample: Sample, seed: int) -> tuple[Tally, set[tuple[str, str]]]:
+        """The set has the code and the input of each finding that is left to the step."""
+        deferred: set[tuple[str, str]] = set()
+
         def excuse(finding: Finding) -> Finding:
             """As after a waiver, the runner goes on to the inputs whose error does not cancel."""
-            return replace(finding, severity="waived") if self._cancels(sample, finding) else self._waive(finding)
+            if self._cancels(sample, finding):
+                return replace(finding, severity="waived")
+            if self.delayed.defer(sample, finding, leaves.get(name := finding.evidence.get("input", ""))):
+                deferred.add((finding.code, name))
+                return replace(finding, severity="waived")
+            return self._waive(finding)
 
         with repeating(sample, self.meter) as subject:
+            leaves = {slot.name: leaf for slot in subject.slots for leaf, copy in sample.leaves if copy is slot.tensor}
             part = isolate(sample, subject, probe_generator(seed, "isolate"), is_buffer)
-            return check_part(part, seed, 1 + sample.twice, excuse)
+            return check_part(part, seed, 1 + sample.twice, excuse), deferred
 
     def _cancels(self, sample: Sample, finding: Finding) -> bool:
         return finding.code in _CAN_CANCEL and self._cancellations.cancels(sample, finding.evidence.get("input", ""))
 
     def checks(self) -> list[CheckStatus]:
         """One for each Function and custom op that was called with gradients on."""
-        return [h.status() or CheckStatus(h.name, "skipped", _UNREACHED) for h in self._histories.values()]
+        return [self._status(identity, history) for identity, history in self._histories.items()]
+
+    def _status(self, identity: Hashable, history: _History) -> CheckStatus:
+        status, deferred = history.status(), self.delayed.deferred.get(identity)
+        if status and status.status == "pass" and deferred and deferred.findings and not deferred.matches:
+            return CheckStatus(history.name, "inconclusive", _UNCOMPARED.format(name=history.name))
+        return status or CheckStatus(history.name, "skipped", _UNREACHED)
 
     def notes(self) -> Iterator[str]:
         yield from self._saved
-        for history in self._histories.values():
-            if (status := history.status()) is None or status.status != "pass":
+        for identity, history in self._histories.items():
+            if self._status(identity, history).status != "pass":
                 continue
+            if (deferred := self.delayed.deferred.get(identity)) and deferred.matches:
+                yield f"{history.name} returns no gradient for a parameter, and what the step gets for it is right"
             if history.cancels:
                 yield f"{history.name} is wrong by itself, but its error cancels before it reaches a parameter"
             if history.unresolved:

@@ -84,6 +84,7 @@ class Lineage(NamedTuple):
     terms: Terms = ()  # the cut values that are summands of it, with the line that added each
     declared: bool = False  # an op says that it is not differentiable
     ended: Cut | None = None  # the comparison, argmax or cast to integers that its dependence on the inputs ends in
+    choices: tuple[Cut, ...] = ()  # every such op that its value depends on, even if it requires grad by another path
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -216,7 +217,7 @@ class Operand(NamedTuple):
 class Origin:
     """Where a NaN or Inf began."""
 
-    kind: str  # computed, backward, input, mask or uninitialised
+    kind: str  # computed, backward, overflow (in backward, at or before the op), input, mask or uninitialised
     op: str  # its label
     site: Site | None
     value: str

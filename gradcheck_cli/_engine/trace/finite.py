@@ -1,7 +1,7 @@
 """Following each NaN and Inf from the op where it began."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from .deferred import Deferred
 from .facts import OPTIMISER_STEP, Fact, Op, Operand, Origin, Recent, site_of
 
 # Of several non-finite operands, the one to follow. A buffer from `empty` is most likely being filled.
-_PRIORITY = {"computed": 0, "backward": 0, "input": 1, "mask": 2, "uninitialised": 3}
+_PRIORITY = {"computed": 0, "backward": 0, "overflow": 0, "input": 1, "mask": 2, "uninitialised": 3}
 
 
 def is_bad(tensor: Tensor | None) -> bool:
@@ -24,6 +24,26 @@ def is_bad(tensor: Tensor | None) -> bool:
     if tensor.layout == torch.sparse_coo:
         tensor = tensor.detach().coalesce().values()
     return is_readable(tensor) and not is_finite(tensor)
+
+
+def all_finite(tensors: Sequence[Tensor | None]) -> bool:
+    """A quick test of many, which waits for a device only once. It can say no by overflow."""
+    sums: dict[torch.device, list[Tensor]] = {}
+    with torch.no_grad():
+        for tensor in tensors:
+            if tensor is None or not is_inexact(tensor):
+                continue
+            if (
+                type(tensor) is Tensor
+                and is_dense(tensor)
+                and tensor.element_size() > 1
+                and not torch_private.is_transformed(tensor)
+            ):
+                wide = torch.float32 if tensor.element_size() == 2 else None
+                sums.setdefault(tensor.device, []).append(tensor.sum(dtype=wide))
+            elif is_bad(tensor):
+                return False
+        return all(is_finite(torch.stack(group)) for group in sums.values())
 
 
 def first_bad(tensor: Tensor) -> tuple[list[int], str, int]:
@@ -81,8 +101,18 @@ class Taints:
     def __init__(self, writes: Recent) -> None:
         self._origins, self._writes = Recent(), writes
         self.deferred = Deferred(is_bad)
+        self.catch_up: Callable[[], None] = lambda: None  # with the ops that have run and have not been looked at
+
+    def forget(self) -> None:
+        self._origins.clear()
+
+    def behind(self, op: Op | None) -> Origin | None:
+        """Of a NaN or an Inf among the op's own tensors, other than a mask."""
+        origins = (self._origins.get(fact.key) for fact in ((*op.results, *op.operands) if op else ()))
+        return next((origin for origin in origins if origin and origin.kind in ("computed", "input")), None)
 
     def of(self, tensor: Tensor) -> Origin | None:
+        self.catch_up()
         self.deferred.settle()
         origin: Origin | None = self._origins.get(torch_private.storage_key(tensor))
         return origin
@@ -95,6 +125,7 @@ class Taints:
 
     def forward(self, op: Op, result: Tensor, fact: Fact, operands: Sequence[Tensor], scalars: Sequence[Any]) -> None:
         """`result` is not finite: say whose fault that is. After an in-place op, it is among the operands."""
+        self.catch_up()
         pairs = list(zip(operands, op.operands, strict=True))
         bad = [(t, f) for t, f in pairs if (t is not result or f.key in self._origins) and is_bad(t)]
         known = [origin for _, f in bad if (origin := self._origins.get(f.key)) is not None]
@@ -124,7 +155,8 @@ class Taints:
         elif op.name in CONSTRUCTORS:
             kind = "input"
         else:
-            kind = "mask" if value == "-inf" and (foreign or not fact.lineage.sources) else "computed"
+            only_negative = value == "-inf" and not result.detach().isposinf().any()
+            kind = "mask" if only_negative and (foreign or not fact.lineage.sources) else "computed"
         return self.mark(fact.key, Origin(kind, op.label, op.site, value, evidence, site_of(inherited), operand))
 
     def backward(

@@ -43,7 +43,14 @@ def _kind(cut: Cut) -> tuple[Site | None, str, int]:
 
 def merged(facts: Sequence[Fact], extra: tuple[Cut, ...] = ()) -> tuple[Cut, ...]:
     """The latest cut of each kind, in the order in which they were made."""
-    groups = [fact.lineage.cuts for fact in facts if fact.lineage.cuts]
+    return _latest([fact.lineage.cuts for fact in facts if fact.lineage.cuts], extra)
+
+
+def merged_choices(facts: Sequence[Fact], extra: tuple[Cut, ...] = ()) -> tuple[Cut, ...]:
+    return _latest([fact.lineage.choices for fact in facts if fact.lineage.choices], extra)
+
+
+def _latest(groups: Sequence[tuple[Cut, ...]], extra: tuple[Cut, ...]) -> tuple[Cut, ...]:
     if len(groups) + bool(extra) <= 1:
         return groups[0] if groups else extra
     latest: dict[object, Cut] = {}

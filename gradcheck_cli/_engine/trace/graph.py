@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..base import torch_private
+from ..base import op_names, torch_private
 from ..base.bugs import OWN_CODE
 from ..base.source import Site
 from ..base.tensors import duplicate, is_dense
 from ..base.torch_private import Node
-from .facts import Attribute, Cut, Op, Origin, Sample, site_of
+from .facts import Attribute, Cut, Op, Origin, Phase, Sample, site_of
 from .finite import Taints, is_bad
 
 _KEY = "gradcheck_cli"
@@ -50,8 +50,16 @@ def attach(node: Node, note: NodeNote) -> None:
     node.metadata.setdefault(_KEY, note)
 
 
+def tag(node: Node, name: str, site: Site | None, serial: int) -> None:
+    """For a skimmed op, whose note is made only if it is asked for."""
+    node.metadata.setdefault(_KEY, (name, site, serial))
+
+
 def note_of(node: Node) -> NodeNote | None:
-    note: NodeNote | None = None if node is None else node.metadata.get(_KEY)
+    note: NodeNote | tuple[str, Site | None, int] | None = None if node is None else node.metadata.get(_KEY)
+    if isinstance(note, tuple):
+        name, site, serial = note
+        note = node.metadata[_KEY] = NodeNote(Op(name, op_names.spelled(name), site, serial, Phase(), ()))
     return note
 
 
@@ -75,6 +83,8 @@ class BackwardPass:
         self.sampled: dict[Node, Sample] = {}  # in the order in which backward reached them
         self.leaves: list[Tensor] = []
         self.nonfinite_leaves: list[tuple[Tensor, Origin]] = []
+        self.accumulates, self.is_inner = True, False  # into `.grad`; inside another pass
+        self.inner: list[BackwardPass] = []  # those that its Functions ran, at any depth
         self.unseen_inside: list[UnseenFunction] = []  # of the passes that its Functions ran
         self.incoming: dict[Node, Origin] = {}  # of each non-finite upstream gradient
         self._ran: list[NodeNote] = []
@@ -83,6 +93,14 @@ class BackwardPass:
 
     def op(self, node: Node) -> Op | None:
         return note.op if (note := self.notes.get(node)) else None
+
+    def has_own_op(self, node: Node) -> bool:
+        """Whether the node gave the result of an op, and is not somewhere inside one."""
+        return note_of(node) is not None
+
+    def all_leaves(self) -> list[Tensor]:
+        """Each once, with those that only a pass inside it reaches."""
+        return list({id(leaf): leaf for graph in (self, *self.inner) for leaf in graph.leaves}.values())
 
     def origin_of_upstream(self) -> Origin | None:
         """Where a non-finite upstream gradient of the running node began. A root has it from the pass outside."""
@@ -105,9 +123,12 @@ class BackwardPass:
     def __enter__(self) -> "BackwardPass":
         for node in self.notes:
             if not hasattr(node, "variable"):
-                self._handles.append(node.register_prehook(functools.partial(self._guarded, self.before_node, node)))
-                self._handles.append(node.register_hook(functools.partial(self._guarded, self.after_node, node)))
+                self._hook(node)
         return self
+
+    def _hook(self, node: Node) -> None:
+        self._handles.append(node.register_prehook(functools.partial(self._guarded, self.before_node, node)))
+        self._handles.append(node.register_hook(functools.partial(self._guarded, self.after_node, node)))
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
         for handle in self._handles:
@@ -167,12 +188,16 @@ class BackwardPass:
         if not bad or (child := node.next_functions[position][0]) is None:
             return
         origin = self.incoming.get(node) or (self._inherited if any(map(is_bad, upstream)) else None)
-        if origin is None:
-            saved = torch_private.saved_tensors(node) if saved is None else saved
-            origin = self._taints.backward(node, self.op(node), gradient, upstream, saved)
+        origin = origin or self._began(node, gradient, upstream, saved)
         self.incoming.setdefault(child, origin)
         if hasattr(child, "variable"):
             self.nonfinite_leaves.append((child.variable, origin))
+
+    def _began(
+        self, node: Node, gradient: Tensor, upstream: Sequence[Tensor | None], saved: dict[str, Tensor] | None
+    ) -> Origin:
+        saved = torch_private.saved_tensors(node) if saved is None else saved
+        return self._taints.backward(node, self.op(node), gradient, upstream, saved)
 
     def unseen_functions(self) -> list[UnseenFunction]:
         found = [*self.unseen_inside]

@@ -15,7 +15,7 @@ from ..base.source import Site
 from ..base.tensors import is_inexact, is_readable
 from .facts import Attribute, Birth, Cut, Fact, Lineage, Op, Origin, Recent, Sample
 from .finite import Taints
-from .flow import Flow, merged, value_operands
+from .flow import Flow, merged, merged_choices, value_operands
 from .graph import NodeNote, attach, node_of, note_of
 
 _UNKNOWN, _CONSTANT = Birth(), Lineage()
@@ -121,18 +121,23 @@ class Ledger:
             self.flow.escaped(op, cuts, effect.value)
             for last in cuts[-1:]:
                 last.fate.escape = op.name
-        return Lineage(sources, cuts, self.flow.terms(op, effect.attached, returning), declared)
+        return Lineage(
+            sources, cuts, self.flow.terms(op, effect.attached, returning), declared, None, merged_choices(inputs)
+        )
 
     def _own_lineage(
         self, op: Op, tensor: Tensor, shared: Lineage, inputs: Sequence[Fact], attached: bool, cut: Cut | None
     ) -> Lineage:
         if tensor.requires_grad:
             is_new_leaf = node_of(tensor) is None and (torch.is_grad_enabled() or op.name == "set_data")
-            return Lineage(shared.sources | (self._bit_for(tensor) if is_new_leaf else 0), shared.cuts, shared.terms)
+            sources = shared.sources | (self._bit_for(tensor) if is_new_leaf else 0)
+            return Lineage(sources, shared.cuts, shared.terms, choices=shared.choices)
         ended = self.flow.ending(op, inputs, attached, tensor)
         if not is_inexact(tensor):
-            return Lineage(ended=ended)
-        return Lineage(shared.sources, shared.cuts, shared.terms, cut is None and (shared.declared or attached), ended)
+            return Lineage(
+                ended=ended, choices=merged_choices(inputs, (ended,)) if attached and ended else shared.choices
+            )
+        return shared._replace(declared=cut is None and (shared.declared or attached), ended=ended)
 
     def _result(self, op: Op, tensor: Tensor, lineage: Lineage, changed: bool) -> Fact:
         key = torch_private.storage_key(tensor)

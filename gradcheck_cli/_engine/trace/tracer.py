@@ -83,6 +83,10 @@ class Tracer(TorchFunctionMode):
         """Whether a Function's backward is running."""
         return bool(self._backward_calls)
 
+    @property
+    def kind_of_pass(self) -> type[BackwardPass]:
+        return BackwardPass
+
     def active(self) -> contextlib.AbstractContextManager[None]:
         return intercept.listening(self)
 
@@ -244,7 +248,7 @@ class Tracer(TorchFunctionMode):
         with contextlib.ExitStack() as hooks:
             with OWN_CODE, torch_private.untraced():
                 inherited = outer.origin_of_upstream() if outer else None
-                watched = BackwardPass(roots, self.ledger.taints, source.here(), frees=frees, inherited=inherited)
+                watched = self.kind_of_pass(roots, self.ledger.taints, source.here(), frees=frees, inherited=inherited)
                 self.passes.append(hooks.enter_context(watched))
             yield watched
         del self.passes[depth:]

@@ -21,7 +21,7 @@ def diagnose(target: str, args: list[str], flags: Mapping[str, object], *, is_mo
     destinations = outputs.plan(options.output, options.format, Path.cwd())
     stdout_taken = any(output.path is None and output.format != "text" for output in destinations)
     with Signals() as signals:
-        result, worker = run_script(path, module, args, options, signals, stdout=2 if stdout_taken else 1)
+        result, worker, bugs = run_script(path, module, args, options, signals, stdout=2 if stdout_taken else 1)
         report = build_report([result], options, [worker], given.get("ignore", ()), signals)
         report = replace(report, seconds=result.seconds, verbose=verbose)
-        return publish(report, destinations, bool(options.output), signals, [])
+        return publish(report, destinations, bool(options.output), signals, bugs)

@@ -13,7 +13,7 @@ from ..._model.verdicts import make_result
 from ..._wire.messages import to_finding, to_outcome
 from . import crashes
 from .case_worker import unfinished
-from .process import GRACE, TICK, Interrupted, Worker, WorkerLost
+from .process import GRACE, TICK, InternalError, Interrupted, Worker, WorkerLost
 from .signals import Signals
 
 UNWIND_SECONDS = 5.0  # for an interrupted script to unwind, as it may be saving a checkpoint
@@ -21,14 +21,15 @@ UNWIND_SECONDS = 5.0  # for an interrupted script to unwind, as it may be saving
 
 def run_script(
     script: str, module: str | None, args: list[str], options: Options, signals: Signals, stdout: int
-) -> tuple[Result, Worker]:
+) -> tuple[Result, Worker, list[str]]:
+    """The list holds the traceback of an error of our own, if one ended the run."""
     memory = options.max_memory and options.max_memory * GIB
     # The engine stops at the first step to end after the timeout. A loop that runs ops but never steps needs this.
     overall = options.timeout and 2 * options.timeout + UNWIND_SECONDS
     limits = Limits(options.timeout, memory, overall)
     worker = Worker(options.settings(options.timeout), limits, signals.stop, stdout=stdout)
     signals.workers = [worker]
-    started = time.perf_counter()
+    started, bugs = time.perf_counter(), []
     try:
         worker.start()
         started = time.perf_counter()
@@ -38,11 +39,15 @@ def run_script(
     except Interrupted:
         outcome = _with_streamed_findings(worker, unfinished("the run was interrupted"))
         seconds = time.perf_counter() - started
+    except InternalError as error:
+        bugs.append(str(error))
+        outcome = _with_streamed_findings(worker, unfinished("gradcheck-cli itself failed on this script"))
+        seconds = time.perf_counter() - started
     finally:
         worker.close()
     path = os.path.abspath(script)
     result = make_result(outcome, options, id=shown(path), file=path, name=os.path.basename(path), seconds=seconds)
-    return result, worker
+    return result, worker, bugs
 
 
 def _watch(worker: Worker, script: str, module: str | None, args: list[str], signals: Signals) -> Outcome:

@@ -4,19 +4,24 @@ from collections.abc import Iterator
 
 from ...checks.protocol import CheckResult, Fault, Passed
 from ...findings.training import lost_term
-from ..events import BeforeBackward, Event
+from ..events import BeforeBackward, Event, TraceResumed
 from .protocol import NO_BACKWARD, Rule
 
 
 class LossTerms(Rule):
     name = "graph"
     codes = ("graph-cut",)
-    _looked = False
+    needs_trace = True
+    _looked = _resumed = False
 
     def on(self, event: Event) -> Iterator[Fault]:
+        self._resumed |= isinstance(event, TraceResumed)
         if not isinstance(event, BeforeBackward):
             return
+        resumed, self._resumed = self._resumed, False
         self._looked, call = True, event.call
+        if resumed:  # what is left from a skimmed round would pass for a value of this one
+            return
         if not call.accumulates or call.has_upstream:  # then its roots are no sum of loss terms
             return
         terms = [term for root in call.roots for term in self.watcher.ledger.fact(root).lineage.terms]

@@ -8,6 +8,7 @@ from ...checks.protocol import CheckResult, Fault, Skipped
 from ..events import Event
 from ..watcher import Watcher
 
+REPEATS = 3  # how often a thing must happen to be the loop's habit, and no accident of its start or end
 NO_BACKWARD = Skipped("no backward pass was seen")
 
 
@@ -20,6 +21,8 @@ class Rule(ABC):
     name: ClassVar[str]  # of the check that it counts towards; several rules may share one
     codes: ClassVar[tuple[str, ...]] = ()  # an error that ends the script with one of these fails that check too
     halts: ClassVar[bool] = False  # whether an error of its own stops the script
+    ops: ClassVar[frozenset[str]] = frozenset()  # the names of the ops that it hears of
+    needs_trace: ClassVar[bool] = False  # it hears only of the passes and steps of rounds that are traced in full
 
     def __init__(self, watcher: Watcher) -> None:
         self.watcher = watcher  # for what its trace knows about tensors
@@ -36,3 +39,14 @@ class Rule(ABC):
     @abstractmethod
     def finish(self) -> CheckResult:
         """How it stands apart from the faults that `on` gave, with any that show only at the end."""
+
+
+class OptimiserRule(Rule):
+    """One about what becomes of the gradients between backward and the step."""
+
+    name = "optimiser"
+    needs_trace = True
+
+    @property
+    def applies(self) -> bool:
+        return self.watcher.parameters.any_optimiser

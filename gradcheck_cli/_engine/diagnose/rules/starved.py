@@ -4,12 +4,13 @@ import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...base import torch_private
 from ...base.source import Site
 from ...checks.protocol import CheckResult, Fault, Found, Passed
 from ...findings.training import starved_parameters
+from ...findings.untrained import under_no_grad_note
 from ...live.modules import parameter_name, parameter_names
 from ...trace.facts import Cut
 from ..events import AfterStep, BeforeBackward, Event, OptimiserSeen
@@ -35,6 +36,7 @@ class StarvedParameters(Rule):
         super().__init__(watcher)
         self._known: dict[int, weakref.ref[Tensor]] = {}
         self._waiting: dict[int, _Waiting] = {}
+        self._learning = 0  # the bits of those that have had a gradient
         self._suspects: dict[_Waiting, str] = {}  # with their names, since they may be gone by the end
 
     def on(self, event: Event) -> Iterable[Fault]:
@@ -42,7 +44,8 @@ class StarvedParameters(Rule):
             for parameter in event.parameters:
                 self._expect(parameter)
         elif self._waiting and isinstance(event, BeforeBackward) and event.call.accumulates:
-            self._note_cuts(event.call.roots)
+            if self.watcher.pace.is_whole:
+                self._note_cuts(event.call.roots, event.call.graph.leaves)
         elif self._waiting and isinstance(event, AfterStep):
             self._stepped(event.parameters)
         return ()
@@ -57,14 +60,25 @@ class StarvedParameters(Rule):
         del self._known[key]
         self._waiting.pop(key, None)
 
-    def _note_cuts(self, losses: Sequence[Tensor]) -> None:
+    def _note_cuts(self, losses: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
         lineages = [self.watcher.ledger.fact(loss).lineage for loss in losses]
         cuts = [
             cut for lineage in lineages for cut in (*lineage.cuts, lineage.ended) if cut and not cut.manner.by_design
         ]
+        copies = self._lasting_copies(leaves) if cuts else set()
+        cuts = [cut for cut in cuts if cut not in copies]
+        for entry in [entry for entry in self._waiting.values() if entry.cut in copies]:
+            entry.cut = None
+            self._suspects.pop(entry, None)
         cuts.sort(key=lambda cut: cut.fate.straight_through)  # a gradient goes round those
         for entry in list(self._waiting.values()) if cuts else ():
             entry.cut = next((cut for cut in cuts if cut.sources & entry.bit), entry.cut)
+
+    def _lasting_copies(self, leaves: Sequence[Tensor]) -> set[Cut]:
+        """The cuts by which parameters were copied in an earlier round. The fault is then that nothing steps those."""
+        ledger = self.watcher.ledger
+        lineages = (ledger.fact(leaf).lineage for leaf in leaves if isinstance(leaf, nn.Parameter))
+        return {cut for lineage in lineages for cut in lineage.cuts if cut.round < ledger.flow.round}
 
     def _stepped(self, parameters: Sequence[Tensor]) -> None:
         names = None
@@ -72,6 +86,7 @@ class StarvedParameters(Rule):
             if (entry := self._waiting.get(id(tensor))) is None:
                 continue
             if tensor.grad is not None or self._was_written(entry, tensor):
+                self._learning |= entry.bit if tensor.grad is not None else 0
                 del self._waiting[id(tensor)]
                 self._suspects.pop(entry, None)
             elif (
@@ -94,4 +109,11 @@ class StarvedParameters(Rule):
         for entry, name in self._suspects.items():
             assert entry.cut is not None
             by_site.setdefault(entry.cut.site, (entry.cut, []))[1].append(name)
-        return Found.of(*(starved_parameters(*group) for group in by_site.values())) if by_site else Passed()
+        meant = [(cut, names) for cut, names in by_site.values() if self._may_be_frozen(cut)]
+        passed = Passed(notes=tuple(under_no_grad_note(names, cut.manner.switch or cut.site) for cut, names in meant))
+        faults = tuple(Fault(starved_parameters(*group)) for group in by_site.values() if group not in meant)
+        return Found(faults, passed) if faults else passed
+
+    def _may_be_frozen(self, cut: Cut) -> bool:
+        """As a backbone or a teacher is: others learn, and none of those lies behind the block of no_grad."""
+        return cut.manner.no_grad and bool(self._learning) and not cut.sources & self._learning

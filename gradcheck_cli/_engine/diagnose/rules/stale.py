@@ -1,0 +1,73 @@
+"""A step on a gradient that was stepped on before, or that the loss of another optimiser left."""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ...._model.records import Finding
+from ...base.source import Site
+from ...checks.protocol import CheckResult, Fault, Passed
+from ...findings.steps import left_by_another_loss, never_cleared
+from ...live.modules import parameter_name
+from ..events import BeforeBackward, Event, GradientsTaken
+from ..gradients import Deposit
+from ..watcher import Watcher
+from .protocol import OptimiserRule
+
+REPORTED_AT = 2  # once may be the seam between two phases of training
+
+
+class _Mixed(NamedTuple):
+    """A step on its own loss and on one that another optimiser had stepped on."""
+
+    optimiser: int
+    parameter: weakref.ref[Tensor]
+    step: Site | None
+    foreign: Deposit
+    own: Deposit
+
+
+class StaleGradients(OptimiserRule):
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__(watcher)
+        self._times: Counter[object] = Counter()
+        self._mixed: dict[int, _Mixed] = {}
+
+    def on(self, event: Event) -> Iterator[Fault]:
+        if isinstance(event, GradientsTaken):
+            yield from self._taken(event)
+        elif isinstance(event, BeforeBackward):
+            # By now it is known who else steps on the later loss. Layers that two tasks share get both on purpose.
+            waiting, self._mixed = self._mixed, {}
+            for optimiser, reference, step, foreign, own in waiting.values():
+                if own.owners == {optimiser} and (parameter := reference()) is not None:
+                    word = functools.partial(left_by_another_loss, step=step, foreign=foreign.site, own=own.site)
+                    yield from self._count(("mixed", step), parameter, word)
+
+    def _taken(self, event: GradientsTaken) -> Iterator[Fault]:
+        optimiser = id(event.optimiser)
+        for parameter in event.parameters:
+            if (held := self.watcher.gradients.of(parameter)) is None:
+                continue
+            *earlier, own = held.deposits
+            if optimiser in held.spent:
+                before = held.spent[optimiser]
+                word = functools.partial(
+                    never_cleared, step=event.site, backward=own.site, earlier=before, grown=held.fresh
+                )
+                yield from self._count(("again", event.site), parameter, word)
+                return
+            if foreign := next((one for one in earlier if one.stepped), None):
+                self._mixed.setdefault(optimiser, _Mixed(optimiser, weakref.ref(parameter), event.site, foreign, own))
+
+    def _count(self, kind: object, parameter: Tensor, word: Callable[[str], Finding]) -> Iterator[Fault]:
+        self._times[kind] += 1
+        if self._times[kind] == REPORTED_AT:
+            yield Fault(word(parameter_name(parameter)))
+
+    def finish(self) -> CheckResult:
+        return Passed()

@@ -1,0 +1,108 @@
+"""Skimming: a list of the latest ops, which is looked at only once there is a NaN or an error to explain.
+
+Skimmed ops leave no lineage, so nothing is known of cuts, or of what depends on what.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from ..base import op_names, torch_private
+from ..base.source import Site
+from ..base.torch_private import Node
+from ..base.trees import tensors_in
+from .facts import Birth, Op, Phase
+from .finite import all_finite, is_bad
+from .graph import NodeNote, attach, tag
+from .ledger import Ledger
+
+# Rare, and needed in full: they change what a tensor is, or make one whose values mean nothing yet.
+UNSKIMMED = {"_set_grad_enabled", "backward", "grad", "set_data", "Parameter", "__deepcopy__", *op_names.UNINITIALISED}
+# The tape keeps tensors alive. Past either of these, it checks that they are finite and lets them go.
+MAX_ELEMENTS = 2**22
+MAX_ENTRIES = 1024
+
+# One result of an op: the op's name, line, serial and arguments, then the result and its node. It is no NamedTuple
+# since to make one of those would double what an op costs.
+Entry = tuple[str, Site | None, int, Sequence[Any], Mapping[str, Any], Tensor, Node]
+
+
+class Tape:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._entries: list[Entry] = []
+        self._elements = 0
+        ledger.taints.catch_up = self.read
+
+    def add(self, entry: Entry, elements: int) -> bool:
+        """Returns whether it is time to `release`."""
+        self._entries.append(entry)
+        self._elements += elements
+        return self._elements > MAX_ELEMENTS or len(self._entries) > MAX_ENTRIES
+
+    def before_write(self, name: str, site: Site | None, targets: Sequence[Tensor]) -> int:
+        """Returns the serial of the op. A NaN that is there already is not its doing."""
+        if any(map(is_bad, filter(self._is_cheap_to_read, targets))):
+            self.read()
+        op = Op(name, op_names.spelled(name), site, next(self._ledger.serials), Phase(), (), writes=True)
+        op = replace(op, results=tuple(map(self._ledger.fact, targets)))
+        for target in targets:
+            self._ledger.writes.put(torch_private.storage_key(target), op)
+        return op.serial
+
+    def _is_cheap_to_read(self, tensor: Tensor) -> bool:
+        return not self._ledger.taints.deferred.would_wait(tensor)
+
+    def clear(self) -> list[Entry]:
+        entries, self._entries, self._elements = self._entries, [], 0
+        return entries
+
+    def release(self) -> None:
+        """Keep no more than the line of each node."""
+        if not all_finite([entry[5] for entry in self._entries]):
+            return self.read()
+        for name, site, serial, _, _, _, node in self.clear():
+            if node is not None:
+                tag(node, name, site, serial)
+        return None
+
+    def read(self) -> None:
+        """Tell the ledger where each tensor was made, and where each NaN began."""
+        with torch_private.untraced():
+            for entry in self.clear():
+                self._read(*entry)
+
+    def _read(
+        self,
+        name: str,
+        site: Site | None,
+        serial: int,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        result: Tensor,
+        node: Node,
+    ) -> None:
+        ledger, operands = self._ledger, tensors_in(args, kwargs)
+        facts, fact = tuple(map(ledger.fact, operands)), ledger.fact(result)
+        if fact.birth == Birth() and not any(result is operand for operand in operands):
+            fact = ledger.learn(result, Birth(site, site), fact.lineage)
+        op = Op(name, op_names.spelled(name), site, serial, Phase(), facts, (fact,))
+        if node is not None:
+            attach(node, NodeNote(op))
+        write = ledger.writes.get(fact.key)
+        writes, is_overwritten = write and write.serial == serial, write and write.serial > serial
+        if is_overwritten or not (writes or all(fact.key != other.key for other in facts)):
+            return
+        if is_bad(result):
+            ledger.taints.forward(op, result, fact, operands, (*args, *kwargs.values()))
+        elif not torch_private.is_view(result):
+            ledger.taints.mark(fact.key, None)
+
+
+def targets_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The tensors that an op is about to write to."""
+    if (op_names.writes_in_place(name) and name not in op_names.UNLINKS) or kwargs.get("inplace"):
+        return tensors_in(args[:1])
+    return tensors_in([kwargs.get("out")])

@@ -1,0 +1,66 @@
+"""The faults that raise nothing: each is found at its line, and what only resembles one is left alone."""
+
+import pytest
+from gallery import assert_clean, summary
+from silent_faults import ADD, DELAYED, FAULTS
+from silent_idioms import IDIOMS
+from training_scripts import statuses
+
+from gradcheck_cli._model.codes import CODES
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_fault_and_mended_twin(diagnose, name):
+    code, body = FAULTS[name]
+    result = diagnose(body, "bug")
+    assert [finding.code for finding in result.findings] == [code], summary(result)
+    assert result.findings[0].locations[0].line in diagnose.marked, result.findings[0].locations
+    assert result.verdict == ("pass" if code in ("broadcast-loss", "loss-input") else "fail")
+    assert_clean(diagnose(body))
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_look_alikes_stay_quiet(diagnose, name):
+    assert_clean(diagnose(IDIOMS[name]))
+
+
+@pytest.mark.parametrize("name", [name for name, code in CODES.items() if code.is_script])
+def test_the_examples_of_the_manual(diagnose, name):
+    assert [finding.code for finding in diagnose(CODES[name].faulty).findings] == [name]
+    assert_clean(diagnose(CODES[name].mended))
+
+
+def test_a_backbone_that_is_left_out_gets_a_note(diagnose):
+    result = diagnose("""
+        opt = torch.optim.SGD(head.parameters(), lr=0.1)
+        for x, y in batches():
+            update(F.cross_entropy(model(x), y))
+        """)
+    assert_clean(result)
+    assert any("0.0.weight" in note and "in no optimiser" in note for note in result.notes), result.notes
+
+
+def test_a_backbone_under_no_grad_gets_a_note_unless_nothing_learns(diagnose):
+    body = """
+        for x, y in batches():
+            with torch.no_grad():  # <-
+                features = (model if BUG else body)(x)
+            update(F.cross_entropy(features.requires_grad_() if BUG else head(features), y))
+        """
+    result = diagnose(body)
+    assert_clean(result)
+    assert any(f"only under no_grad (line {diagnose.marked[0]})" in note for note in result.notes), result.notes
+    assert [finding.code for finding in diagnose(body, "bug").findings] == ["graph-cut"]
+
+
+def test_a_written_gradient_that_cannot_be_compared_is_inconclusive(diagnose):
+    body = DELAYED.format("", ADD.format("share"), "self.pending.append(share)")
+    in_numpy = "return torch.from_numpy(x.detach().numpy() @ weight.detach().numpy().T)"
+    assert statuses(diagnose(body.replace("return x @ weight.T", in_numpy)))["Delayed"] == "inconclusive"
+
+
+def test_a_waiver_of_the_missing_gradient_does_not_hide_a_wrong_one(diagnose):
+    result = diagnose(FAULTS["wrong-gradient: assigned after backward"][1], "bug", ignore=("backward-missing",))
+    assert (result.verdict, statuses(result)["Delayed"]) == ("fail", "fail")
