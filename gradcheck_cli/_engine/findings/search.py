@@ -13,6 +13,7 @@ DECLARED = "backward refuses it in so many words"
 NEW_FORM = "the code may not be meant for inputs of that form"
 CHOSEN = "that may be what the setting is for"
 SURROGATE = "forward is then a step function of that input, so backward may be a surrogate on purpose"
+OUT_OF_RANGE = "that number may be outside the option's range"
 TOO_LARGE = "the variant may simply be too large"
 
 NO_TIME = "the time limit ended it"
@@ -76,6 +77,11 @@ def _span(lengths: Sequence[int]) -> str:
 
 def undecided(number: int) -> list[str]:
     return [f"the full check was inconclusive on {number} of the search's variants"] * bool(number)
+
+
+def too_slow(lengths: Mapping[str, int]) -> list[str]:
+    sizes = _listed([f"{name} from {length} on" for name, length in lengths.items()])
+    return [f"the search left out {sizes}, which would take too long; raise --timeout"] * bool(lengths)
 
 
 def not_varied(reasons: Mapping[str, str]) -> list[str]:

@@ -1,7 +1,6 @@
 """Putting a variant in place, and asking forward whether it takes it."""
 
 import contextlib
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,10 +16,10 @@ from ..examine.loading import Unusable
 from ..subject.subject import OutOfTime, Raised, Subject
 from ..trace.finite import is_bad
 from .edits import Draft, Edit, Example, Invalid, Variant, drafted, key_of
+from .pace import Pace
 from .places import installed
 
 PROBE = "probe: "  # marks a variant that forward may well refuse in any way, a crash included
-TIME_SHARE = 0.7  # of what the example left; the rest is for shrinking and explaining
 
 
 class TooManyLost(OutOfTime):
@@ -39,7 +38,7 @@ class Bench:
         self.outputs = first.seen.evaluation.outputs
         self.is_wary = examiner.settings.is_wary
         self.tried = 0
-        self._began = time.monotonic()
+        self.pace = Pace(examiner.meter.deadline, examiner.settings.timeout)
         self.lost: dict[str, Variant] = {}  # those that the search has come to again
         self._fatal = {key for key, _ in examiner.settings.lost}
         self._answers: dict[tuple[str, bool], list[Tensor] | None] = {}
@@ -86,16 +85,12 @@ class Bench:
         return self._last[1]
 
     def can_build(self, variant: Variant) -> bool:
-        """Whether it keeps the facts of the example, and is not too large."""
+        """Whether it keeps the facts of the example, and is neither too large nor too slow."""
         try:
             self._draft(variant)
         except Invalid:
             return False
-        return True
-
-    def is_short_of_time(self) -> bool:
-        deadline = self.examiner.meter.deadline
-        return deadline is not None and time.monotonic() - self._began > TIME_SHARE * (deadline - self._began)
+        return self.pace.affords(variant)
 
     def forward(self, *edits: Edit, is_probe: bool = True) -> list[Tensor] | None:
         """The outputs, or None if the variant is refused. A kernel refuses a probe by straying out of bounds."""

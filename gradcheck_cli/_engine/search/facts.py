@@ -80,10 +80,18 @@ def _line_facts(example: Values, tolerance: float) -> Iterator[Fact]:
             yield from _order_facts(example, axis)
         if example.shape[axis] > 1:
             yield from _sum_facts(example, axis, tolerance)
+        if example.shape[axis] > 2 and tolerance and np.ptp(example.real, axis).any() and not is_mask(example):
+            yield _palindrome(axis, tolerance)
     if example.ndim > 1 and example.size > 1:
         yield Fact(lambda v: abs(v.sum() - 1) <= tolerance, lambda v: v / v.sum() if tolerance else v)
     if example.ndim > 2 and tolerance and example.shape[-1] * example.shape[-2] > 1:
         yield Fact(lambda v: abs(v.sum((-2, -1)) - 1) <= tolerance, lambda v: v / v.sum((-2, -1), keepdims=True))
+
+
+def _palindrome(axis: int, tolerance: float) -> Fact:
+    return Fact(
+        lambda v: abs(v - np.flip(v, axis)) <= tolerance * abs(v).max(), lambda v: (v + np.flip(v, axis)) / 2, axis
+    )
 
 
 def _corners_in_order(values: Values) -> Values:

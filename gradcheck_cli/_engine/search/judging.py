@@ -109,12 +109,10 @@ class Judge:
             return words.NEW_FORM
         if kinds & {"option", "grad"} and code in _BY_CHOICE:
             return words.CHOSEN
-        if (
-            "option" in kinds
-            and code == "wrong-gradient"
-            and self._screen.is_stepped(variant, finding.evidence.get("input"))
-        ):
+        if "option" in kinds and code == "wrong-gradient" and self._screen.is_stepped(variant):
             return words.SURROGATE
+        if code == "non-finite" and any(edit.kind == "option" and type(edit.value) in (int, float) for edit in variant):
+            return words.OUT_OF_RANGE
         for edit in variant:
             if edit.doubt and not (edit.kind == "extreme" and (raised or code == "non-finite")):
                 return edit.doubt

@@ -41,7 +41,7 @@ def make_plan(bench: Bench, screen: Screen) -> Plan:
         *optional_knobs(bench, screen),
         *value_knobs(bench, ties),
         *(size_knob(size, hints) for size in sizes.found),
-        *structure_knobs(bench),
+        *structure_knobs(bench, ties),
     ]
     bench.forget()
     return Plan([knob for knob in knobs if knob.edits], sizes.found, ties, sizes.fixed)

@@ -1,6 +1,7 @@
 """The other values of a case's options, and of its modules' mode."""
 
 import enum
+import math
 import typing
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,7 +21,7 @@ def option_knobs(bench: Bench, ties: Ties, hints: Hints) -> Iterator[Knob]:
         if place.is_kept or place.is_tensor or place.is_constant:
             continue
         if place.role == "mode":
-            yield Knob((edit := _mode(place)).knob, [edit], branches=True)
+            yield Knob((edit := _mode(place)).knob, [edit], branches=not bench.ignores(edit))
         elif values := [v for v in dict.fromkeys(_others(place, bench, ties, hints)) if v != place.value or v is None]:
             yield Knob(place.name, [setting(place, value) for value in values], branches=True)
 
@@ -47,7 +48,9 @@ def _others(place: Place, bench: Bench, ties: Ties, hints: Hints) -> Iterator[An
         # A negative number is mostly a marker, and one that is above 0 may have to be.
         yield from (n for n in (value + 1, value - 1, 2 * value, value + 2) if value >= 0 and n >= min(value, 1))
     elif place in ties.options:
-        scaled = (value / 2, value * 2 if abs(value) >= 1 or abs(value) < 0.5 else (value + value / abs(value)) / 2)
+        # It stays on its side of 1, as a probability or an exponent may have to.
+        towards = (value + math.copysign(1, value)) / 2
+        scaled = (towards if 1 < abs(value) <= 2 else value / 2, towards if 0.5 <= abs(value) < 1 else value * 2)
         yield from scaled if value else (0.1, 0.5)
     offers_none = place.parameter.default is None or type(None) in typing.get_args(annotation)
     if value is not None and offers_none:

@@ -43,7 +43,12 @@ def _merged(bench: Bench, report: Report) -> Outcome:
     for edit in (edit for variant in report.valid for edit in variant):
         varied.setdefault(edit.knob, []).extend([] if edit.size is None else [edit.size])
     coverage = words.coverage(len(report.valid), len(report.tried), varied, report.ending)
-    notes = [coverage, *words.undecided(report.unsure), *[words.WARY] * bench.is_wary]
+    notes = [
+        coverage,
+        *words.undecided(report.unsure),
+        *words.too_slow(bench.pace.too_slow),
+        *[words.WARY] * bench.is_wary,
+    ]
     if not report.ending:
         notes += words.not_varied(dict(_fixed(bench, report, set(varied))))
     if settings.save:

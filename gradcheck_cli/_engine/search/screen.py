@@ -60,7 +60,8 @@ class Screen:
 
     def of(self, variant: Variant) -> Symptom:
         if (key := key_of(variant)) not in self._symptoms:
-            self._symptoms[key] = self._look(variant)
+            with self._bench.pace.timing(variant):
+                self._symptoms[key] = self._look(variant) if self._bench.pace.affords(variant) else "invalid"
         return self._symptoms[key]
 
     def acquit(self, variant: Variant) -> None:
@@ -160,16 +161,17 @@ class Screen:
             directions.append(direction)
         return directions
 
-    def is_stepped(self, variant: Variant, name: object) -> bool:
-        """Whether forward depends on that input, and yet is flat around its value."""
+    def is_stepped(self, variant: Variant) -> bool:
+        """Whether forward depends on some input, and yet is flat around its value."""
         with contextlib.suppress(Invalid, Raised), self._bench.staged(variant) as staged:
-            subject, rng = staged.subject, probe_generator(self._bench.example.seed, "steps")
-            directions = [
-                d * (own == name) for own, d in zip(subject.names, self._directions(subject, rng), strict=True)
-            ]
-            step = 8 * torch.finfo(subject.dtype).eps
-            centre, near, far = (_at(subject, directions, distance) for distance in (0, max(step, 1e-5), 2))
-            return centre.shape == near.shape and np.mean(centre != near) < 0.02 and not np.array_equal(centre, far)
+            subject = staged.subject
+            directions = self._directions(subject, probe_generator(self._bench.example.seed, "steps"))
+            step = max(8 * torch.finfo(subject.dtype).eps, 1e-5)
+            for moving in directions:
+                alone = [direction * (direction is moving) for direction in directions]
+                centre, near, far = (_at(subject, alone, distance) for distance in (0, step, 2))
+                if centre.shape == near.shape and np.mean(centre != near) < 0.02 and not np.array_equal(centre, far):
+                    return True
         return False
 
     def slope(self, variant: Variant) -> Slope:

@@ -88,7 +88,7 @@ class _Searcher:
         for variant in climb(self._plan.knobs, self._passed, budget):
             if bench.tried >= budget:
                 return
-            if bench.is_short_of_time():
+            if bench.pace.is_short_of_time():
                 raise OutOfTime
             knobs = frozenset(edit.knob for edit in variant)
             if sum(earlier <= knobs for earlier in self._repeats) >= MAX_REPEATS or not bench.can_build(variant):

@@ -51,12 +51,11 @@ def _sweep(size: Size, failing: int, fails: Callable[[int], bool | None]) -> dic
 
 
 def condition(results: Mapping[int, bool], example: int, twin: str = "") -> str:
-    """The first phrase that fits every length that was tried. A length of 1 is often a case apart, and may differ."""
+    """The first phrase that fits every length that was tried. A length of 1 is often a case apart, and may pass."""
     failing = sorted(length for length, failed in results.items() if failed)
-    for lengths in (list(results), [length for length in results if length > 1 or results[length]]):
-        for phrase, holds in _phrases(results, failing, example, twin):
-            if all(holds(length) == results[length] for length in lengths):
-                return phrase
+    for phrase, holds in _phrases(results, failing, example, twin):
+        if all(holds(length) == failed for length, failed in results.items() if length > 1 or failed):
+            return phrase
     listed = ", ".join(map(str, failing[:4]))
     return f"is one of {listed}{', ...' * (len(failing) > 4)} ({len(failing)} of the {len(results)} lengths tried)"
 

@@ -61,10 +61,12 @@ class Sizes:
                 left = tuple(member for member in left if member not in group)
         if parts and (part := self._part(n, left, whole)):
             parts, left = [*parts, part], ()
+        if not all(map(_is_an_input, parts)):
+            parts, whole = list(filter(_is_an_input, parts)), None
         for part in parts:
             others = [other.name for other in parts if other is not part]
             self.found.append(replace(part, twin=others[0] if len(others) == 1 else ""))
-        if whole is not None:
+        if whole is not None and _is_an_input(whole):
             names = [part.name for part in parts] + ([self._name(left)] if left else [])
             self.found.append(replace(whole, name=" = ".join(names)) if parts else whole)
         return () if whole else left
@@ -114,7 +116,7 @@ class Sizes:
             for chosen in [*([one] for one in related), *[related] * (len(related) > 1)]:
                 others = [member._replace(factor=f, offset=o) for m, f, o in chosen for member in stuck[m]]
                 if (tries := tries + 1) <= MAX_LINKS and (size := self._stepped(n, (*stuck[n], *others))):
-                    self.found.append(size)
+                    self.found += [size] * _is_an_input(size)
                     for length in {n, *(m for m, _, _ in chosen)}:
                         del stuck[length]
                     break
@@ -138,6 +140,11 @@ class Sizes:
             if name := self._hints.axis(place.name, place.value.dim(), axis):
                 return f"{name} (axis {axis} of {place.name})"
         return f"axis {axes[0][1]} of {axes[0][0].name}" if axes else group[0].place.name
+
+
+def _is_an_input(size: Size) -> bool:
+    """A size of a module's constants alone, such as the length of a fixed filter, is not the caller's to change."""
+    return any(member.place.role == "argument" or member.place.is_differentiated for member in size.members)
 
 
 def _bulk(member: Member) -> int:

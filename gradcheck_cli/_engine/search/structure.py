@@ -15,17 +15,18 @@ from .edits import Draft, Edit, Invalid, Kind, Knob
 from .facts import Values, hold, repaired, tensor_like
 from .places import Place
 from .resizing import jittered
+from .ties import Ties
 
 MAX_TENSORS = 6
 RANK, GRAD = "the rank", "which inputs require grad"
 
 
-def structure_knobs(bench: Bench) -> Iterator[Knob]:
+def structure_knobs(bench: Bench, ties: Ties) -> Iterator[Knob]:
     tensors = [place for place in bench.example.tensors if not place.is_kept and place.value.numel()]
     arguments = [place for place in tensors if place.role == "argument"][:MAX_TENSORS]
     yield Knob(GRAD, list(_gradients(tensors)))
     yield Knob("one tensor passed twice", list(_twice(arguments, bench)))
-    if bench.is_wary:
+    if bench.is_wary or ties.riders:  # a number that stands for some axes would no longer do so
         return
     yield Knob(RANK, [*_batched(arguments, bench), *_unbatched(arguments, bench)])
     for place in arguments if len(bench.example.tensors) > 1 else ():
@@ -138,12 +139,19 @@ def _unbatched(arguments: Sequence[Place], bench: Bench) -> Iterator[Edit]:
             yield replace(edit, may_raise=True, doubt=words.NEW_FORM)
 
 
+def _has_axis(other: Sequence[int], shape: Sequence[int], axis: int) -> bool:
+    """Whether the other shape has that axis too, counted from either end."""
+    return any(0 <= at < len(other) and other[at] == shape[axis] for at in (axis, axis + len(other) - len(shape)))
+
+
 def _broadcast(place: Place, bench: Bench) -> Iterator[Edit]:
     """Forward must treat the smaller tensor as its expansion."""
     shape, knob = place.value.shape, f"the broadcasting of {place.name}"
-    cuts = {f"has size 1 along axis {axis}": (*[slice(None)] * axis, slice(1)) for axis, n in enumerate(shape) if n > 1}
+    others = [other.value.shape for other in bench.example.tensors if other is not place]
+    shared = [axis for axis, n in enumerate(shape) if n > 1 and any(_has_axis(other, shape, axis) for other in others)]
+    cuts = {f"has size 1 along axis {axis}": (*[slice(None)] * axis, slice(1)) for axis in shared}
     drops = {f"is broadcast over its first {n} axes".replace("1 axes", "axis"): (0,) * n for n in {1, len(shape)}}
-    for text, index in (cuts | drops).items() if shape else ():
+    for text, index in (cuts | drops).items() if shared else ():
 
         def smaller(draft: Draft, _: Place, values: Values, index: tuple[int | slice, ...] = index) -> Values:
             if not hold(draft.example.facts(place), np.broadcast_to(values[index], values.shape)):
