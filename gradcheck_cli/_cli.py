@@ -142,6 +142,9 @@ def diagnose(
     args: Annotated[list[str] | None, typer.Argument(metavar="ARG", help="Its arguments.", show_default=False)] = None,
     is_module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module: run it as `python -m` does.")] = False,
     steps: Annotated[int | None, typer.Option(metavar="N", help="Stop after N optimiser steps.")] = None,
+    ranks: Annotated[
+        int | None, typer.Option(metavar="N", help="Start N ranks, as torchrun --standalone does.")
+    ] = None,
     save: Annotated[
         str | None, typer.Option(metavar="FOLDER", help="Write a failing custom-op call there as a case file.")
     ] = None,
@@ -163,7 +166,8 @@ def diagnose(
     """
     from ._front.commands import diagnose as command
 
-    flags = {"steps": steps, "save": save, "device": device, "seed": seed, "timeout": timeout, "max_memory": max_memory}
+    flags: dict[str, object] = {"steps": steps, "ranks": ranks, "save": save, "device": device, "seed": seed}
+    flags |= {"timeout": timeout, "max_memory": max_memory}
     reports = {"format": format, "output": output, "ignore": ignore, "strict": strict}
     raise typer.Exit(command.diagnose(script, args or [], {**flags, **reports}, is_module=is_module, verbose=verbose))
 

@@ -9,7 +9,7 @@ from .._model.records import CheckStatus, Outcome
 from . import devices
 from .base import intercept
 from .base.trees import map_tensors
-from .diagnose import watch, watching
+from .diagnose import stop_watching, watch, watch_child, watching
 from .examine.ranks import examine_on_rank
 from .findings.errors import load_failure
 from .live.call_sampler import CallSampler
@@ -27,7 +27,9 @@ __all__ = [
     "map_tensors",
     "meeting",
     "prepare",
+    "stop_watching",
     "watch",
+    "watch_child",
     "watching",
 ]
 

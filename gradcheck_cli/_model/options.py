@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 from .codes import CODES
+from .ranks import MAX_RANKS
 from .settings import Settings, UsageError
 from .wording import nearest, nearest_or_all
 
@@ -53,6 +54,7 @@ class Options:
     shard: tuple[int, int] | None = None
     keyword: str | None = None
     steps: int | None = None
+    ranks: int | None = None
     save: str | None = None
     compile: str | None = None
     search: bool = False
@@ -217,6 +219,7 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "shard": _shard,
     "keyword": _text,
     "steps": _integer(1),
+    "ranks": _integer(1, MAX_RANKS),
     "save": _folder,
     "compile": _backend,
     "search": _flag,

@@ -8,6 +8,7 @@ from .records import MAX_LOCATIONS, CheckStatus, Finding, Location, Outcome
 from .wording import count
 
 MAX_RANKS = 64  # that we start ourselves, each in a process of its own
+GRACE_SECONDS = 10.0  # for the other ranks of a script to end by themselves, once one has broken off
 # Keys of a finding's evidence.
 WAITED = "waited for another rank"  # it only says where a rank was when another one failed it
 ARRIVED_BY = "arrived by"  # the collective that brought a NaN from another rank
@@ -34,8 +35,9 @@ def on_rank(finding: Finding, rank: int, where: str | None = None) -> Finding:
     return replace(finding, message=message, evidence={"rank": rank, **finding.evidence})
 
 
-def as_waiting(locations: tuple[Location, ...]) -> Finding:
-    return Finding("timeout", "it waited for another rank", _UNANSWERED, locations, {WAITED: True})
+def as_waiting(locations: tuple[Location, ...], error: str | None = None) -> Finding:
+    """`error` is what the wait ended in."""
+    return Finding("timeout", "it waited for another rank", _UNANSWERED, locations, {WAITED: error})
 
 
 def merged(outcomes: Mapping[int, Outcome]) -> Outcome:
@@ -60,14 +62,27 @@ def merged(outcomes: Mapping[int, Outcome]) -> Outcome:
         calls=max(outcome.calls for outcome in every),
         skip=next((outcome.skip for outcome in every if outcome.skip), None),
         needs_new_process=any(outcome.needs_new_process for outcome in every),
+        broke_off=any(outcome.broke_off for outcome in every),
+    )
+
+
+def joined(first: Outcome, second: Outcome) -> Outcome:
+    """Of two runs, one after the other."""
+    return Outcome(
+        _worst([*first.checks, *second.checks]),
+        first.findings + second.findings,
+        notes=tuple(dict.fromkeys(first.notes + second.notes)),
+        calls=first.calls + second.calls,
+        broke_off=first.broke_off or second.broke_off,
     )
 
 
 def _where_nans_began(found: list[tuple[int, Finding]]) -> list[tuple[int, Finding]]:
     """A NaN reaches the other ranks through a collective, or through the gradients of the next step."""
 
-    def lateness(finding: Finding) -> tuple[int, bool, bool]:
-        return finding.evidence.get("step", 0), ARRIVED_BY in finding.evidence, "op" not in finding.evidence
+    def lateness(finding: Finding) -> tuple[int, ...]:
+        evidence = finding.evidence
+        return evidence.get("step", 0), ARRIVED_BY in evidence, "op" not in evidence, "input" in evidence
 
     earliest = min((lateness(finding) for _, finding in found if finding.code == "non-finite"), default=None)
     return [pair for pair in found if pair[1].code != "non-finite" or lateness(pair[1]) == earliest]
@@ -105,7 +120,9 @@ def _with_others(finding: Finding, waiting: Mapping[int, Finding]) -> Finding:
 
 def _unanswered(waiting: Mapping[int, Finding], ended: Collection[int]) -> Finding:
     message = f"{spoken(ended)} ended while {spoken(waiting)} waited" if ended else "every rank waited for another"
-    return _with_others(Finding("timeout", message, _UNANSWERED, (), {"rank": min(ended or waiting)}), waiting)
+    errors = [{"error": error} for one in waiting.values() if (error := one.evidence[WAITED])]
+    evidence = {"rank": min(ended or waiting), **next(iter(errors), {})}
+    return _with_others(Finding("timeout", message, _UNANSWERED, (), evidence), waiting)
 
 
 def _worst(checks: list[CheckStatus]) -> tuple[CheckStatus, ...]:

@@ -51,5 +51,8 @@ class Monitor:
     def trying(self, variant: str | None, done: int = 0) -> None:
         """The search begins on a variant, after `done` others. None means that it is back at the example."""
 
+    def joined(self, rank: int) -> None:
+        """A script has become that rank of several."""
+
     def found(self, finding: Finding) -> None:
         """A script has drawn a finding, and goes on running."""

@@ -52,7 +52,7 @@ class Heartbeat:
     def __init__(self, descriptor: int) -> None:
         os.ftruncate(descriptor, HEARTBEAT_BYTES)
         self._memory = mmap.mmap(descriptor, HEARTBEAT_BYTES)
-        self._beats = 0
+        self.descriptor, self._beats = descriptor, 0
 
     def beat(self) -> None:
         self._beats += 1

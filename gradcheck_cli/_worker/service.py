@@ -1,6 +1,7 @@
 """A worker: it loads one file, or runs one script, and answers each command with one message."""
 
 import atexit
+import contextlib
 import os
 import random
 import sys
@@ -14,44 +15,16 @@ import torch
 
 from .. import _engine
 from .._model.ranks import seed_of_rank
-from .._model.records import Finding
-from .._model.settings import Monitor, Origin, Settings, UsageError
-from .._wire import stacks
+from .._model.settings import Origin, Settings, UsageError
+from .._wire import launcher, stacks
 from .._wire.channel import Channel, Heartbeat
 from .._wire.messages import Message, to_finding, to_source, with_tuples
-from . import importing
+from . import children, importing, torchrun
+from .monitor import ChannelMonitor
 from .state import ProcessState
 
 # Torch imports these on first use, in a second or two. The host imports them for all once one worker has needed them.
 LAZY_IMPORTS = ("sympy", "torch.fx.experimental.symbolic_shapes", "torch._dynamo")
-
-
-class ChannelMonitor(Monitor):
-    """Passes the engine's progress and findings on to the front."""
-
-    def __init__(self, channel: Channel, heartbeat: Heartbeat) -> None:
-        self._channel, self._heartbeat, self._pid = channel, heartbeat, os.getpid()
-        self._modules: set[str] = set()
-
-    def stage(self, name: str) -> None:
-        self._heartbeat.announce(name)
-
-    def alive(self) -> None:
-        self._heartbeat.beat()
-
-    def trying(self, variant: str | None, done: int = 0) -> None:
-        if os.getpid() == self._pid:
-            self._channel.send("trying", variant=variant, done=done)
-
-    def found(self, finding: Finding) -> None:
-        if os.getpid() == self._pid:
-            self._channel.send("found", finding=finding)
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        """As an import hook that finds nothing: a long import is no hang while it keeps reaching new modules."""
-        if name not in self._modules:
-            self._modules.add(name)
-            self._heartbeat.beat()
 
 
 class Service:
@@ -60,7 +33,8 @@ class Service:
     def __init__(self, channel: Channel, heartbeat: Heartbeat, dump: int, settings: Message) -> None:
         self._channel, self._dump, self._pid = channel, dump, os.getpid()
         self._settings = Settings(**with_tuples(settings))
-        self._monitor = ChannelMonitor(channel, heartbeat)
+        self._monitor, self._heartbeat = ChannelMonitor(channel, heartbeat), heartbeat
+        self._torchrun_rank = launcher.torchrun_rank()  # under the user's own
         self._builders: dict[str, Callable[[], object]] = {}
         self._origin: Origin | None = None
         self._state = ProcessState()
@@ -69,7 +43,7 @@ class Service:
     def serve(self) -> None:
         leave = os._exit
         handlers = {"prepare": self._prepare, "load": self._load, "examine": self._examine, "watch": self._watch}
-        handlers |= {"open_store": self._open_store, "join": self._join}
+        handlers |= {"open_store": self._open_store, "join": self._join, "pose": self._pose, "hand_in": self._hand_in}
         while (command := self._channel.receive()) and command["kind"] != "stop":
             answer = self._answer(handlers[command["kind"]], command)
             if os.getpid() != self._pid:  # the user's code forked, and both halves came back
@@ -169,5 +143,19 @@ class Service:
         return {"kind": "outcome", "outcome": outcome, "seconds": seconds}
 
     def _watch(self, command: Message) -> Message:
-        outcome = _engine.watch(command["script"], command["args"], self._settings, self._monitor, command["module"])
+        script, module, folder = command["script"], command["module"], command["folder"]
+        settings = replace(self._settings, seed=seed_of_rank(self._settings.seed, launcher.torchrun_rank() or 0))
+        plan = children.Plan(
+            folder, os.path.abspath(script), module, settings, self._monitor, self._heartbeat.descriptor
+        )
+        others = contextlib.nullcontext() if self._torchrun_rank is None else torchrun.ending_with_the_others()
+        with children.following(plan), others:
+            outcome = _engine.watch(script, command["args"], settings, self._monitor, module)
         return {"kind": "outcome", "outcome": outcome}
+
+    def _pose(self, command: Message) -> Message:
+        _engine.meeting.pose_as_launched(command["rank"], command["size"], command["port"])
+        return {"kind": "posed"}
+
+    def _hand_in(self, command: Message) -> Message:
+        return {"kind": "outcomes", "outcomes": torchrun.hand_in(command["outcome"], self._torchrun_rank or 0)}

@@ -7,6 +7,7 @@ caught or wrapped. Each hook therefore runs inside `OWN_CODE`, which keeps the e
 import contextlib
 from collections.abc import Iterator
 
+from .distributed import is_peer_error
 from .torch_private import is_device_error, is_out_of_memory
 
 _pending: list[Exception] = []
@@ -20,9 +21,13 @@ class _OwnCode:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # Whoever used up the stack or the memory is at fault, and not the code that happened to ask for the last of it.
-        # Nor is the first call to wait for a device at fault for a kernel that failed there.
+        # Nor is the first call to wait for a device at fault for a kernel that failed there, or any call for a
+        # rank that has gone.
         if isinstance(error, Exception) and not (
-            isinstance(error, RecursionError) or is_out_of_memory(error) or is_device_error(error)
+            isinstance(error, RecursionError)
+            or is_out_of_memory(error)
+            or is_device_error(error)
+            or is_peer_error(error)
         ):
             _pending.append(error)
 

@@ -11,8 +11,9 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
-from . import source
+from . import source, torch_messages
 from .source import Site
 from .torch_private import untraced
 from .trees import tensors_in
@@ -87,9 +88,23 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def rank() -> int:
+    return dist.get_rank()
+
+
 def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def connect(store: Any, prefix: str) -> Any:
     """A connection of our own, since a wait holds up every other use of one."""
-    return dist.distributed_c10d._get_default_store().clone()
+    return _C._distributed_c10d.PrefixStore(prefix, store.clone())
+
+
+def is_peer_error(error: BaseException) -> bool:
+    """Whether it only says that another rank has gone, or has not come."""
+    is_of_store = dist.is_available() and isinstance(error, dist.DistNetworkError | dist.DistStoreError)
+    return is_of_store or bool(torch_messages.says(error, torch_messages.PEER_GONE))
 
 
 def on_joining(joined: Callable[[], None]) -> contextlib.AbstractContextManager[Any]:
@@ -124,6 +139,10 @@ def local_shard(tensor: Tensor) -> Tensor:
     return shard
 
 
-def is_inside(ddp: torch.nn.Module) -> bool:
-    """Whether the forward of a DistributedDataParallel is running."""
-    return getattr(type(ddp), "_active_ddp_module", None) is not None
+def is_replicated_on(tensor: Any, rank: int) -> bool:
+    return rank in mesh_ranks(tensor) and all(placement.is_replicate() for placement in tensor.placements)
+
+
+def is_inside_ddp() -> bool:
+    """Whether the forward of a DistributedDataParallel is running, or a backward pass that may repeat a part of it."""
+    return DistributedDataParallel._active_ddp_module is not None or backward_pass() != -1

@@ -45,6 +45,12 @@ def in_forked_child() -> bool:
     return _forked
 
 
+def adopt_fork() -> None:
+    """This child is one that the trace goes on in."""
+    global _forked
+    _forked = False
+
+
 def _forward(apply: Callable[..., Any], cls: type, args: tuple[Any, ...], kwargs: Any) -> Any:
     """Every listener of this thread hears of the call, the latest first."""
     if not _listeners:  # torch.compile may be looking on, and would compile whatever else ran here

@@ -31,6 +31,7 @@ NO_CUDA = (
     r"|driver version is insufficient|no CUDA-capable device"
 )
 OUT_OF_DOMAIN = r"between 0 and 1|out of (bounds|range)|probability tensor|invalid multinomial|p_in >= 0"
+PEER_GONE = r"gloo/transport/.*(Connection (closed|reset)|Timed out waiting|Broken pipe)|remote process exit"
 WANTS_CPU = r"should be a 1D CPU|to be on cpu"
 NO_SIM_KERNEL = (
     r"ATen_cuda library|PrivateUse1|'sim' backend|torch\.sim\b|_overrideable|[Dd]evice type SIM|device_type.*\bsim\b"

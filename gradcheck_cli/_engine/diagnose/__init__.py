@@ -5,6 +5,6 @@ Others use `watch`, which does all that around a script, and `watching`, which d
 """
 
 from .block import watching
-from .script import watch
+from .script import stop_watching, watch, watch_child
 
-__all__ = ["watch", "watching"]
+__all__ = ["stop_watching", "watch", "watch_child", "watching"]

@@ -108,6 +108,7 @@ class RuleRunner:
         if key not in self._findings and self._counts[finding.severity] < MAX_FINDINGS:
             if fault.explain is not None and finding.severity != "waived":
                 finding = fault.explain()
+            step = finding.evidence.get("step", step)  # another rank's part of it may have come later
             self._findings[key] = finding if step is None else dated(finding, step)
             self._counts[finding.severity] += 1
             self._monitor.found(self._findings[key])

@@ -4,13 +4,18 @@ import importlib.util
 import os
 import sys
 import types
+from collections.abc import Callable
+from typing import NoReturn
 
 from ..._model.records import Outcome
 from ..._model.settings import Monitor, Settings
-from ..base import source
+from ..base import aliases, intercept, source, torch_private
 from ..base.randomness import seed_all
 from ..live.scripts import CommandLine, Script
+from .runner import FINISHED, Stop
 from .session import Session
+
+_running: list[Session] = []
 
 
 def watch(path: str, args: list[str], settings: Settings, monitor: Monitor, module: str | None = None) -> Outcome:
@@ -21,10 +26,30 @@ def watch(path: str, args: list[str], settings: Settings, monitor: Monitor, modu
         sys.argv = CommandLine(sys.argv, script)
     sys.path.insert(0, script.import_folder)
     seed_all(settings.seed)
-    session = Session(settings, monitor, script)
-    with session.watching():
-        _execute(script)
+    _running.append(session := Session(settings, monitor, script))
+    try:
+        with session.watching():
+            _execute(script)
+    finally:
+        _running.pop()
     return session.outcome
+
+
+def watch_child(
+    run: Callable[[], None], path: str, module: str | None, settings: Settings, monitor: Monitor
+) -> tuple[Outcome, BaseException | None]:
+    """A process that the script has started, and the error that it ends with. A forked one goes on with its session."""
+    intercept.adopt_fork()
+    session = _running[-1] if _running else Session(settings, monitor, Script(path, module))
+    intercept.install()
+    with aliases.rebound(torch_private.hand_written_functions()), session.watching():
+        source.enter(run)
+    return session.outcome, session.error
+
+
+def stop_watching() -> NoReturn:
+    """End the script, since the processes that it trains in have ended early."""
+    raise Stop(FINISHED)
 
 
 def _execute(script: Script) -> None:

@@ -1,15 +1,19 @@
 """Some code under the rules, from its start to its outcome, however it ends."""
 
 import contextlib
+import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..._model.frames import is_machinery
+from ..._model.ranks import as_waiting
 from ..._model.records import CheckStatus, Finding, Outcome
 from ..._model.settings import Monitor, Settings
 from .. import devices
-from ..base import compiling
+from ..base import compiling, source
 from ..base.bugs import raise_pending, surfacing
-from ..findings.errors import error_finding, load_failure
+from ..base.distributed import is_peer_error
+from ..findings.errors import error_finding, load_failure, stack, summary
 from ..findings.scripts import run_as_module
 from ..live.scripts import Script
 from .packages import as_module
@@ -20,6 +24,8 @@ class Session:
     def __init__(self, settings: Settings, monitor: Monitor, script: Script | None = None) -> None:
         self.outcome = Outcome()
         self.error: BaseException | None = None  # what the code raised
+        self.was_stopped = False
+        self._waited: list[Finding] = []  # where it was when another rank failed it
         self._script, self._device = script, devices.resolve(settings.device)
         self._runner = RuleRunner(settings, monitor, script)
 
@@ -32,11 +38,13 @@ class Session:
                 with self._runner.watching():
                     yield
             except Stop as stop:
-                ending = stop.ending
+                self.was_stopped, ending = True, stop.ending
             except BaseException as error:
                 self.error, ending = error, self._ending(error, backend)
         outcome = self._runner.conclude(ending)
-        self.outcome = replace(outcome, notes=(*outcome.notes, *[compiling.NOTE] * eager.used, *backend.notes))
+        notes = (*outcome.notes, *[compiling.NOTE] * eager.used, *backend.notes)
+        broke_off = self.was_stopped or (ending is not FINISHED and not self._waited)
+        self.outcome = replace(outcome, findings=(*outcome.findings, *self._waited), notes=notes, broke_off=broke_off)
 
     def _ending(self, error: BaseException, backend: devices.Backend) -> CheckStatus:
         runner = self._runner
@@ -44,6 +52,11 @@ class Session:
             return CheckStatus("interrupted", "inconclusive", f"interrupted after {runner.watcher.steps} steps")
         if isinstance(error, SystemExit) and not error.code:
             return FINISHED
+        if isinstance(error, SystemExit) and error.__context__ and _is_in_torch(error):
+            error = error.__context__  # torch's `spawn` has caught it, and exits
+        if is_peer_error(error):
+            self._waited.append(as_waiting(source.locations(stack(error)), summary(error)))
+            return CheckStatus("runs", "skipped", "another rank ended first")
         if reason := backend.refusal(error):
             return CheckStatus("runs", "inconclusive", reason)
         raise_pending()
@@ -57,3 +70,8 @@ class Session:
         if script and not script.module and isinstance(error, ImportError) and (way := as_module(error, script.path)):
             return run_as_module(finding, *way)
         return finding
+
+
+def _is_in_torch(error: BaseException) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return is_machinery(frame.f_code.co_filename)

@@ -21,6 +21,7 @@ from .gradient_hooks import GradientHooks
 from .gradients import Deposit, Gradients
 from .parameters import Parameters
 from .patching import hooked
+from .rank_hooks import RankHooks
 from .step_hooks import StepHooks
 
 _TENSOR: Any = Tensor  # the stubs do not show its attributes as descriptors
@@ -39,6 +40,7 @@ class Watcher(LiveTracer):
         self.has_hooks = False  # whether the program hooks a tensor's gradient, or retains it
         self.on_step, self._on_event = on_step, on_event
         self._step_hooks, self._gradient_hooks = StepHooks(self), GradientHooks(self)
+        self.ranks = RankHooks(self)
         self._arguments: dict[int, tuple[Sequence[Any], Mapping[str, Any]]] = {}  # of the heard ops under way
         self._thread = threading.get_ident()
         self.overheard = {
@@ -64,6 +66,7 @@ class Watcher(LiveTracer):
             undo.enter_context(hooked(torch.autocast, "__enter__", after=self._autocast_entered))
             undo.enter_context(self._gradient_hooks.installed())
             undo.enter_context(self._step_hooks.installed())
+            undo.enter_context(self.ranks.installed())
             undo.enter_context(super().active())
             yield
 

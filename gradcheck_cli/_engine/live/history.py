@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
 from ..._model.records import CheckStatus, Finding
+from ..base.distributed import world_size
 from ..checks import CHECKS
 from ..checks.protocol import Context
 from ..checks.runner import Tally, run_checks
@@ -30,8 +29,7 @@ def gradient_status(tally: Tally) -> CheckStatus:
 
 def has_other_ranks() -> bool:
     """A collective op that one rank repeats alone would hang the others."""
-    distributed = torch.distributed
-    return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1)
+    return world_size() > 1
 
 
 @dataclass

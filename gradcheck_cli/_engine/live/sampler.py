@@ -23,8 +23,9 @@ from .delayed import DelayedGradients
 from .history import History, check_part, gradient_status, has_other_ranks
 from .isolation import repeating
 from .modules import is_buffer
+from .peers import CallsOnRanks
 from .saving import save_case
-from .schedule import Schedule
+from .schedule import Schedule, Turns
 from .scripts import Script
 from .tracer import LiveTracer
 
@@ -40,6 +41,7 @@ _CAN_CANCEL = ("wrong-gradient", "backward-missing")
 @dataclass
 class _History(History):
     schedule: Schedule = field(default_factory=Schedule)
+    turns: Turns = field(default_factory=Turns)
     cancels: bool = False
 
 
@@ -67,6 +69,7 @@ class Sampler:
         self._histories: dict[Hashable, _History] = {}
         self._cancellations = Cancellations(self.meter, settings.seed)
         self.delayed = DelayedGradients(self.meter, self._found_at_step)
+        self._on_ranks = CallsOnRanks()
         self._saved: list[str] = []
         self._spare_bytes = self._depth = 0
         self._undo = contextlib.ExitStack()
@@ -87,12 +90,14 @@ class Sampler:
     ) -> Sample | None:
         if (history := self._histories.get(call.callee.identity)) is None:
             history = self._histories[call.callee.identity] = _History(call.name)
-        if history.final is None and has_other_ranks():
-            reason = f"{call.name} was not checked, since the script runs on several ranks; run it on one"
-            history.final = CheckStatus(call.name, "inconclusive", reason)
         if history.final is not None:
             return None
-        if history.schedule.is_due((call.site, signature(call, args, floats=False))):  # schedules change those
+        is_due = history.schedule.is_due((call.site, signature(call, args, floats=False)))  # schedules change those
+        if has_other_ranks():
+            turn, communicates = history.turns.next(), call.callee.identity in self._on_ranks.communicating
+            wanted = turn or (is_due and not communicates)
+            return replace(take_sample(call, args, kwargs, tracked), turn=turn) if wanted else None
+        if is_due:
             return take_sample(call, args, kwargs, tracked)
         # The error of a call that is due may cancel against that of one that is not.
         owes = self.delayed.enabled and call.callee.identity in self.delayed.deferred
@@ -106,10 +111,11 @@ class Sampler:
     @contextlib.contextmanager
     def during(self, graph: BackwardPass) -> Iterator[None]:
         due = self._histories and any(note and note.sample and not note.sample.spare for note in graph.notes.values())
+        is_alone = not has_other_ranks()  # both of these run other nodes again, and those may launch collectives
         with contextlib.ExitStack() as undo:
-            if due:
+            if due and is_alone:
                 undo.enter_context(self._cancellations.following(graph))
-            if self.delayed.enabled and graph.accumulates and (due or self.delayed.deferred):
+            if is_alone and self.delayed.enabled and graph.accumulates and (due or self.delayed.deferred):
                 undo.enter_context(self.delayed.following(graph))
             yield
 
@@ -123,6 +129,8 @@ class Sampler:
 
     def _check(self, sample: Sample, history: _History) -> None:
         tally, deferred = self._examine(sample, self._settings.seed + history.checked)
+        if tally is None:
+            return
         present = [f for f in tally.findings if (f.code, f.evidence.get("input")) not in deferred]
         findings = [finding for finding in present if not self._cancels(sample, finding)]
         cancelled, latest = len(findings) < len(present), gradient_status(tally)
@@ -145,12 +153,18 @@ class Sampler:
             self._report(finding)
 
     def _found(self, sample: Sample, findings: Sequence[Finding]) -> None:
-        if self._settings.save and self._script and any(finding.severity == "error" for finding in findings):
+        can_save = sample.call.callee.identity not in self._on_ranks.communicating
+        if (
+            self._settings.save
+            and self._script
+            and can_save
+            and any(finding.severity == "error" for finding in findings)
+        ):
             self._saved.append(save_case(sample, self._script, self._settings.save))
         for finding in findings:
             self._report(finding)
 
-    def _examine(self, sample: Sample, seed: int) -> tuple[Tally, set[tuple[str, str]]]:
+    def _examine(self, sample: Sample, seed: int) -> tuple[Tally | None, set[tuple[str, str]]]:
         """The set has the code and the input of each finding that is left to the step."""
         deferred: set[tuple[str, str]] = set()
 
@@ -164,6 +178,8 @@ class Sampler:
             return self._waive(finding)
 
         with repeating(sample, self.meter) as subject:
+            if has_other_ranks():
+                return self._on_ranks.check(sample, subject, seed, self._waive), deferred
             leaves = {slot.name: leaf for slot in subject.slots for leaf, copy in sample.leaves if copy is slot.tensor}
             part = isolate(sample, subject, probe_generator(seed, "isolate"), is_buffer)
             return check_part(part, seed, 1 + sample.twice, excuse), deferred

@@ -91,7 +91,7 @@ def _recipe(call: Call, script: Script, folder: str) -> tuple[str, str, str]:
     """The imports and statements that make the Function available, and the expression for it."""
     owner = getattr(call.fn, "__self__", None)
     if isinstance(owner, type):
-        module, name, fn = owner.__module__, owner.__qualname__, None
+        module, name, fn = owner.__module__.replace("__mp_main__", "__main__"), owner.__qualname__, None
         if "<locals>" in name:
             raise _Unsavable("it is defined inside a function; move it to the top level of a file")
     else:

@@ -45,6 +45,22 @@ class Schedule:
 
 
 @dataclass
+class Turns:
+    """The calls that every rank samples. They go by their number alone, since shapes differ from rank to rank."""
+
+    _calls: int = 0
+    _due: int = 1
+
+    def next(self) -> int:
+        """The number of this call if it is one, and otherwise 0."""
+        self._calls += 1
+        if self._calls < self._due:
+            return 0
+        self._due = self._calls + 1 + self._calls // 2
+        return self._calls
+
+
+@dataclass
 class Allowance:
     """The time for one Function's checks in a test session, spread so that the last tests still get some.
 

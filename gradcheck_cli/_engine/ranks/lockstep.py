@@ -13,6 +13,7 @@ from ..base.source import Site
 from ..base.tensors import describe
 from ..findings.ranks import Mention
 from ..trace.facts import Origin
+from ..trace.finite import is_bad
 from ..trace.recorder import Recorder
 from ..trace.tracer import Tracer
 from .link import Link, sendable
@@ -80,7 +81,7 @@ def note_writes(trace: Tracer, launch: Launch) -> None:
     """No op shows what a collective writes. A NaN in that is another rank's, unless this one gave it one."""
     taints, evidence = trace.ledger.taints, {"input": "another rank", ARRIVED_BY: launch.name}
     op, arrival = trace.new_op(launch.name, ()), Origin("input", launch.name, launch.site, "NaN", evidence)
-    made_here = (taints.of(tensor) for tensor in launch.given)
+    made_here = (taints.of(tensor) for tensor in launch.given if is_bad(tensor))
     own = next((one for one in made_here if one and one.kind not in ("mask", "uninitialised")), None)
     for key in map(torch_private.storage_key, launch.written):
         trace.ledger.writes.put(key, op)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..base import torch_private
+from ..base.distributed import local_shard
 from ..base.tensors import is_dense, is_inexact
 from ..devices import backend_of
 
@@ -30,7 +31,7 @@ class Deferred:
         waits = self.would_wait(tensor) and tensor.element_size() > 1 and not torch_private.is_transformed(tensor)
         if not waits and not self._waiting:
             return then(self._is_bad(tensor))
-        self._waiting.append((tensor, tensor.detach().isfinite().all() if waits else None, then))
+        self._waiting.append((tensor, local_shard(tensor).detach().isfinite().all() if waits else None, then))
         return self.settle() if len(self._waiting) >= BATCH else None
 
     def settle(self) -> None:

@@ -154,6 +154,7 @@ class Sample:
     upstream: tuple[Tensor | None, ...] = ()
     twice: bool = False  # its backward was itself recorded, to be differentiated
     spare: bool = False  # it is not to be checked itself, and only helps to judge other calls
+    turn: int = 0  # which call of its Function it is, if that is one that every rank samples
 
 
 class Phase(NamedTuple):

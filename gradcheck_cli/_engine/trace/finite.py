@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..base import torch_private
+from ..base.distributed import local_shard
 from ..base.op_names import CONSTRUCTORS, DIVISIONS, MIXING
 from ..base.source import Site
 from ..base.tensors import is_dense, is_finite, is_inexact, is_readable
@@ -21,6 +22,7 @@ _PRIORITY = {"computed": 0, "backward": 0, "overflow": 0, "input": 1, "mask": 2,
 def is_bad(tensor: Tensor | None) -> bool:
     if tensor is None or not is_inexact(tensor):
         return False
+    tensor = local_shard(tensor)
     if tensor.layout == torch.sparse_coo:
         tensor = tensor.detach().coalesce().values()
     return is_readable(tensor) and not is_finite(tensor)
@@ -48,7 +50,7 @@ def all_finite(tensors: Sequence[Tensor | None]) -> bool:
 
 def first_bad(tensor: Tensor) -> tuple[list[int], str, int]:
     """The index and spelling of the first NaN, or else Inf, and the number of non-finite elements."""
-    tensor = tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
+    tensor = tensor.detach().to_dense() if tensor.is_sparse else local_shard(tensor).detach()
     bad, nan = ~tensor.isfinite(), tensor.isnan()
     index = (nan if nan.any() else bad).nonzero()[0].tolist()
     value = "NaN" if nan.any() else "-inf" if not tensor.is_complex() and tensor[tuple(index)] < 0 else "inf"
@@ -57,7 +59,7 @@ def first_bad(tensor: Tensor) -> tuple[list[int], str, int]:
 
 def _value_at(operand: Tensor, result: Tensor, index: list[int]) -> Any:
     """The operand's element behind an element of the result, or failing that its range."""
-    operand = operand.detach()
+    operand, result = local_shard(operand).detach(), local_shard(result)
     if not is_dense(operand) or not operand.numel():
         return "empty"
     sizes = zip(operand.shape[::-1], result.shape[::-1], strict=False)
@@ -78,7 +80,7 @@ def _evidence(result: Tensor, operands: dict[str, Tensor], op: str = "") -> tupl
 
 def _operand(candidates: Sequence[tuple[Tensor, Site | None]], result: Tensor) -> Operand | None:
     for tensor, site in candidates:
-        if is_dense(tensor) and tensor.is_floating_point():
+        if is_dense(tensor := local_shard(tensor)) and tensor.is_floating_point():
             value = _value_at(tensor, result, first_bad(result)[0])
             largest = float(tensor.detach().abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0.0
             return Operand(
@@ -136,7 +138,7 @@ class Taints:
             and not (inherited.kind == "uninitialised" and len(known) < len(bad))
         ):
             return self.mark(fact.key, inherited)
-        has_nan = bool(result.detach().isnan().any())
+        has_nan = bool(local_shard(result).detach().isnan().any())
         if inherited is not None and len(known) == len(bad) and (inherited.value == "NaN" or not has_nan):
             return self.mark(fact.key, inherited)
         named = {f.label(i): t for i, (t, f) in enumerate(pairs) if t is not result}
@@ -155,7 +157,7 @@ class Taints:
         elif op.name in CONSTRUCTORS:
             kind = "input"
         else:
-            only_negative = value == "-inf" and not result.detach().isposinf().any()
+            only_negative = value == "-inf" and not local_shard(result).detach().isposinf().any()
             kind = "mask" if only_negative and (foreign or not fact.lineage.sources) else "computed"
         return self.mark(fact.key, Origin(kind, op.label, op.site, value, evidence, site_of(inherited), operand))
 

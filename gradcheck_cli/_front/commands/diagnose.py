@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from ..._model.settings import UsageError
+from ..._wire.launcher import torchrun_rank
 from ..request import config, modules, outputs, targets
 from ..request.flags import merge_options, parse_flags
 from ..supervise.script import run_script
 from ..supervise.signals import Signals
+from .errors import print_internal_error
 from .reporting import build_report, publish
 
 SCRIPT_KEYS = ("ignore", "strict")  # the rest of the configuration describes the cases
@@ -18,6 +21,12 @@ def diagnose(target: str, args: list[str], flags: Mapping[str, object], *, is_mo
     options = merge_options({key: found.values[key] for key in SCRIPT_KEYS if key in found.values}, given)
     path, module = modules.find(target) if is_module else (target, None)
     targets.require_script(path)
+    if options.ranks and torchrun_rank() is not None:
+        raise UsageError("--ranks starts the ranks itself, and torchrun has started them already; leave it out")
+    if torchrun_rank():  # rank 0 writes the report, and gives the status
+        with Signals() as signals:
+            *_, bugs = run_script(path, module, args, options, signals, stdout=2 if options.format else 1)
+        return print_internal_error(bugs[0]) if bugs else 0
     destinations = outputs.plan(options.output, options.format, Path.cwd())
     stdout_taken = any(output.path is None and output.format != "text" for output in destinations)
     with Signals() as signals:

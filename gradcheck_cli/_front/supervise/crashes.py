@@ -51,7 +51,7 @@ def outcome_on_rank(lost: WorkerLost, limits: Limits, definition: Location | Non
         lost, was_ended = replace(lost, code="timeout"), False
     if was_ended or (lost.code == "timeout" and stacks.is_waiting(lost.stack)):
         return Outcome(findings=(as_waiting(stacks.locate(lost.stack, "it waited here")),), needs_new_process=True)
-    return replace(outcome_of(lost, limits, definition), needs_new_process=True)
+    return replace(outcome_of(lost, limits, definition), needs_new_process=True, broke_off=True)
 
 
 def _crash(status: int | None) -> tuple[str, str]:

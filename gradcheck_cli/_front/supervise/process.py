@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
@@ -81,6 +81,7 @@ class Worker:
         self.variant: str | None = None  # the one that a search is trying
         self.variants_done = 0
         self.has_searched = False
+        self.before_stacks: Callable[[], None] = lambda: None  # called when it has passed a limit
         self.companions: list[Worker] = []  # the ranks that it holds the store for, which end with it
         self._settings, self._variables, self._stdout = settings, variables or {}, stdout
         self._host: subprocess.Popen[bytes] | None = None
@@ -232,6 +233,7 @@ class Worker:
         return stacks.parse(os.pread(self._dump.fileno(), 1 << 20, 0).decode(errors="replace"))
 
     def _end_with_stack(self) -> list[stacks.Frame]:
+        self.before_stacks()
         with suppress(psutil.Error):
             if self._process:
                 self._process.send_signal(stacks.DUMP_AND_EXIT)

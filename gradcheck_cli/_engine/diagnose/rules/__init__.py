@@ -13,6 +13,7 @@ from .loss_terms import LossTerms
 from .nonfinite import NonFinite
 from .old_weights import OldWeights
 from .protocol import Rule
+from .replicas import Replicas
 from .stale import StaleGradients
 from .starved import StarvedParameters
 from .zeros import ZeroGradients
@@ -35,5 +36,6 @@ RULES: tuple[type[Rule], ...] = (
     StaleGradients,
     OldWeights,
     MisplacedClips,
+    Replicas,
     SqueezedIndices,
 )

@@ -1,0 +1,105 @@
+"""Following the processes that a script starts to train in. Each keeps a log in a folder of the front's."""
+
+import contextlib
+import functools
+import itertools
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from multiprocessing import reduction
+from multiprocessing.process import BaseProcess
+from typing import Any
+from unittest import mock
+
+from .. import _engine
+from .._model.ranks import GRACE_SECONDS
+from .._model.settings import Settings
+from .._wire import children, stacks
+from .._wire.channel import Heartbeat
+from .monitor import ChannelMonitor
+
+# Workers of a DataLoader, a pool or a manager are no part of the training.
+_LEFT_ALONE = ("multiprocessing.pool", "multiprocessing.managers", "concurrent.", "torch.")
+_LAUNCHER = "torch.multiprocessing.spawn"
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: str
+    script: str
+    module: str | None
+    settings: Settings
+    monitor: ChannelMonitor | None  # the parent's, which only a forked child has
+    heartbeat: Any  # a descriptor, or what multiprocessing makes of one
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan, (self.folder, self.script, self.module, self.settings, None, reduction.DupFd(self.heartbeat))
+
+
+@contextlib.contextmanager
+def following(plan: Plan) -> Iterator[None]:
+    start, join, numbers = BaseProcess.start, BaseProcess.join, itertools.count()
+    followed: dict[BaseProcess, int] = {}
+    started, pid = time.monotonic(), os.getpid()
+
+    def starting(process: Any) -> None:
+        target = process._target if type(process).run is BaseProcess.run else type(process)
+        module = str(getattr(getattr(target, "func", target), "__module__", ""))
+        if os.getpid() != pid or (module != _LAUNCHER and module.startswith(_LEFT_ALONE)):
+            return start(process)
+        timeout = plan.settings.timeout and max(plan.settings.timeout - (time.monotonic() - started), 1e-3)
+        own, number = replace(plan, settings=replace(plan.settings, timeout=timeout)), next(numbers)
+        process.run = functools.partial(_run, own, number, module == _LAUNCHER, process)
+        try:
+            start(process)
+        finally:
+            del process.run
+        followed[process] = number
+        return None
+
+    def joining(process: BaseProcess, timeout: float | None = None) -> None:
+        join(process, timeout)
+        if os.getpid() == pid and process in followed and process.exitcode is not None:
+            children.writer(plan.folder, number := followed.pop(process)).send("ended", status=process.exitcode)
+            if children.read(plan.folder, number).ends_the_run:
+                _end(plan.folder, followed, join)
+                _engine.stop_watching()
+
+    with mock.patch.multiple(BaseProcess, start=starting, join=joining):
+        yield
+
+
+def _end(folder: str, followed: dict[BaseProcess, int], join: Callable[..., None]) -> None:
+    """The other ranks get some time to end by themselves, and then leave their stacks."""
+    deadline = time.monotonic() + GRACE_SECONDS
+    for process, number in followed.items():
+        if children.read(folder, number).rank is None:
+            continue
+        join(process, max(deadline - time.monotonic(), 0))
+        if process.exitcode is None and process.pid:
+            os.kill(process.pid, stacks.DUMP_AND_EXIT)
+            join(process, GRACE_SECONDS)
+        children.writer(folder, number).send("ended", status=process.exitcode)
+    followed.clear()
+
+
+def _run(plan: Plan, number: int, is_rank: bool, process: BaseProcess) -> None:
+    log = children.writer(plan.folder, number)
+    log.send("started", pid=os.getpid())
+    stacks.dump_on_exit(children.stack_descriptor(plan.folder, number))
+    monitor = plan.monitor or ChannelMonitor(log, Heartbeat(plan.heartbeat.detach()))
+    monitor.turn_to(log)
+    if is_rank:
+        monitor.joined(number)
+    try:
+        run = functools.partial(type(process).run, process)
+        outcome, error = _engine.watch_child(run, plan.script, plan.module, plan.settings, monitor)
+    except Exception:
+        log.send("bug", text=traceback.format_exc())
+        sys.exit(1)
+    log.send("outcome", outcome=outcome)
+    if error is not None:
+        raise error
