@@ -1,9 +1,9 @@
-"""Every benchmark, as Markdown tables: `python -m benchmarks [ops] [checker] [diagnose] [runner] [kernels]`."""
+"""Every benchmark, or those that are named, as Markdown tables: `python -m benchmarks [NAME...]`."""
 
 import subprocess
 import sys
 
-NAMES = ("ops", "checker", "diagnose", "runner", "kernels")
+NAMES = ("ops", "checker", "diagnose", "runner", "kernels", "search")
 
 for name in sys.argv[1:] or NAMES:
     if name not in NAMES:

@@ -12,9 +12,9 @@ from .base.trees import map_tensors
 from .diagnose import stop_watching, watch, watch_child, watching
 from .examine.ranks import examine_on_rank
 from .findings.errors import load_failure
-from .live.call_sampler import CallSampler
 from .ranks import meeting
 from .ranks.link import Link
+from .search import SearchingSampler as CallSampler
 from .search import examine
 
 __all__ = [

@@ -230,3 +230,12 @@ def test_an_error_of_ours_does_not_reach_the_program(monkeypatch):
     with CallSampler(Settings()) as sampler:
         sine()(x).sum().backward()
     assert torch.equal(x.grad, x.cos()) and "ZeroDivisionError" in sampler.bug and vars(Function)["apply"] is before
+
+
+@both_ways
+def test_a_search_goes_beyond_the_shapes_that_the_tests_use(factor):
+    doubled = op(lambda x: 2 * x, lambda grad, x: 2 * grad * (factor if len(x) > 32 else 1), "Doubled")
+    record = sampled(lambda: [doubled(leaf(3)) for _ in range(2)], "Doubled", search=20)
+    assert_judged(record, factor)
+    assert all(finding.evidence["needs"].endswith("is above 32") for finding in record.findings)
+    assert sum(note.startswith("the search checked") for note in record.notes) == 1

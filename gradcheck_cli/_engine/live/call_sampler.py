@@ -17,7 +17,7 @@ from torch import Tensor
 from ..._model import waivers
 from ..._model.frames import Owner, owner_of
 from ..._model.functions import FunctionRecord
-from ..._model.records import CheckStatus, Finding
+from ..._model.records import CheckStatus, Finding, Outcome
 from ..._model.settings import Settings
 from ..base import source, torch_private
 from ..base.bugs import surfacing
@@ -64,6 +64,7 @@ class _Function:
     notes: dict[str, None] = field(default_factory=dict)
     test: str | None = None  # the first to reach it with gradients on
     calls: int = 0  # with gradients on
+    is_searched: bool = False
     obstacle: str | None = None  # what last kept a call from being checked
 
 
@@ -166,6 +167,19 @@ class CallSampler:
             function.allowance.outlasted_by(_size(heard))
             tally = replace(tally, statuses=[_TOO_SLOW])
         self._record(function, tally, self.test)
+        # A call that passed only within a proviso has preconditions that its values do not show.
+        is_plain = gradient_status(tally).status == "pass" and not tally.findings and not function.notes
+        if is_plain and not function.is_searched and (outcome := self._search(replace(sample, call=call))):
+            function.is_searched = True
+            function.notes |= dict.fromkeys(outcome.notes)
+            if outcome.findings:
+                fails = any(finding.severity == "error" for finding in outcome.findings)
+                status = CheckStatus("gradient", "fail") if fails else gradient_status(tally)
+                self._record(function, Tally([status], list(outcome.findings)), self.test)
+
+    def _search(self, sample: Sample) -> Outcome | None:
+        """What a search around the call adds, if there was one. The search lies in a layer above this."""
+        return None
 
     def _examine(self, sample: Sample, node: torch_private.Node, function: _Function) -> Tally | None:
         """Twin arguments, such as the two halves of a symmetric product, may have to stay equal."""

@@ -1,4 +1,4 @@
-"""Varying a case that passes until it fails, and saying what the failure needs. Others use `examine`."""
+"""Varying a case that passes until it fails, and saying what the failure needs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,10 @@ from typing import Any
 from ..._model.records import Outcome
 from ..._model.settings import Monitor, Settings
 from ..examine import build_and_check
+from .calls import SearchingSampler
 from .outcome import searched
+
+__all__ = ["SearchingSampler", "examine"]
 
 
 def examine(build: Callable[[], Any], name: str | None, settings: Settings, monitor: Monitor) -> Outcome:

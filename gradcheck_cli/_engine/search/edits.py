@@ -29,13 +29,22 @@ class Example:
     """The places of a case, with what their values show."""
 
     def __init__(self, places: Sequence[Place], seed: int) -> None:
-        self.places, self.seed = places, seed
+        self.places = places
         self.tensors = [place for place in places if place.is_tensor]
         self.elements = sum(place.value.numel() for place in self.tensors)
         self.cap = max(MIN_CAP, GROWTH * self.elements)
         self.sizes = {size for place in self.tensors for size in place.value.shape}
+        self._streams = functools.cache(
+            lambda purpose: (rng := probe_generator(seed, purpose), rng.bit_generator.state)
+        )
         self.values = functools.cache(lambda place: values_of(place.value))
         self.facts: Callable[[Place], list[Fact]] = functools.cache(lambda place: facts_of(place.value))
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """The same stream for the same purpose. To rewind a generator is much quicker than to make one."""
+        generator, state = self._streams(purpose)
+        generator.bit_generator.state = state
+        return generator
 
     def leave_out(self, unused: Sequence[Place]) -> None:
         self.tensors = [place for place in self.tensors if place not in unused]
@@ -64,9 +73,6 @@ class Draft:
         if place.is_kept:
             raise Invalid
         self.changed[place] = value
-
-    def rng(self, purpose: str) -> np.random.Generator:
-        return probe_generator(self.example.seed, purpose)
 
     def values(self, place: Place) -> Values:
         return values_of(self[place])

@@ -12,7 +12,7 @@ from .optional import optional_knobs
 from .options import option_knobs
 from .resizing import Size
 from .screen import Screen
-from .sizes import Sizes, size_knob
+from .sizes import LARGE, Sizes, size_knob
 from .structure import structure_knobs
 from .ties import Ties, find_ties
 from .values import value_knobs
@@ -53,7 +53,7 @@ def climb(knobs: Sequence[Knob], valid: set[Edit], budget: int) -> Iterator[Vari
     while len(valid) < SINGLES_SHARE * budget and (single := next(singles, None)):
         yield single
     passed = [(knob, [edit for edit in knob.edits if edit in valid]) for knob in knobs]
-    others = list(_in_turn(edits for _, edits in passed))
+    others = list(_in_turn(_for_pairs(edits) for _, edits in passed))
     rows = []
     for knob, edits in passed:
         if knob.branches:
@@ -65,6 +65,12 @@ def climb(knobs: Sequence[Knob], valid: set[Edit], budget: int) -> Iterator[Vari
             tried.add(frozenset(pair))
             yield pair
     yield from singles
+
+
+def _for_pairs(edits: Sequence[Edit]) -> list[Edit]:
+    """The largest length is past every block that the other large ones are past, and the least is the cheapest."""
+    large = sorted(edit.size for edit in edits if edit.size and edit.size >= LARGE[0])
+    return [edit for edit in edits if edit.size not in large[1:-1]]
 
 
 def _sooner(pair: tuple[tuple[int, Edit], tuple[int, Edit]]) -> int:

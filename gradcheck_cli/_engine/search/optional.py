@@ -98,7 +98,7 @@ def _tensor(place: Place, axes: Axes, kind: str) -> Edit:
             for p, axis in axes
         ]
         draft.reserve(math.prod(shape))
-        uniform = draft.rng(place.name).random(shape)
+        uniform = draft.example.rng(place.name).random(shape)
         uniform[..., :1] /= 2  # so no row of a mask is all False, or all True
         uniform[..., 1:2] = uniform[..., 1:2] / 4 + 0.75
         tensor = torch.from_numpy(_DRAWS[kind](uniform)).to(like.device, torch.bool if kind == "mask" else like.dtype)

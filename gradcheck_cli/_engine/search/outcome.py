@@ -52,7 +52,7 @@ def _merged(bench: Bench, report: Report) -> Outcome:
     if not report.ending:
         notes += words.not_varied(dict(_fixed(bench, report, set(varied))))
     if settings.save:
-        notes += [save_variant(bench, find) for find in report.finds if find.variant and _is_open(find)]
+        notes += [save_variant(bench, find) for find in failures or filter(_is_open, report.finds) if find.variant]
     status = CheckStatus("search", "fail" if failures else "pass", count(len(report.valid), "variant"))
     if not (failures or report.valid):
         status = CheckStatus("search", "skipped", "no variant was valid")

@@ -77,7 +77,9 @@ class Size:
             if before.dtype.kind == "i" and before.size:
                 values = _integers(draft, place, shapes.get(place, before.shape), self.value, size)
             elif place in shapes:
-                values = resized(before, shapes[place], draft.rng(place.name) if place.value.requires_grad else None)
+                values = resized(
+                    before, shapes[place], draft.example.rng(place.name) if place.value.requires_grad else None
+                )
             if place in shapes or not np.array_equal(values, before, equal_nan=True):
                 draft.put(place, values, repairs=True)
         for place in dict.fromkeys(rider.place for rider in self.riders):
@@ -104,15 +106,16 @@ def resized(values: Values, shape: Sequence[int], rng: np.random.Generator | Non
 
 def jittered(values: Values, pool: Values, rng: np.random.Generator) -> Values:
     """Each element moves part of the way to one of the pool's with its sign, and so stays in the pool's range."""
-    partners = np.array(values)
-    for sign in (1, -1):
-        if (alike := pool[(np.sign(pool.real) == sign) & np.isfinite(pool)]).size:
-            chosen = (np.sign(values.real) == sign) & np.isfinite(values)
-            partners[chosen] = rng.choice(alike, chosen.sum()) * rng.uniform(0.9, 1, chosen.sum()) ** (
-                abs(alike).min() < 1
-            )
+    ordered = np.sort(pool[np.isfinite(pool) & (pool.real != 0)])
+    if not ordered.size:
+        return values.copy()
+    negatives, drawn = np.searchsorted(ordered.real, 0), rng.random(values.shape)
+    picks = np.where(values.real < 0, drawn * negatives, negatives + drawn * (len(ordered) - negatives)).astype(int)
+    partners = ordered[picks.clip(max=len(ordered) - 1)]
+    if abs(ordered).min() < 1:  # a pool of one value, such as a gain of 0.5 throughout, would tell nothing apart
+        partners = partners * (0.9 + drawn / 10)
     share = rng.uniform(0.1, 0.6, values.shape)
-    return np.where(np.isfinite(values), values + share * (partners - values), values)
+    return np.where(np.isfinite(values) & (values.real != 0), values + share * (partners - values), values)
 
 
 def partition(values: Values, sizes: set[int]) -> Values | None:

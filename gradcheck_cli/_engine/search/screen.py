@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.precision import Array, signs
-from ..base.randomness import probe_generator
+from ..base.precision import Array
 from ..base.tensors import from_array, laid_out_like, plain, to_array
 from ..devices.kernels import Journal
 from ..subject.constraints import is_symmetric
@@ -69,7 +68,7 @@ class Screen:
         self._harmless |= self._suspected.pop(key_of(variant), set())
 
     def _look(self, variant: Variant) -> Symptom:
-        rng = probe_generator(self._bench.example.seed, "screen")
+        rng = self._bench.example.rng("screen")
         try:
             with self._bench.staged(variant) as staged:
                 return self._symptom(staged, variant, rng)
@@ -153,8 +152,11 @@ class Screen:
         for name, value in zip(subject.names, subject.inputs, strict=True):
             array = abs(to_array(value))
             finite = np.isfinite(array)
-            typical = float(np.median(array[finite])) if finite.any() else 0.0
-            direction = (typical or 1.0) * rng.uniform(0.5, 1, array.size) * signs(rng, array.size) * finite
+            sample = np.sort(array[finite][:: max(array.size // 64, 1)])
+            drawn = rng.uniform(-0.5, 0.5, array.size)
+            direction = (
+                (sample[len(sample) // 2] or 1.0 if len(sample) else 1.0) * (drawn + np.sign(drawn) / 2) * finite
+            )
             if name in self._symmetric and is_symmetric(value):
                 square = from_array(direction, value)
                 direction = to_array(square + square.mH)
@@ -165,7 +167,7 @@ class Screen:
         """Whether forward depends on some input, and yet is flat around its value."""
         with contextlib.suppress(Invalid, Raised), self._bench.staged(variant) as staged:
             subject = staged.subject
-            directions = self._directions(subject, probe_generator(self._bench.example.seed, "steps"))
+            directions = self._directions(subject, self._bench.example.rng("steps"))
             step = max(8 * torch.finfo(subject.dtype).eps, 1e-5)
             for moving in directions:
                 alone = [direction * (direction is moving) for direction in directions]
@@ -179,7 +181,7 @@ class Screen:
         with contextlib.suppress(Invalid, Raised), self._bench.staged(variant) as staged:
             largest = torch.finfo(staged.subject.dtype).max
             subject = staged.subject.widened(torch.float64)
-            directions = self._directions(subject, probe_generator(self._bench.example.seed, "slope"))
+            directions = self._directions(subject, self._bench.example.rng("slope"))
             centre = _at(subject, directions, 0)
             quotients = [(_at(subject, directions, step) - centre) / step for step in (1e-6, 1e-8, -1e-8)]
             if any(quotient.shape != centre.shape for quotient in quotients):

@@ -108,7 +108,7 @@ def _groups(arguments: Sequence[Place]) -> list[tuple[Place, ...]]:
 def _another(draft: Draft, place: Place, values: Values) -> Values:
     if not place.is_differentiated:
         return values
-    other = repaired(draft.example.facts(place), jittered(values, values, draft.rng(place.name)))
+    other = repaired(draft.example.facts(place), jittered(values, values, draft.example.rng(place.name)))
     return values if other is None else other
 
 

@@ -24,7 +24,14 @@ from ..request import outputs
 from . import terminal
 from .reporting import version
 
-KEYS = ("ignore", "strict", "seed", "order")  # the rest of the configuration describes the cases
+KEYS = (
+    "ignore",
+    "strict",
+    "seed",
+    "order",
+    "search",
+    "search_budget",
+)  # the rest of the configuration describes the cases
 DEFAULT_SECONDS = 10.0  # for the checks of one Function in one process
 _FLAGS = {"output": "--gradcheck-output", "timeout": "--gradcheck-seconds"}
 _SHARE = "gradcheck_calls"  # the key under which an xdist worker hands in what it found
