@@ -1,30 +1,48 @@
 """What `diagnose` adds to a training step, beside `detect_anomaly`, and whether its memory grows."""
 
 import json
-import statistics
 import subprocess
 import sys
 from pathlib import Path
 
-SCRIPT = str(Path(__file__).with_name("scripts") / "training.py")  # beside kernels.py, it would hide a package
-STEPS = {"resnet18": 64, "transformer": 100}
-ROUNDS = 3
+SCRIPT = str(Path(__file__).with_name("scripts") / "training.py")  # beside kernels.py, that would hide a package
+LOOPS = {
+    "transformer": ("`nn.TransformerEncoder`, 2 layers of width 64, bfloat16 autocast", 1000),
+    "float32": ("The same in float32", 1000),
+    "accelerate": ("The same under accelerate", 1000),
+    "lightning": ("The same under Lightning", 1000),
+    "trainer": ("Llama, 2 layers of width 64, under Trainer", 1000),
+    "resnet18": ("ResNet-18, a batch of 4×3×32×32", 160),
+    "mlp": ("Two linear layers", 1000),
+}
 
 
-def train(mode: str, model: str, steps: int) -> dict[str, float]:
-    """Under `diagnose`, any finding fails the benchmark."""
-    runner = ("-m", "gradcheck_cli", "diagnose", "--strict") if mode == "diagnose" else ()
-    output = subprocess.run([sys.executable, *runner, SCRIPT, model, str(steps), mode], check=True, capture_output=True)
-    return json.loads(next(line for line in output.stdout.splitlines() if line.startswith(b"{")))
+def train(loop: str, steps: int, *modes: str) -> list[dict[str, float]]:
+    """The modes take turns, a few steps each, so that a busy machine slows them alike. A finding is an error."""
+    processes, results = [], {}
+    for mode in modes:
+        runner = ("-m", "gradcheck_cli", "diagnose", "--strict", "--timeout", "3600") if mode == "diagnose" else ()
+        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        command = [sys.executable, *runner, SCRIPT, loop, str(steps), mode]
+        processes.append(subprocess.Popen(command, text=True, bufsize=1, **streams))
+    while len(results) < len(processes):
+        for process in processes:
+            process.stdin.write("\n")
+            line = next(line for line in process.stdout if line.startswith(("turn", '{"')))
+            if line.startswith("{"):
+                results[process] = json.loads(line)
+    for process in processes:
+        report, _ = process.communicate()
+        if process.returncode:
+            sys.exit(report)
+    return [results[process] for process in processes]
 
 
 def main() -> None:
-    print("| Model | Plain step | `detect_anomaly` | `diagnose` |\n|---|--:|--:|--:|")
-    for model, steps in STEPS.items():
-        rounds = [
-            [train(mode, model, steps)["steady"] for mode in ("plain", "anomaly", "diagnose")] for _ in range(ROUNDS)
-        ]
-        plain, anomaly, ours = map(statistics.median, zip(*rounds, strict=True))
-        print(f"| {model} | {plain * 1e3:.1f} ms | {anomaly / plain:.2f}× | {ours / plain:.2f}× |", flush=True)
-    short, long = (train("diagnose", "transformer", steps)["peak"] for steps in (200, 2000))
-    print(f"\nPeak memory after 2,000 steps is {long / short:.3f} times that after 200.")
+    print("| Loop | Plain step | `detect_anomaly` | `diagnose`, first steps | `diagnose` |\n|---|--:|--:|--:|--:|")
+    for loop, (title, steps) in LOOPS.items():
+        plain, anomaly, ours = train(loop, steps, "plain", "anomaly", "diagnose")
+        ratios = anomaly["steady"] / plain["steady"], ours["early"] / plain["early"], ours["steady"] / plain["steady"]
+        print(f"| {title} | {plain['steady'] * 1e3:.1f} ms | {' | '.join(f'{r:.2f}×' for r in ratios)} |", flush=True)
+    short, long = (train("float32", steps, "diagnose")[0]["peak"] for steps in (500, 5000))
+    print(f"\nPeak memory after 5,000 steps is {long / short:.3f} times that after 500.")

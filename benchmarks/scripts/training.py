@@ -10,11 +10,15 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+TURN = 10  # steps, after which it waits for a line of input
 clock: list[float] = []  # the CPU time at the end of each step
 
 
 def tick() -> None:
     clock.append(time.process_time())
+    if len(clock) % TURN == 0:
+        print("turn", flush=True)
+        sys.stdin.readline()
 
 
 def transformer() -> nn.Module:
@@ -120,9 +124,10 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.autograd.set_detect_anomaly("anomaly" in sys.argv)
     steps = int(sys.argv[2])
+    sys.stdin.readline()
     LOOPS[sys.argv[1]](steps)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(json.dumps({"early": mean_step(2, 30), "steady": mean_step(steps // 2, steps - 1), "peak": peak}))
+    print(json.dumps({"early": mean_step(2, 30), "steady": mean_step(steps // 2, steps - 1), "peak": peak}), flush=True)
 
 
 if __name__ == "__main__":

@@ -230,6 +230,14 @@ for x, _ in batches():
 
         train()  # <-
         """,
+    "updates by hand": """
+        weight = torch.randn(4, 3, requires_grad=True)
+        for x, y in batches():
+            F.cross_entropy(x @ weight, y).backward()  # <-
+            with torch.no_grad():
+                weight -= 0.1 * weight.grad
+            BUG or weight.grad.zero_()
+        """,
     "weights joined once": """
         joined = torch.cat([head.weight, head.bias[:, None]], 1)  # <-
         for x, y in batches():
@@ -309,6 +317,14 @@ for x, _ in batches():
     nn.utils.clip_grad_norm_((critic if BUG else gen).parameters(), 0.01)  # <-
     opt_g.step()
 """,
+    "of a generator that is used up": """
+        parameters = (iter if BUG else list)(model.parameters())
+        for x, y in batches():
+            opt.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            nn.utils.clip_grad_norm_(parameters, 1.0)  # <-
+            opt.step()
+        """,
     "by norm while scaled": SCALED.format("nn.utils.clip_grad_norm_(model.parameters(), 5.0)"),
     "by value while scaled": SCALED.format("nn.utils.clip_grad_value_(model.parameters(), 1.0)"),
 }
@@ -317,6 +333,7 @@ ZEROS = {
     "sign": SIDE.format("scores.sign()"),
     "floor division": SIDE.format("scores.div(0.1, rounding_mode='floor')"),
     "a threshold": SIDE.format("(scores.sigmoid() > 0.5).float()"),
+    "a draw": SIDE.format("torch.bernoulli(scores.sigmoid())"),
     "where": SIDE.format("torch.where(scores > 0, 1.0, 0.5)"),
     "argmax": SIDE.format("F.one_hot(scores.argmax(1), 3)"),
     "top-k indices": SIDE.format("torch.zeros(5, 3).scatter(1, scores.topk(2).indices, 1.0)"),
@@ -358,6 +375,7 @@ BROADCASTS = {
     "cross entropy by hand": REGRESSION.format(
         "-(target * F.logsigmoid(value) + (1 - target) * F.logsigmoid(-value)).mean()"
     ),
+    "a hinge": REGRESSION.format("F.relu(1 - target.sign() * value).mean()"),
     "a clipped ratio": REGRESSION.format("-torch.min((r := (value - target).exp()), r.clamp(0.8, 1.2)).mean()"),
     "a target that is spread out first": """
         for x, y in batches():
@@ -371,6 +389,8 @@ INPUTS = {
     "sigmoid into a loss of logits": CLASSES.format(
         "F.binary_cross_entropy_with_logits(logits.sigmoid()[:, 0], 0.5 * y)"
     ),
+    "an ensemble's mean": CLASSES.format("F.cross_entropy(torch.stack([logits, -logits]).softmax(2).mean(0), y)"),
+    "scaled logits into nll_loss": CLASSES.format("F.nll_loss(logits / 2 + x[:, :3], y)"),
     "logits into nll_loss": CLASSES.format("F.nll_loss(logits, y)"),
     "logits of sequences into nll_loss": CLASSES.format("F.nll_loss(model(x[None]).flatten(0, 1), y)"),
     "probabilities into nll_loss": CLASSES.format("F.nll_loss(logits.softmax(1), y)"),

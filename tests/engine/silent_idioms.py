@@ -132,6 +132,27 @@ IDIOMS = {
             model.zero_grad()
             model(x).sum().backward()
         """,
+    "a network that rests while another warms up, and a clip of frozen layers": """
+        critic, frozen = nn.Linear(3, 1), nn.Linear(1, 1).requires_grad_(False)
+        opt_d = torch.optim.Adam(critic.parameters())
+        for step, (x, y) in enumerate(batches(12)):
+            opt.zero_grad()
+            critic(model(x)).mean().backward()
+            nn.utils.clip_grad_norm_(frozen.parameters(), 1.0)
+            step < 8 or opt.step()
+            opt_d.zero_grad()
+            critic(model(x).detach()).square().mean().backward()
+            opt_d.step()
+        """,
+    "a perturbation by hand, with every pass kept for the step": """
+        for x, y in batches(4):
+            delta = torch.zeros_like(x, requires_grad=True)
+            for _ in range(3):
+                F.cross_entropy(model(x + delta), y).backward()
+                delta.data += 0.1 * delta.grad.sign()
+                delta.grad.zero_()
+            opt.step(), opt.zero_grad()
+        """,
     "gradients that decay on purpose": """
         for x, y in batches():
             F.cross_entropy(model(x), y).backward()

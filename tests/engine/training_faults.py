@@ -345,6 +345,7 @@ FAULTS = {
         """
         for x, y in batches():
             F.cross_entropy(model(x), y, reduction="none" if BUG else "mean").backward()  # <-
+            opt.step(), opt.zero_grad()
         """,
     ),
 }

@@ -84,15 +84,25 @@ def noting_return(fn: Any) -> Iterator[None]:
 def here() -> Site | None:
     """The innermost line of the user's on the stack, or failing that of a library."""
     frame: FrameType | None = sys._getframe(1)
-    fallback = None
+    fallback, user, library = None, Owner.USER, Owner.LIBRARY
     while frame is not None and (code := frame.f_code) is not enter.__code__:
         owner = owner_of(code.co_filename)
-        if owner is Owner.USER:
-            return Site(code.co_filename, frame.f_lineno, code.co_name)
-        if owner is Owner.LIBRARY and fallback is None:
-            fallback = Site(code.co_filename, frame.f_lineno, code.co_name)
+        if owner is user:
+            return _site_of(frame)
+        if fallback is None and owner is library:
+            fallback = frame
         frame = frame.f_back
-    return fallback
+    return fallback and _site_of(fallback)
+
+
+def _site_of(frame: FrameType) -> Site:
+    """To work out a line number takes as long as its function is."""
+    code = frame.f_code
+    if (known := _lines.get(key := (id(code), frame.f_lasti))) is None:
+        if len(_lines) > MAX_LINES:
+            _lines.clear()
+        known = _lines[key] = Site(code.co_filename, frame.f_lineno, code.co_name), code  # it keeps the id in use
+    return known[0]
 
 
 def nearest_line() -> Site | None:
@@ -101,15 +111,9 @@ def nearest_line() -> Site | None:
     Its caller and the one above must be ours: to skip those saves Python from making frame objects for them.
     """
     frame: FrameType | None = sys._getframe(3)
-    while frame is not None and _is_machinery[(code := frame.f_code).co_filename]:
+    while frame is not None and _is_machinery[frame.f_code.co_filename]:
         frame = frame.f_back
-    if frame is None:
-        return None
-    if (known := _lines.get(key := (id(code), frame.f_lasti))) is None:
-        if len(_lines) > MAX_LINES:
-            _lines.clear()
-        known = _lines[key] = Site(code.co_filename, frame.f_lineno, code.co_name), code  # it keeps the id in use
-    return known[0]
+    return frame and _site_of(frame)
 
 
 def caller_of(site: Site | None) -> Site | None:

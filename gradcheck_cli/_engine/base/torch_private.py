@@ -21,6 +21,9 @@ Node = Any  # torch.autograd.graph.Node is abstract, and declares only part of w
 _APPLY = Function.__dict__["apply"]
 _C: Any = torch._C
 LEAF_NODE: Any = _C._functions.AccumulateGrad
+# These three are called for each skimmed op, and so have no function around them.
+Untraced: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
+is_view: Callable[[Tensor], bool] = Tensor._is_view
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))  # those that every module has
 MAKE_SUBCLASS: Any = Tensor._make_subclass
@@ -81,8 +84,9 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._is_view()
+def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """In one call. It raises for some kinds of tensor."""
+    return torch._foreach_norm(list(tensors))
 
 
 def inside_function_forward() -> bool:
@@ -142,8 +146,7 @@ def swapped(first: Tensor, second: Tensor) -> Iterator[bool]:
 
 
 def untraced() -> contextlib.AbstractContextManager[None]:
-    guard: contextlib.AbstractContextManager[None] = _C.DisableTorchFunction()
-    return guard
+    return Untraced()
 
 
 def is_untraced() -> bool:

@@ -13,10 +13,13 @@ from ..findings.untrained import Barrier
 from ..trace.facts import Cut
 from ..trace.graph import BackwardPass
 
-_FLAT = {"Round", "Floor", "Ceil", "Trunc", "Sign"}
+_FLAT = {"Round", "Floor", "Ceil", "Trunc", "Sign", "Bernoulli", "Poisson", "Normal"}
 _SOFTMAXES = {"Softmax", "LogSoftmax", "SafeSoftmax"}
 _PRODUCTS = {"Mul": (0, 1), "Mm": (0, 1), "Bmm": (0, 1), "Addmm": (1, 2), "Convolution": (0, 1)}  # the factors' edges
-_KEEPING_ZERO = {"T", "Transpose", "View", "UnsafeView", "Expand", "Permute", "ToCopy", "Tanh"}
+_KEEPING_ZERO = {
+    *("T", "Transpose", "View", "UnsafeView", "Expand", "Permute", "ToCopy"),
+    *("Tanh", "Relu", "LeakyRelu", "Gelu", "Silu"),
+}
 
 
 class Stop(NamedTuple):
@@ -111,5 +114,8 @@ def _is_zero(node: Node, all_zero: set[int], depth: int) -> bool:
     if type(node) is LEAF_NODE:
         return id(node.variable) in all_zero
     kind, children = node_kind(node), [child for child, _ in node.next_functions]
+    if kind == "Addmm":  # the bias, then the factors
+        bias, *rest = (_is_zero(child, all_zero, depth - 1) for child in children)
+        return bias and any(rest)
     factors = children[:1] if kind in _KEEPING_ZERO else children if kind in ("Mul", "Mm", "Bmm") else ()
     return any(_is_zero(child, all_zero, depth - 1) for child in factors)

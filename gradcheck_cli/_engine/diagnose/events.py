@@ -79,10 +79,18 @@ class BeforeRescale(Event):
 class Clip(Event):
     """Gradients are about to be clipped, by norm or by value."""
 
+    leaves: tuple[Tensor, ...]
     gradients: tuple[Held, ...]  # those that are not all zero
     any_gradient: bool  # it may be one that no traced backward pass made
     limit: float
     changes: bool
+
+
+@dataclass(frozen=True, eq=False)
+class SteppedByHand(Event):
+    """The program has read the gradient of a leaf that is in no optimiser, and now writes to that leaf."""
+
+    leaf: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,3 +159,6 @@ class SchedulerStep(Event):
     """A scheduler has moved on. The step that its constructor takes does not count."""
 
     scheduler: LRScheduler
+
+
+EACH_ROUND = (BeforeScale, BeforeBackward, AfterBackward, BeforeStep, GradientsTaken, AfterStep, SchedulerStep)

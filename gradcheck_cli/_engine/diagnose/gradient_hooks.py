@@ -14,7 +14,7 @@ from ..base.tensors import is_readable
 from ..base.trees import tensors_in
 from ..trace.facts import Op
 from . import events
-from .gradients import Held
+from .gradients import BY_HAND, Held
 from .parameters import parameters_of
 from .patching import hooked
 
@@ -28,6 +28,8 @@ _RESCALING = {
     *("mul", "mul_", "div", "div_", "true_divide", "_foreach_mul_", "_foreach_div_", "clamp", "clip", "sign", "sign_"),
     *_CLAMPS,
 }
+_STEPPING = {"sub_", "add_", "addcdiv_", "set_data"}
+MAX_STEP_OPS = 8  # from reading a gradient to writing to its leaf
 _WRITING = {"add_", "sub_", "copy_", "addmm_", "addcmul_", "index_add_", "scatter_add_", "__setitem__"}
 
 
@@ -35,6 +37,7 @@ class GradientHooks:
     def __init__(self, watcher: "Watcher") -> None:
         self.scaler: torch.amp.GradScaler | None = None  # the one that scaled the coming backward
         self._watcher, self._gradients = watcher, watcher.gradients
+        self._last_read: tuple[Held, int] | None = None  # with the serial of the op
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -88,7 +91,7 @@ class GradientHooks:
         gradients = self._rescaling(leaves)
         if math.isfinite(limit := float(max_norm)):
             norm = float(total_norm)
-            self._watcher.emit(events.Clip, tuple(gradients), norm != 0, limit, norm > limit)
+            self._watcher.emit(events.Clip, tuple(leaves), tuple(gradients), norm != 0, limit, norm > limit)
 
     def _rescaling(self, leaves: Sequence[Tensor]) -> list[Held]:
         storages = frozenset(torch_private.storage_key(leaf.grad) for leaf in leaves if leaf.grad is not None)
@@ -113,13 +116,27 @@ class GradientHooks:
         elif op.name in _WRITING and op.operands:
             self._watcher.emit(events.GradientWritten, op.operands[0].key)
         gradients = [held for fact in op.operands if (held := self._gradients.stored_in(fact.key))]
-        if not gradients or not self._watcher.follows_gradients:
+        if gradients and self._watcher.follows_gradients:
+            self._uses(gradients, op, args, kwargs)
+        if op.name in _STEPPING and self._last_read and op.operands:
+            self._may_step(op, *self._last_read)
+
+    def _may_step(self, op: Op, held: Held, read_at: int) -> None:
+        leaf = held.leaf()
+        if leaf is None or leaf in self._watcher.parameters or op.serial - read_at > MAX_STEP_OPS or not held.deposits:
             return
+        if torch_private.storage_key(leaf) == op.operands[0].key:
+            self._last_read = None
+            self._watcher.emit(events.SteppedByHand, leaf)
+            held.spent[BY_HAND], held.fresh = op.site, False
+
+    def _uses(self, gradients: Sequence[Held], op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if op.name in _CLEARING:
             self._gradients.clearing = op.site
         elif op.name in _CLAMPS:
             self._before_clamp(gradients, tensors_in(args[:1]), (*args[1:], *kwargs.values()))
         elif op.name not in _NOT_READING:
+            self._last_read = gradients[-1], op.serial
             for held in gradients:
                 self._gradients.note_read(held)
 
@@ -129,4 +146,4 @@ class GradientHooks:
             held.rescaled = True
         if 0 < limit < math.inf:
             changes = any(bool((tensor.abs() > limit).any()) for tensor in tensors if is_readable(tensor))
-            self._watcher.emit(events.Clip, tuple(gradients), True, float(limit), changes)
+            self._watcher.emit(events.Clip, (), tuple(gradients), True, float(limit), changes)

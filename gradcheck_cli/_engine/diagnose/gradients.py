@@ -18,6 +18,7 @@ from ..base.tensors import is_readable
 from ..devices import backend_of
 from .parameters import Parameters
 
+BY_HAND = 0  # in place of the id of an optimiser
 MAX_DEPOSITS = 16  # the latest are remembered for one leaf
 
 

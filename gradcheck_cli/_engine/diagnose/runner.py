@@ -17,23 +17,12 @@ from ..live.history import WAIVED
 from ..live.sampler import Sampler
 from ..live.scripts import Script
 from .delayed_writes import DelayedWrites
-from .events import (
-    AfterBackward,
-    AfterStep,
-    BeforeBackward,
-    BeforeScale,
-    BeforeStep,
-    Event,
-    GradientsTaken,
-    OpRan,
-    SchedulerStep,
-)
+from .events import EACH_ROUND, BeforeBackward, Event, OpRan
 from .rules import RULES, Rule
 from .watcher import Watcher
 
 MAX_FINDINGS = 50  # of each severity, so that waived ones cannot crowd out an error
 FINISHED = CheckStatus("runs", "pass")
-_EACH_ROUND = BeforeScale | BeforeBackward | AfterBackward | BeforeStep | GradientsTaken | AfterStep | SchedulerStep
 _WORST_FIRST = ("fail", "inconclusive", "skipped", "pass")
 
 
@@ -72,7 +61,7 @@ class RuleRunner:
         if self._stop is not None and isinstance(event, BeforeBackward):
             raise self._stop
         self._delayed.on(event)
-        for rule in self._always if isinstance(event, _EACH_ROUND) and not self.watcher.pace.is_whole else self._rules:
+        for rule in self._always if isinstance(event, EACH_ROUND) and not self.watcher.pace.is_whole else self._rules:
             if isinstance(event, OpRan) and event.op.name not in rule.ops:
                 continue
             for fault in rule.on(event):
@@ -151,7 +140,7 @@ class RuleRunner:
             return Skipped("the script did not finish")
         if not isinstance(result, Found):
             return result
-        if ending.status in ("fail", "skipped"):
+        if ending.status in ("fail", "skipped") or (rule.needs_end and ending.status != "pass"):
             return Skipped("the script did not finish")
         self._severities[rule.name].update(self._report(fault, None) for fault in result.faults)
         return result.otherwise

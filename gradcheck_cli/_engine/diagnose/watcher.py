@@ -79,8 +79,9 @@ class Watcher(LiveTracer):
         return self.pace.is_whole and self.in_own_thread() and not (self.passes and self.failure is None)
 
     def emit(self, kind: Callable[..., events.Event], *fields: object) -> None:
+        site = source.nearest_line() if self.pace.skims and kind in events.EACH_ROUND else source.here()
         with torch_private.untraced():
-            self._on_event(kind(self.steps, source.here(), *fields))
+            self._on_event(kind(self.steps, site, *fields))
 
     def bit_for(self, leaf: Tensor) -> int:
         return self.parameters.bit(leaf)

@@ -26,6 +26,12 @@ def never_cleared(name: str, step: Site | None, backward: Site | None, earlier: 
     return _finding("stale-gradient", message, hint, [*labels, (backward, "this made the gradient")], name)
 
 
+def never_cleared_by_hand(name: str, step: Site | None, backward: Site | None) -> Finding:
+    message = f"the gradient of {name} is not cleared after an update, so the next update applies it again"
+    labels = [(backward, "this adds to the old gradient"), (step, "the update is here")]
+    return _finding("stale-gradient", message, "Set its .grad to None after each update.", labels, name)
+
+
 def left_by_another_loss(name: str, step: Site | None, foreign: Site | None, own: Site | None) -> Finding:
     message = f"a step of {name} includes the gradient of a loss that was meant for another optimiser"
     hint = "Call this optimiser's zero_grad() just before its own backward, and after that of the other loss."
@@ -82,7 +88,7 @@ def clip_unread(clip: Site | None, step: Site | None, limit: float, *, after_ste
 
 
 def clip_of_nothing(clip: Site | None, step: Site | None, limit: float) -> Finding:
-    message = "there is never a gradient to clip here, so the steps are not clipped"
+    message = "there is no gradient to clip here, so the steps are not clipped"
     hint = (
         "Clip between backward and the step, and give it the parameters that are stepped, in a list or a new generator."
     )

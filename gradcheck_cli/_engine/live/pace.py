@@ -5,7 +5,7 @@ from collections.abc import Hashable
 FIRST_STEPS = 32
 LATER_STEPS = 4  # in each later stretch: enough to see what one step leaves to the next
 MAX_ROUNDS_PER_STEP = 16  # a stretch ends even if the program rarely steps, or never
-GROWTH = 4  # each gap is a quarter of the rounds so far
+GROWTH = 2  # each gap is half of the rounds so far
 SHAPE_SHARE = 0.05  # of all rounds, the most that new shapes may have traced
 MAX_KNOWN = 2**14
 

@@ -12,6 +12,7 @@ from ..._model.settings import Monitor
 from ..base import intercept, op_names, source, torch_private
 from ..base.bugs import OWN_CODE
 from ..base.source import Site
+from ..base.torch_private import Untraced, is_jit_tracing, is_view
 from ..base.trees import tensors_in
 from ..devices import backend_of
 from ..trace.facts import Call, Cut, Failure, Op, Origin, Sample
@@ -60,7 +61,7 @@ class LiveTracer(Tracer):
         self.listener: SampleListener | None = None
         self.pace = Pace()
         self.overheard: dict[Any, Callable[..., None]] = {}  # each gets the arguments of a function, before it runs
-        self._tape = Tape(self.ledger)
+        self._tape, self._serials = Tape(self.ledger), self.ledger.serials
         self._plain: dict[Any, str | None] = {}  # the names of the functions that need no care; None if passive
         self._unskimmed = set(UNSKIMMED)
         self._passes = 0  # that accumulated
@@ -106,22 +107,27 @@ class LiveTracer(Tracer):
                 self._tape.read()
                 self.failure = Failure(self.new_op(name, tensors_in(args, kwargs)), func, args, kwargs, error)
             raise
-        if not written and ((args and result is args[0]) or torch_private.is_jit_tracing()):
+        if not written and (result is None or (args and result is args[0]) or is_jit_tracing()):
             return result
-        with OWN_CODE, torch_private.untraced():
-            serial, results = written or (next(self.ledger.serials), result if isinstance(result, tuple) else (result,))
-            for tensor in results:
-                # A view has no values of its own, and saves none.
-                if isinstance(tensor, Tensor) and (written or not torch_private.is_view(tensor)):
-                    site, size = source.nearest_line(), tensor.numel()
-                    if (name, site, size) not in self.pace.known:
-                        self._meet(name, site, tensor)
-                    if self._tape.add((name, site, serial, args, kwargs, tensor, node_of(tensor)), size):
-                        self._release()
-                    self.monitor.alive()
+        try:
+            with Untraced():
+                serial, results = written or (next(self._serials), result if isinstance(result, tuple) else (result,))
+                for tensor in results:
+                    # A view has no values of its own, and saves none.
+                    if isinstance(tensor, Tensor) and (written or not is_view(tensor)):
+                        site, size = source.nearest_line(), tensor.numel()
+                        if (name, site, size) not in self.pace.known:
+                            self._meet(name, site, tensor)
+                        node = node_of(tensor) if written else tensor.grad_fn
+                        if self._tape.add((name, site, serial, args, kwargs, tensor, node), size):
+                            self._release()
+        except Exception:
+            with OWN_CODE:
+                raise
         return result
 
     def _release(self) -> None:
+        self.monitor.alive()
         if self._is_off():
             self._tape.clear()
         else:

@@ -1,5 +1,6 @@
 """Following each NaN and Inf from the op where it began."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,23 +30,14 @@ def is_bad(tensor: Tensor | None) -> bool:
 
 
 def all_finite(tensors: Sequence[Tensor | None]) -> bool:
-    """A quick test of many, which waits for a device only once. It can say no by overflow."""
-    sums: dict[torch.device, list[Tensor]] = {}
-    with torch.no_grad():
-        for tensor in tensors:
-            if tensor is None or not is_inexact(tensor):
-                continue
-            if (
-                type(tensor) is Tensor
-                and is_dense(tensor)
-                and tensor.element_size() > 1
-                and not torch_private.is_transformed(tensor)
-            ):
-                wide = torch.float32 if tensor.element_size() == 2 else None
-                sums.setdefault(tensor.device, []).append(tensor.sum(dtype=wide))
-            elif is_bad(tensor):
-                return False
-        return all(is_finite(torch.stack(group)) for group in sums.values())
+    """A quick test of many, which waits for a device only once."""
+    floating = [tensor for tensor in tensors if tensor is not None and is_inexact(tensor)]
+    # Several devices, or a sparse or nested tensor, take the slow way. So does a norm that overflows.
+    with contextlib.suppress(RuntimeError, ValueError), torch.no_grad():
+        plain = floating and all(type(tensor) is Tensor for tensor in floating)
+        if plain and math.isfinite(torch.stack(list(torch_private.norms(floating))).sum().item()):
+            return True
+    return not any(map(is_bad, floating))
 
 
 def first_bad(tensor: Tensor) -> tuple[list[int], str, int]:

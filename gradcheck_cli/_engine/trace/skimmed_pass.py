@@ -20,14 +20,18 @@ _TAME = {
     *("Relu", "LeakyRelu", "Gelu", "Silu", "Tanh", "Sigmoid", "Softmax", "NativeDropout", "MaskedFill", "Where"),
     *("MaxPool2DWithIndices", "AvgPool2D", "ConstantPadNd", "LogSoftmax", "NllLoss", "MseLoss"),
     *("NativeLayerNorm", "NativeBatchNorm", "NativeGroupNorm"),
+    *("Exp", "Rsqrt", "Sin", "Cos", "Abs", "Clamp", "Softplus"),
+    *("SafeSoftmax", "ScaledDotProductFlashAttentionForCpu", "ScaledDotProductFlashAttention"),
 }
 _tame_types: set[type] = set()
 
 
 def _is_tame(node: Node) -> bool:
-    if torch_private.node_kind(node) in _TAME:
+    if (kind := torch_private.node_kind(node)) in _TAME:
         _tame_types.add(type(node))
-    return type(node) in _tame_types
+        return True
+    exponent = torch_private.saved_number(node, "exponent") if kind == "Pow" else None
+    return isinstance(exponent, int | float) and exponent >= 1
 
 
 class SkimmedPass(BackwardPass):

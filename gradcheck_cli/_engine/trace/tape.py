@@ -19,7 +19,7 @@ from .graph import NodeNote, attach, tag
 from .ledger import Ledger
 
 # Rare, and needed in full: they change what a tensor is, or make one whose values mean nothing yet.
-UNSKIMMED = {"_set_grad_enabled", "backward", "grad", "set_data", "Parameter", "__deepcopy__", *op_names.UNINITIALISED}
+UNSKIMMED = {"backward", "grad", "set_data", "Parameter", "__deepcopy__", *op_names.UNINITIALISED}
 # The tape keeps tensors alive. Past either of these, it checks that they are finite and lets them go.
 MAX_ELEMENTS = 2**22
 MAX_ENTRIES = 1024

@@ -22,9 +22,9 @@ _LOSSES = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_l
 _DIFFERENCES = {"sub", "__rsub__", "subtract", "rsub"}
 _ARITHMETIC = {"add", "__radd__", "mul", "__rmul__", "multiply", "div", "true_divide", "__rtruediv__", *_DIFFERENCES}
 _SQUARES = {"square", "pow", "__pow__"}
-# What errors go through on their way to a loss. A ranking loss goes through relu, softplus or a sigmoid instead.
+# What errors go through on their way to a loss.
 _POINTWISE = {"neg", "abs", "sqrt", "cosh", "log", "detach", "float", "to", "clone", "min", "minimum", "max", "maximum"}
-_RATIOS = {"exp", "clamp", "clip"}  # as in a clipped policy ratio
+_MARGINS = {"relu", "softplus", "log_sigmoid", "clamp", "clip"}  # of a difference, these make a ranking loss
 _AVERAGES = {"mean", "sum", "norm", "vector_norm", "nanmean"}
 _RESHAPES = {"__getitem__", "unsqueeze", "view", "reshape", "t", "T", "transpose", "squeeze", "flatten"}
 
@@ -37,13 +37,13 @@ class _Pairs:
     doubtful: bool  # an axis was added to the target on another line, which may have been for this
     squared: bool = False
     distance: bool = False  # it has been squared, or made absolute
-    ratio: bool = False
+    ratio: bool = False  # it has been through exp, as the ratio of two policies has
 
 
 class BroadcastLosses(Rule):
     name = "loss"
     needs_trace = True
-    ops = frozenset({*_LOSSES, *_ARITHMETIC, *_SQUARES, *_POINTWISE, *_RATIOS, *_AVERAGES, *_RESHAPES, "where"})
+    ops = frozenset({*_LOSSES, *_ARITHMETIC, *_SQUARES, *_POINTWISE, *_MARGINS, *_AVERAGES, *_RESHAPES, "exp", "where"})
 
     def __init__(self, watcher: Watcher) -> None:
         super().__init__(watcher)
@@ -86,6 +86,8 @@ class BroadcastLosses(Rule):
         pairs = _Pairs(op, tuple(torch.broadcast_tensors(first, second)[0].shape), first.numel(), doubtful=False)
         if op.name in _LOSSES:  # these are never meant to broadcast
             return replace(pairs, squared=True)
+        if first.dim() == second.dim():  # a (1, N) beside an (N, 1) has been set up for this
+            return None
         if first.requires_grad and second.requires_grad:
             self._compares_predictions = True
             return None
@@ -106,7 +108,7 @@ class BroadcastLosses(Rule):
             return None
         if op.name == "exp":
             return None if pairs.distance or pairs.ratio else replace(pairs, ratio=True)
-        if op.name in _RATIOS and not pairs.ratio:
+        if op.name in _MARGINS and not (pairs.ratio or pairs.op.name in ("mul", "__rmul__")):
             return None
         is_square = op.name in _SQUARES | _LOSSES or (
             op.name == "mul" and operands[0] is operands[-1] and len(operands) > 1
@@ -128,5 +130,4 @@ def _is_crossed(first: Tensor, second: Tensor) -> bool:
     ends = list(zip(first.shape[::-1], second.shape[::-1], strict=False))
     longer = max(first.shape, second.shape, key=len)
     spread = math.prod(max(pair) for pair in ends) * math.prod(longer[: len(longer) - len(ends)])
-    # A (1, N) beside an (N, 1) has been set up for an outer product.
-    return spread > first.numel() and first.dim() != second.dim()
+    return spread > first.numel()

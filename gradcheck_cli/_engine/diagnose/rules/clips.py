@@ -24,6 +24,9 @@ class _Line:
     limit: float = 0.0
     useful: bool = False  # a step has taken gradients after it clipped them
     found_any: bool = False
+    waiting: set[int] = field(default_factory=set)  # the ids of the parameters that it last found no gradient in
+    too_early: int = 0  # the steps at which those did have one
+    given_nothing: int = 0  # the calls in a row with no parameters at all, as from a generator that is used up
     steps: set[int] = field(default_factory=set)  # the first few at which it ran
     after_step: Site | None = None  # a step whose gradients it changed afterwards
     changed: Deposit | None = None  # the last that it changed before any step had taken them
@@ -43,6 +46,8 @@ class MisplacedClips(OptimiserRule):
             taken = set(self.watcher.gradients.among(event.parameters))
             self._step = event.site if taken else self._step
             for line in self._lines.values():
+                late = [parameter for parameter in event.parameters if id(parameter) in line.waiting]
+                line.too_early += bool(self.watcher.gradients.among(late))
                 line.useful |= not taken.isdisjoint(line.clipped)
                 line.clipped = {held: part for held, part in line.clipped.items() if held.deposits}
         elif isinstance(event, TraceResumed):
@@ -54,6 +59,8 @@ class MisplacedClips(OptimiserRule):
         line.limit, line.found_any = event.limit, line.found_any or event.any_gradient
         line.clipped = {held: part for held, part in line.clipped.items() if held.deposits}
         line.clipped |= {held: held.deposits[-1] for held in gradients}
+        line.waiting = set() if event.any_gradient else set(map(id, event.leaves))
+        line.given_nothing = 0 if event.leaves or event.any_gradient else line.given_nothing + 1
         if len(line.steps) < REPEATS:
             line.steps.add(event.step)
         if not event.changes or not gradients:
@@ -67,6 +74,9 @@ class MisplacedClips(OptimiserRule):
             line.after_step = next(iter(gradients[0].spent.values()))
 
     def _judge(self, site: Site | None, line: _Line) -> Finding | None:
+        is_alone = line.useful or not any(other.useful for other in self._lines.values())
+        if self._step and line.given_nothing >= REPEATS and is_alone:
+            return clip_of_nothing(site, self._step, line.limit)
         if line.useful or self._step is None:
             return None
         if line.after_step and len(line.steps) > 1:
@@ -75,7 +85,7 @@ class MisplacedClips(OptimiserRule):
             return None
         if line.changed and line.changed.stepped and not line.changed.read:
             return clip_unread(site, next(iter(line.changed.stepped.values())), line.limit, after_step=False)
-        return None if line.found_any else clip_of_nothing(site, self._step, line.limit)
+        return None if line.found_any or line.too_early < REPEATS - 1 else clip_of_nothing(site, self._step, line.limit)
 
     def finish(self) -> CheckResult:
         findings = [finding for site, line in self._lines.items() if (finding := self._judge(site, line))]

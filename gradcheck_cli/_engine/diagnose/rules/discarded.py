@@ -27,6 +27,7 @@ class _Tally:
 
     used: int = 0
     lost: int = 0
+    used_since: int = 0  # the last that was lost: a network may rest while another warms up
     lost_before: int = 0  # the number of steps that came after such a loss
     empty_steps: int = 0  # that had no gradient at all, straight after one of these was cleared
     last: Deposit | None = None  # that was lost
@@ -70,16 +71,17 @@ class DiscardedGradients(OptimiserRule):
             self._waiting.remove(deposit)
             tally = self._tallies[key := (deposit.site, deposit.loss)]
             if deposit.stepped or deposit.read:
-                tally.used += 1
+                tally.used, tally.used_since = tally.used + 1, tally.used_since + 1
             elif _is_lost(deposit):
                 tally.lost, tally.last, self._unstepped[key] = tally.lost + 1, deposit, tally
+                tally.used_since = 0
 
     def _has_module_hooks(self) -> bool:
         trained = (m for m in live_modules() if any(p in self.watcher.parameters for p in m.parameters()))
         return any(torch_private.backward_hooks(vars(part)) for module in trained for part in module.modules())
 
     def _is_habit(self, tally: _Tally) -> bool:
-        if tally.lost < MIN_SHARE * (tally.lost + tally.used):
+        if tally.lost < MIN_SHARE * (tally.lost + tally.used) or tally.used_since >= REPEATS:
             return False
         if tally.empty_steps >= REPEATS:
             return True

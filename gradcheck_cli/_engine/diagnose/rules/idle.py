@@ -17,7 +17,7 @@ from ..parameters import parameters_of
 from ..watcher import Watcher
 from .protocol import REPEATS, OptimiserRule
 
-MAX_ACCUMULATED = 16  # passes that may pile up in a run too short to reach its first step
+MAX_ACCUMULATED = 16  # passes that may pile up before its first step, while other optimisers do step
 MAX_IDLE = 64
 
 
@@ -34,6 +34,7 @@ class _Idle:
 
 class IdleOptimisers(OptimiserRule):
     needs_trace = False  # one step in any round clears an optimiser
+    needs_end = True
 
     def __init__(self, watcher: Watcher) -> None:
         super().__init__(watcher)
@@ -68,7 +69,8 @@ class IdleOptimisers(OptimiserRule):
             return False  # something else updates them
         idle.passes, idle.backward = idle.passes + 1, backward
         idle.clears += all(held.deposits == [latest] for held in gradients.among(reached))
-        if not idle.names and (idle.clears >= REPEATS or idle.passes > MAX_ACCUMULATED):
+        most = MAX_ACCUMULATED if self.watcher.steps else REPEATS
+        if not idle.names and (idle.clears >= REPEATS or idle.passes > most):
             idle.names = _names(reached)
         return True
 

@@ -17,9 +17,10 @@ _KEY = "gradcheck_cli.loss_input"  # on the node of such a loss
 # These move values about and keep them as they are, or nearly.
 _MOVES = {
     *("View", "UnsafeView", "ReshapeAlias", "T", "Transpose", "Permute", "Squeeze", "Unsqueeze", "Alias", "Clone"),
-    *("ToCopy", "Select", "Slice", "Index", "Stack", "Cat"),
+    *("ToCopy", "Select", "Slice", "Index", "Stack", "Cat", "Mean"),
 }
-_LAYERS = {"Addmm", "Mm", "Bmm", "Convolution", "Relu"}
+_LAYERS = {"Addmm", "Mm", "Bmm", "Convolution", "Embedding"}
+_LOGARITHMS = {"LogSoftmax", "Log", "Log1P", "Logsumexp", "LogSigmoid", "Softplus", "Logaddexp", ""}  # or a Function
 _SQUASHES = {
     "cross_entropy": ("Softmax", "Sigmoid"),
     "log_softmax": ("Softmax",),
@@ -60,13 +61,13 @@ class LossInputs(Rule):
         kind = node_kind(maker)
         if kind in _SQUASHES[name]:
             what = "probabilities"
-        elif name in ("nll_loss", "kl_div") and kind in _LAYERS and bool((given > 0).any()):
+        elif name in ("nll_loss", "kl_div") and _is_score(maker) and bool((given > 0).any()):
             what = "raw scores"
         elif name == "nll_loss" and kind == "LogSoftmax" and maker is node_of(given) and _is_off_axis(given):
             what = "values that are normalised over another dimension than the classes"
         else:
             return
-        node.metadata[_KEY], self._any_marked = (loss_input(event.op, op, what), kind in _LAYERS), True
+        node.metadata[_KEY], self._any_marked = (loss_input(event.op, op, what), what == "raw scores"), True
 
     def finish(self) -> CheckResult:
         return Passed() if self._looked else NO_BACKWARD
@@ -75,10 +76,20 @@ class LossInputs(Rule):
 def _maker(node: Node) -> Node | None:
     """The node that computed the values, below any that only moved them."""
     for _ in range(MAX_MOVES):
-        if node is None or node_kind(node) not in _MOVES:
+        if node is None or not (node_kind(node) in _MOVES or ((op := op_of(node)) and op.name == "dropout")):
             return node
         node = node.next_functions[0][0]
     return None
+
+
+def _is_score(node: Node) -> bool:
+    """Whether every way down from here meets a layer, within a few ops and before any logarithm."""
+    level = {node}
+    for _ in range(MAX_MOVES):
+        if any(node_kind(one) in _LOGARITHMS for one in level):
+            return False
+        level = {child for one in level if node_kind(one) not in _LAYERS for child, _ in one.next_functions if child}
+    return not level
 
 
 def _named_above(node: Node, maker: Node) -> Op | None:

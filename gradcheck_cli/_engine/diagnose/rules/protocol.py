@@ -23,6 +23,7 @@ class Rule(ABC):
     halts: ClassVar[bool] = False  # whether an error of its own stops the script
     ops: ClassVar[frozenset[str]] = frozenset()  # the names of the ops that it hears of
     needs_trace: ClassVar[bool] = False  # it hears only of the passes and steps of rounds that are traced in full
+    needs_end: ClassVar[bool] = False  # what it finds at the end means nothing if the run was interrupted
 
     def __init__(self, watcher: Watcher) -> None:
         self.watcher = watcher  # for what its trace knows about tensors

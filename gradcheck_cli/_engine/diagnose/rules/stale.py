@@ -11,10 +11,10 @@ from torch import Tensor
 from ...._model.records import Finding
 from ...base.source import Site
 from ...checks.protocol import CheckResult, Fault, Passed
-from ...findings.steps import left_by_another_loss, never_cleared
+from ...findings.steps import left_by_another_loss, never_cleared, never_cleared_by_hand
 from ...live.modules import parameter_name
-from ..events import BeforeBackward, Event, GradientsTaken
-from ..gradients import Deposit
+from ..events import BeforeBackward, Event, GradientsTaken, SteppedByHand
+from ..gradients import BY_HAND, Deposit
 from ..watcher import Watcher
 from .protocol import OptimiserRule
 
@@ -36,10 +36,17 @@ class StaleGradients(OptimiserRule):
         super().__init__(watcher)
         self._times: Counter[object] = Counter()
         self._mixed: dict[int, _Mixed] = {}
+        self._by_hand: Deposit | None = None  # the last pass whose step by hand was on an old gradient too
+
+    @property
+    def applies(self) -> bool:
+        return super().applies or self._by_hand is not None
 
     def on(self, event: Event) -> Iterator[Fault]:
         if isinstance(event, GradientsTaken):
             yield from self._taken(event)
+        elif isinstance(event, SteppedByHand):
+            yield from self._stepped_by_hand(event)
         elif isinstance(event, BeforeBackward):
             # By now it is known who else steps on the later loss. Layers that two tasks share get both on purpose.
             waiting, self._mixed = self._mixed, {}
@@ -63,6 +70,14 @@ class StaleGradients(OptimiserRule):
                 return
             if foreign := next((one for one in earlier if one.stepped), None):
                 self._mixed.setdefault(optimiser, _Mixed(optimiser, weakref.ref(parameter), event.site, foreign, own))
+
+    def _stepped_by_hand(self, event: SteppedByHand) -> Iterator[Fault]:
+        """With no backward in between, a second write is a line search or a part of the same step."""
+        held = self.watcher.gradients.of(event.leaf)
+        if held and held.fresh and BY_HAND in held.spent and (own := held.deposits[-1]) is not self._by_hand:
+            self._by_hand = own
+            word = functools.partial(never_cleared_by_hand, step=event.site, backward=own.site)
+            yield from self._count("by hand", event.leaf, word)
 
     def _count(self, kind: object, parameter: Tensor, word: Callable[[str], Finding]) -> Iterator[Fault]:
         self._times[kind] += 1
