@@ -77,8 +77,9 @@ def run(
         typer.Option(
             "--input",
             metavar="SPEC",
-            help="One argument of a bare callable: 2x3x8x8, 4x10:float64, a .npy or .pt file, or =LITERAL. "
-            "End it in :const to leave it undifferentiated.",
+            help="One argument of a bare callable: 2x3x8x8, 4x10:float64, 4x10:0..1, 8:int64:0..4, 4x4:bool, "
+            "a .npy, .npz, .pt or .safetensors file, or =LITERAL. End it in :const to leave it undifferentiated. "
+            "NAME=SPEC makes it a keyword argument.",
         ),
     ] = None,
     order: Annotated[int | None, typer.Option(metavar="N", help="2 checks second derivatives too.")] = None,

@@ -11,7 +11,14 @@ from pathlib import Path
 import pytest
 
 COMMAND = (sys.executable, "-m", "gradcheck_cli")
-AMBIENT = ("NO_COLOR", "FORCE_COLOR", "GITHUB_WORKSPACE", "PYTEST_ADDOPTS", "PYTEST_XDIST_WORKER")
+AMBIENT = (
+    "NO_COLOR",
+    "FORCE_COLOR",
+    "GITHUB_WORKSPACE",
+    "GITHUB_STEP_SUMMARY",
+    "PYTEST_ADDOPTS",
+    "PYTEST_XDIST_WORKER",
+)
 LONGEST_RUN = 600  # seconds; only so that a hang fails the test instead of stalling the suite
 
 

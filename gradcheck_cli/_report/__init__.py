@@ -5,7 +5,7 @@ Others may import `WRITERS`, `record.Report`, `text`, `page` (wrapped, styled li
 
 from collections.abc import Callable
 
-from . import github, html_report, json_report, junit, text
+from . import github, html_report, job_summary, json_report, junit, text
 from .record import Report
 
 WRITERS: dict[str, Callable[[Report], str]] = {
@@ -13,5 +13,6 @@ WRITERS: dict[str, Callable[[Report], str]] = {
     "json": json_report.render,
     "junit": junit.render,
     "github": github.render,
+    "summary": job_summary.render,  # goes along with `github`
     "html": html_report.render,
 }

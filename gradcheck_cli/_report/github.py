@@ -1,10 +1,16 @@
 """GitHub Actions workflow commands, which put each finding on its line in a pull request."""
 
 import os
+from collections import Counter
 
 from .._model.records import Finding, Result
 from . import escaping, values
 from .record import INCOMPLETE, Report
+
+SHOWN = 10
+TOO_MANY = (
+    f"GitHub shows only {SHOWN} errors and {SHOWN} warnings for a step. The job summary and the log have the rest."
+)
 
 
 def render(report: Report) -> str:
@@ -17,6 +23,9 @@ def render(report: Report) -> str:
     lines += [_annotation(finding, None, report) for finding in report.findings]
     problems = (*report.errors, *[INCOMPLETE] * report.incomplete)
     lines += [_command("error", message, title="gradcheck-cli") for message in problems]
+    counts = Counter(line.partition(" ")[0] for line in lines)
+    if max(counts["::error"], counts["::warning"]) > SHOWN:
+        lines.insert(0, _command("notice", TOO_MANY, title="gradcheck-cli"))
     return "".join(f"{line}\n" for line in (*lines, f"gradcheck-cli: {report.summary}"))
 
 

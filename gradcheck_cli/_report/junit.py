@@ -24,6 +24,7 @@ def render(report: Report) -> str:
     _whole_run(root, report)
     for element in (*root, root):
         _count(element)
+    del root.attrib["skipped"]  # the common schema has it only on a suite
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{escaping.for_markup(ElementTree.tostring(root, "unicode"))}\n'
 

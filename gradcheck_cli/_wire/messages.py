@@ -22,6 +22,8 @@ class Input:
     literal: str | None = None
     dtype: str | None = None
     const: bool = False
+    span: tuple[float, float] | None = None  # the least and the greatest value to draw
+    name: str | None = None  # makes it a keyword argument
 
 
 @dataclass(frozen=True)

@@ -1,57 +1,121 @@
-"""Turn each `--input` into an argument."""
+"""Turn each `--input` into an argument, and call a bare callable with them."""
 
 import ast
-import pickle
-from collections.abc import Callable
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import numpy
 import torch
 
 from .._engine import map_tensors
+from .._model.case import Case
 from .._model.settings import UsageError
+from .._model.wording import nearest_or_all
 from .._wire.messages import Input
+from . import tensor_files
 
 
-def maker(item: Input) -> Callable[[], object]:
-    """Files are read now, so that a bad one is a usage error. Random tensors wait for the case's seed."""
+class BareCase:
+    """Builds the case of a callable that was named with `--input`."""
+
+    def __init__(self, fn: Callable[..., Any], name: str, items: Sequence[Input]) -> None:
+        """Files are read now, so that a bad one is a usage error. Random tensors wait for the case's seed."""
+        self.fn, self._signature = fn, _signature(fn)
+        self._makers = [(item.name, _maker(item)) for item in items]
+        if self._signature and any(item.name for item in items):
+            _check_keywords(self._signature, name, items)
+
+    def __call__(self) -> Case:
+        values = [(name, make()) for name, make in self._makers]
+        args = tuple(value for name, value in values if name is None)
+        kwargs = {name: value for name, value in values if name is not None}
+        if kwargs and self._signature and _function_of(self.fn):  # `apply` takes its arguments by position
+            bound = self._signature.bind(*args, **kwargs)
+            if bound.kwargs:
+                bound.apply_defaults()
+            args, kwargs = bound.args, bound.kwargs
+        return Case(self.fn, args, kwargs=kwargs)
+
+
+def _function_of(fn: object) -> type[torch.autograd.Function] | None:
+    owner = getattr(fn, "__self__", fn)
+    return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else None
+
+
+def _signature(fn: Callable[..., Any]) -> inspect.Signature | None:
+    function = _function_of(fn)
+    try:
+        signature = inspect.signature(getattr(function or fn, "forward", fn))
+    except (TypeError, ValueError):  # written in C
+        return None
+    takes_context = function is not None and function.setup_context is torch.autograd.Function.setup_context
+    return signature.replace(parameters=list(signature.parameters.values())[takes_context:])
+
+
+def _check_keywords(signature: inspect.Signature, name: str, items: Sequence[Input]) -> None:
+    """A slip in the command must not come back as a fault of the callable."""
+    parameters = signature.parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    keywords = {item.name: item for item in items if item.name}
+    for key, item in keywords.items():
+        if key not in parameters and not takes_any:
+            raise UsageError(f"--input {item.spec!r}: {name} has no argument {key}{nearest_or_all(key, [*parameters])}")
+        number = item.spec.partition("=")[2].strip()
+        if number.isdigit() and key in parameters and _takes_a_number(parameters[key]):
+            raise UsageError(
+                f"--input {item.spec!r} is a tensor of that length, and {name} takes a number there: write "
+                f"{key}=={number} for the number, or {key}={number}:float32 for the tensor"
+            )
+    try:
+        signature.bind(*(item for item in items if not item.name), **keywords)
+    except TypeError as error:
+        raise UsageError(f"--input does not fit {name}: {error}") from None
+
+
+def _takes_a_number(parameter: inspect.Parameter) -> bool:
+    words = set(re.findall(r"\w+", str(parameter.annotation)))
+    return "Tensor" not in words and (isinstance(parameter.default, int | float) or bool(words & {"int", "float"}))
+
+
+def _maker(item: Input) -> Callable[[], object]:
     dtype = getattr(torch, item.dtype) if item.dtype else None
     if (literal := item.literal) is not None:
         return lambda: ast.literal_eval(literal)
     if (shape := item.shape) is not None:
-        return lambda: torch.randn(shape, dtype=dtype or torch.float32, requires_grad=not item.const)
+        return lambda: _marked(_drawn(shape, dtype or torch.float32, item.span), item.const)
     assert item.path is not None
+    tensors: list[torch.Tensor] = []
     try:
-        value = _read_array(item.path) if item.path.lower().endswith(".npy") else _read_tensors(item.path)
-        map_tensors(value, lambda tensor: tensor, cycles=False)  # refuses what is nested too deep
-    except (OSError, ValueError, TypeError) as error:
+        value = tensor_files.read(item.path)
+        map_tensors(value, tensors.append, cycles=False)  # refuses what is nested too deep
+    except (ValueError, TypeError) as error:
         raise UsageError(f"--input {item.spec}: {error}") from None
-    return lambda: _fresh(value, dtype, item.const)
+    return lambda: map_tensors(value, lambda tensor: _marked(_cast(tensor, dtype, len(tensors) == 1), item.const))
 
 
-def _read_array(path: str) -> torch.Tensor:
-    with open(path, "rb") as file:
-        if file.read(len(numpy.lib.format.MAGIC_PREFIX)) != numpy.lib.format.MAGIC_PREFIX:
-            raise ValueError("the file was not written by numpy.save")
-    array = numpy.load(path, allow_pickle=False)
-    if array.dtype.kind not in "biufc":
-        raise ValueError(f"the array holds {array.dtype}, not numbers")
-    return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+def _drawn(shape: tuple[int, ...], dtype: torch.dtype, span: tuple[float, float] | None) -> torch.Tensor:
+    if span is None:
+        return torch.rand(shape) < 0.5 if dtype == torch.bool else torch.randn(shape, dtype=dtype)
+    low, high = span
+    if not dtype.is_floating_point:
+        return torch.empty(shape, dtype=dtype).random_(
+            int(low), int(high) + 1 if high < torch.iinfo(dtype).max else None
+        )
+    values = torch.empty(shape, dtype=torch.float64).uniform_(low, high).to(dtype)
+    # Rounding to the dtype can take a value just past an end.
+    up = torch.tensor(torch.inf, dtype=dtype)
+    values = torch.where(values.double() < low, values.nextafter(up), values)
+    return torch.where(values.double() > high, values.nextafter(-up), values)
 
 
-def _read_tensors(path: str) -> object:
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except OSError:
-        raise
-    except pickle.UnpicklingError:
-        raise ValueError("only tensors and plain containers, written by torch.save, are loaded") from None
-    except Exception:  # torch raises whatever its parser meets first in a damaged file
-        raise ValueError("the file is damaged, or was not written by torch.save") from None
+def _cast(tensor: torch.Tensor, dtype: torch.dtype | None, is_alone: bool) -> torch.Tensor:
+    """Among several tensors, labels and masks keep their dtype, and none loses an imaginary part."""
+    follows = dtype is not None and (
+        is_alone or tensor.is_floating_point() or (tensor.is_complex() and dtype.is_complex)
+    )
+    return tensor.detach().to(dtype if follows else tensor.dtype, copy=True)
 
 
-def _fresh(value: object, dtype: torch.dtype | None, const: bool) -> object:
-    def copy(original: torch.Tensor) -> torch.Tensor:
-        tensor = original.detach().to(dtype or original.dtype, copy=True)
-        return tensor.requires_grad_(not const and (tensor.is_floating_point() or tensor.is_complex()))
-
-    return map_tensors(value, copy)
+def _marked(tensor: torch.Tensor, const: bool) -> torch.Tensor:
+    return tensor.requires_grad_(not const and (tensor.is_floating_point() or tensor.is_complex()))

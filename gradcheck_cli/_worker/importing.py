@@ -19,7 +19,7 @@ from .._model.ranks import MAX_RANKS
 from .._model.settings import UsageError
 from .._model.wording import nearest
 from .._wire.messages import Source
-from . import arguments
+from .arguments import BareCase
 
 RELATIVE_IMPORT = re.compile(rb"^[ \t]*from[ \t]+(\.+)[\w.]*[ \t]+import\b", re.MULTILINE)
 
@@ -124,20 +124,12 @@ def _bare_callable(module: ModuleType, name: str, source: Source, cases: list[st
         raise UsageError(f"{name} is a class; name an instance of it, or write a case that makes one")
     if not source.inputs:
         raise UsageError(f"{name} is not a case_* function, so it needs one --input for each argument: --input 4x10")
-    return partial(_bind, value, [arguments.maker(item) for item in source.inputs])
-
-
-def _bind(fn: object, makers: list[Callable[[], object]]) -> object:
-    return fn, tuple(make() for make in makers)
-
-
-def is_bare(builder: Callable[[], object]) -> bool:
-    return isinstance(builder, partial) and builder.func is _bind
+    return BareCase(value, name, source.inputs)
 
 
 def defined_at(builder: Callable[..., object]) -> tuple[str, int] | None:
     """Where a case, or the bare callable, is defined."""
-    if isinstance(builder, partial):
-        return defined_at(builder.args[0] if builder.func is _bind else builder.func)
+    if isinstance(builder, partial | BareCase):
+        return defined_at(builder.fn if isinstance(builder, BareCase) else builder.func)
     code = getattr(inspect.unwrap(getattr(builder, "forward", builder)), "__code__", None)
     return (code.co_filename, code.co_firstlineno) if code and not is_machinery(code.co_filename) else None

@@ -20,6 +20,7 @@ from .._wire import launcher, stacks
 from .._wire.channel import Channel, Heartbeat
 from .._wire.messages import Message, to_finding, to_source, with_tuples
 from . import children, importing, torchrun
+from .arguments import BareCase
 from .monitor import ChannelMonitor
 from .state import ProcessState
 
@@ -131,7 +132,7 @@ class Service:
             lost=tuple((variant, to_finding(finding)) for variant, finding in command["lost"]),
             is_wary=command["is_wary"],
             origin=self._origin
-            and replace(self._origin, name=name, is_case=not importing.is_bare(self._builders[name])),
+            and replace(self._origin, name=name, is_case=not isinstance(self._builders[name], BareCase)),
         )
         if self._link is None:
             outcome = _engine.examine(self._builders[name], name, settings, self._monitor)

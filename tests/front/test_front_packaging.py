@@ -1,4 +1,4 @@
-"""The package in each form that it is used in: a wheel, an editable install and a bare checkout."""
+"""The package in each form that it is used in: an sdist, a wheel, an editable install and a bare checkout."""
 
 import json
 import os
@@ -29,18 +29,22 @@ reachable = {{name: [spec.origin, owner_of(str(spec.origin)).name] for name, spe
 def checkout(tmp_path_factory):
     """A copy, since a build leaves files in its source tree and reuses those of an earlier one."""
     folder = tmp_path_factory.mktemp("checkout")
-    for name in (*IN_THE_WHEEL, *OTHER_FOLDERS):
+    for name in (*IN_THE_WHEEL, *OTHER_FOLDERS, ".ci", ".github"):
         shutil.copytree(ROOT / name, folder / name, ignore=LITTER)
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", ".pre-commit-hooks.yaml"):
         shutil.copy(ROOT / name, folder)
     return folder
 
 
-def install(checkout, hook, folder):
-    """Call the build backend as pip does, but offline and with no isolation, and unpack the wheel."""
-    program = f"import sys, setuptools.build_meta as backend; backend.{hook}(sys.argv[1])"
-    built = subprocess.run([sys.executable, "-c", program, folder], cwd=checkout, capture_output=True, text=True)
+def build(source, hook, folder):
+    """Call the build backend as pip does, but offline and with no isolation."""
+    program = f"import sys; sys.path.insert(0, '.ci'); import build_backend; build_backend.{hook}(sys.argv[1])"
+    built = subprocess.run([sys.executable, "-c", program, folder], cwd=source, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
+
+
+def install(source, hook, folder):
+    build(source, hook, folder)
     (wheel,) = folder.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder / "site-packages")
@@ -48,8 +52,17 @@ def install(checkout, hook, folder):
 
 
 @pytest.fixture(scope="module")
-def wheel(checkout, tmp_path_factory):
-    return install(checkout, "build_wheel", tmp_path_factory.mktemp("wheel"))
+def sdist(checkout, tmp_path_factory):
+    build(checkout, "build_sdist", folder := tmp_path_factory.mktemp("sdist"))
+    (archive,) = folder.glob("*.tar.gz")
+    subprocess.run(["tar", "-xf", archive], cwd=folder, check=True)
+    return folder / archive.name.removesuffix(".tar.gz")
+
+
+@pytest.fixture(scope="module")
+def wheel(sdist, tmp_path_factory):
+    """Built from the sdist, as a release is."""
+    return install(sdist, "build_wheel", tmp_path_factory.mktemp("wheel"))
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +73,11 @@ def editable(checkout, tmp_path_factory):
 def files_below(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
     return {path.relative_to(folder).as_posix() for path in files}
+
+
+def test_the_sdist_holds_the_whole_checkout(checkout, sdist):
+    assert {"docs/report.schema.json", "tests/conftest.py"} < files_below(sdist)
+    assert {file for file in files_below(checkout) - files_below(sdist) if ".egg-info/" not in file} == set()
 
 
 def test_the_wheel_holds_every_source_and_data_file_and_nothing_else(checkout, wheel):

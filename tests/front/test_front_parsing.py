@@ -1,4 +1,4 @@
-"""What users type: targets, --input, --output, options and pyproject.toml. None of it needs a worker."""
+"""What users type: targets, --output, options and pyproject.toml. None of it needs a worker."""
 
 import os
 import stat
@@ -8,7 +8,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from gradcheck_cli._front.request import config, inputs, outputs, targets
+from gradcheck_cli._front.request import config, outputs, targets
 from gradcheck_cli._front.request.outputs import Output
 from gradcheck_cli._front.supervise.capture import Capture
 from gradcheck_cli._model.options import PARSERS, parse_options
@@ -26,63 +26,6 @@ def typed(*pieces):
 def here(project, monkeypatch):
     monkeypatch.chdir(project.folder)
     return project
-
-
-@pytest.mark.parametrize(
-    ("spec", "expected"),
-    [
-        ("2x3x8x8", {"shape": (2, 3, 8, 8), "dtype": None, "const": False}),
-        ("4x10:float64", {"shape": (4, 10), "dtype": "float64"}),
-        (" 4 × 10:torch.double:const", {"shape": (4, 10), "dtype": "float64", "const": True}),
-        ("0x3:const:bf16", {"shape": (0, 3), "dtype": "bfloat16", "const": True}),
-        ("='a:const'", {"literal": "'a:const'", "const": False}),
-        ("=(2, -1.5)", {"literal": "(2, -1.5)"}),
-        ("run 1:b.npy:const", {"const": True, "shape": None}),
-    ],
-)
-def test_input_forms(here, spec, expected):
-    here.write("run 1:b.npy", b"")
-    assert {key: getattr(inputs.parse(spec), key) for key in expected} == expected
-
-
-@pytest.mark.parametrize(
-    ("spec", "advice"),
-    [
-        ("2,3", "write a shape as 2x3"),
-        ("0.5", "as =0.5"),
-        ("2x", "expected a shape"),
-        ("2x3:flaot64", "did you mean float64"),
-        ("2x3:int64", "use a .npy or .pt file"),
-        ("2:float32:float64", "more than one dtype"),
-        ("=mean", "\"='mean'\""),
-        ("=true", "=True"),
-        ("=__import__('os')", "Python literal"),
-        ("gone.pt", "no file gone.pt"),
-        ("1000000x1000000x1000000", "larger than"),
-    ],
-)
-def test_a_malformed_input_says_what_to_write(spec, advice):
-    with pytest.raises(UsageError) as error:
-        inputs.parse(spec)
-    assert advice in str(error.value)
-
-
-@quick
-@given(typed("2", "x", ":", "=", "const", "float64", ".npy", "(", "'", "\0", "9" * 30))
-def test_any_input_is_parsed_or_refused(spec):
-    try:
-        item = inputs.parse(spec)
-    except UsageError as error:
-        assert repr(spec) in str(error)
-    else:
-        assert [item.shape, item.path, item.literal].count(None) == 2
-
-
-@quick
-@given(st.lists(st.integers(0, 9), min_size=1, max_size=6), st.sampled_from(inputs.DIFFERENTIABLE), st.booleans())
-def test_a_shape_is_read_as_written(shape, dtype, const):
-    item = inputs.parse(f"{'x'.join(map(str, shape))}:{dtype}{':const' * const}")
-    assert (item.shape, item.dtype, item.const) == (tuple(shape), dtype, const)
 
 
 def resolve(project, *names):

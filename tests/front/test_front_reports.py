@@ -12,6 +12,7 @@ import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from markdown_it import MarkdownIt
 from rich.cells import cell_len
 
 from gradcheck_cli._model.records import (
@@ -317,8 +318,9 @@ def test_an_outcome_survives_the_way_from_the_worker():
 def test_junit_counts_and_marks_every_verdict():
     root = ElementTree.fromstring(WRITERS["junit"](REPORT))
     (suite,) = root
-    for element in (root, suite):
-        assert [element.get(key) for key in ("tests", "failures", "errors", "skipped")] == ["4", "1", "1", "1"]
+    assert [suite.get(key) for key in ("tests", "failures", "errors", "skipped")] == ["4", "1", "1", "1"]
+    # The common schema allows the root no other attributes.
+    assert root.attrib == {"name": "gradcheck-cli", "tests": "4", "failures": "1", "errors": "1", "time": "0.320"}
     cases = {case.get("name"): case for case in suite.iter("testcase")}
     assert {name: [child.tag for child in case] for name, case in cases.items()} == {
         "case_swish": ["failure", "system-out"],
@@ -356,6 +358,21 @@ def test_annotation_levels(severity, strict, level):
     assert WRITERS["github"](report).startswith(f"::{level} ")
 
 
+@pytest.mark.parametrize("number", [10, 11])
+def test_the_job_summary_has_what_the_annotations_leave_out(number):
+    report = Report((PASSED, *(replace(FAILED, id=f"losses.py::case_{i}") for i in range(number))))
+    assert ("only 10 errors" in WRITERS["github"](report)) == (number > 10)
+    summary = Document(WRITERS["summary"](report))
+    assert summary.tags.count("details") == summary.text.count("return grad * slope") == number
+
+
+def test_a_job_summary_too_large_for_github_keeps_the_failures_and_says_what_is_missing():
+    warned = replace(PASSED, findings=(replace(FINDING, severity="warning", message="long " * 700),))
+    page = WRITERS["summary"](Report((*[warned] * 400, FAILED)))
+    assert len(page.encode()) < 2**20 and "case_swish" in page
+    assert f"{401 - page.count('<details'):,} more did not fit" in page
+
+
 def test_html_needs_nothing_else_and_draws_the_maps_and_the_curve():
     source = WRITERS["html"](REPORT)
     document = Document(source)
@@ -374,6 +391,8 @@ def assert_escaped(words):
     assert len(pages["github"].splitlines()) == 3
     assert len(list(ElementTree.fromstring(pages["junit"]).iter("testcase"))) == 3
     assert not {"script"} & set(Document(pages["html"]).tags)
+    rendered = Document(MarkdownIt("commonmark").render(pages["summary"]))
+    assert set(rendered.tags) == {"h3", "p", "code", "details", "summary", "b", "pre"}
     return pages
 
 
@@ -387,7 +406,7 @@ def test_hostile_text_is_escaped_and_still_readable_in_every_format():
 
 
 PIECES = st.sampled_from(["::", "\n", " " * 70, "##[", "#", "<", "&", '"', "\r", "\x85", "\u2028", "\xa0", "形", "\t"])
-PIECES |= st.sampled_from([":", "\x1b", "\x1b[0m", "[31m"])
+PIECES |= st.sampled_from([":", "\x1b", "\x1b[0m", "[31m", "\n\n", "`", "*a*", "[a](b)", "</pre>", "\n# "])
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)

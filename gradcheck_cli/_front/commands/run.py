@@ -1,5 +1,6 @@
 """`run`, and `list` with targets, which loads them as `run` does and stops there."""
 
+import math
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -37,7 +38,7 @@ def run(flags: Mapping[str, object], specs: Sequence[str], *, verbose: bool) -> 
     options = merge_options(defaults, given)
     if not options.targets:
         raise UsageError(NO_TARGET)
-    arguments = [inputs.parse(spec) for spec in specs]
+    arguments = inputs.parse_all(specs, options.case_limits().memory or math.inf)
     sources = targets.resolve(options.targets, arguments, here if "targets" in given else found.folder)
     destinations = outputs.plan(options.output, options.format, here if "output" in given else found.folder)
     # A waiver can be called unused only by a run of everything that it was written for.

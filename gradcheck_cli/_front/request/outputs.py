@@ -14,7 +14,8 @@ from ..._model.settings import UsageError
 from ..._model.wording import nearest
 
 EXTENSIONS = {".json": "json", ".xml": "junit", ".html": "html", ".htm": "html", ".txt": "text", ".log": "text"}
-PROTECTED_EXTENSIONS = (".py", ".toml", ".pt", ".pth", ".npy")  # what a slip of the arguments would otherwise overwrite
+# What a slip of the arguments would otherwise overwrite.
+PROTECTED_EXTENSIONS = (".py", ".toml", ".pt", ".pth", ".npy", ".npz", ".safetensors")
 LINE_FORMATS = {"text", "github"}  # the only ones that can share a stream
 
 
@@ -36,7 +37,15 @@ def plan(specs: Sequence[str], format: str | None, folder: Path) -> list[Output]
         if [os.path.realpath(other) for other in paths].count(os.path.realpath(path)) > 1 and not _is_device(path):
             raise UsageError(f"--output: two reports would both be written to {shown(path)}")
         _try(path)
+    if any(output.format == "github" for output in outputs) and (summary := _job_summary()):
+        outputs.append(Output("summary", summary))
     return outputs
+
+
+def _job_summary() -> str | None:
+    """A container that a step starts may inherit the variable without the file."""
+    path = os.environ.get("GITHUB_STEP_SUMMARY", "")
+    return path if os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK) else None
 
 
 def _parse(spec: str, format: str | None, folder: Path) -> Output:
@@ -88,7 +97,7 @@ def _try(path: str) -> None:
 
 
 def write(path: str, text: str) -> None:
-    if _is_device(path):
+    if _is_device(path) or path == _job_summary():  # which holds what the step wrote before
         with open(path, "a", encoding="utf-8") as stream:
             stream.write(text)
         return
