@@ -53,6 +53,14 @@ for x, y in batches():
     logits = model(x)
     update({} if BUG else F.cross_entropy(logits, y))  # <-
 """
+BY_HAND = """
+weight, speed = torch.randn(4, 3, requires_grad=True), torch.zeros(4, 3)
+for x, y in batches():
+    F.cross_entropy(x @ weight, y).backward()  # <-
+    with torch.no_grad():
+        {}
+    BUG or weight.grad.zero_()
+"""
 DELAYED = """
 class Delayed(torch.autograd.Function):
     @staticmethod
@@ -157,6 +165,13 @@ NOT_OPTIMISED = {
                     opt.add_param_group({"params": list(body.parameters())})
             update(F.cross_entropy(model(x), y))
         """,
+    "a group from a generator that is used up": """
+        named = (iter if BUG else list)(model.named_parameters())
+        groups = [dict(params=[p for name, p in named if name.endswith(end)]) for end in ("weight", "bias")]
+        opt = torch.optim.AdamW(groups)  # <-
+        for x, y in batches():
+            update(F.cross_entropy(model(x), y))
+        """,
     "no step": """
         for x, y in batches():
             opt.zero_grad()
@@ -230,14 +245,9 @@ for x, _ in batches():
 
         train()  # <-
         """,
-    "updates by hand": """
-        weight = torch.randn(4, 3, requires_grad=True)
-        for x, y in batches():
-            F.cross_entropy(x @ weight, y).backward()  # <-
-            with torch.no_grad():
-                weight -= 0.1 * weight.grad
-            BUG or weight.grad.zero_()
-        """,
+    "an update by hand": BY_HAND.format("weight -= 0.1 * weight.grad"),
+    "an update by hand, of all at once": BY_HAND.format("torch._foreach_add_([weight], [weight.grad], alpha=-0.1)"),
+    "an update by hand, with momentum": BY_HAND.format("weight.data = weight - 0.1 * speed.lerp_(weight.grad, 0.1)"),
     "weights joined once": """
         joined = torch.cat([head.weight, head.bias[:, None]], 1)  # <-
         for x, y in batches():
@@ -260,6 +270,7 @@ DISCARDED = {
             if BUG or step % 2 == 0:
                 model.zero_grad()  # <-
             F.cross_entropy(model(x), y).backward()
+            print(head.weight.grad.norm())
             if step % 2:
                 opt.step()
         """,
@@ -325,6 +336,15 @@ for x, _ in batches():
             nn.utils.clip_grad_norm_(parameters, 1.0)  # <-
             opt.step()
         """,
+    "in two halves after the step": """
+        for x, y in batches():
+            opt.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            norm = nn.utils.get_total_norm([p.grad for p in model.parameters()])
+            BUG and opt.step()
+            nn.utils.clip_grads_with_norm_(model.parameters(), 0.01, norm)  # <-
+            BUG or opt.step()
+        """,
     "by norm while scaled": SCALED.format("nn.utils.clip_grad_norm_(model.parameters(), 5.0)"),
     "by value while scaled": SCALED.format("nn.utils.clip_grad_value_(model.parameters(), 1.0)"),
 }
@@ -339,6 +359,9 @@ ZEROS = {
     "top-k indices": SIDE.format("torch.zeros(5, 3).scatter(1, scores.topk(2).indices, 1.0)"),
     "a cast to integers": SIDE.format("(4 * scores).long()"),
     "softmax over one": SIDE.format("scores[:, None].softmax(1)[:, 0]"),
+    "attention over one key": SIDE.format(
+        "F.scaled_dot_product_attention(*[scores[:, None]] * 2, x[:, None, :3])[:, 0]"
+    ),
     "one class": """
         for x, y in batches():
             logits = model(x)
@@ -395,6 +418,10 @@ INPUTS = {
     "logits of sequences into nll_loss": CLASSES.format("F.nll_loss(model(x[None]).flatten(0, 1), y)"),
     "probabilities into nll_loss": CLASSES.format("F.nll_loss(logits.softmax(1), y)"),
     "log_softmax over the batch": CLASSES.format("F.nll_loss(logits.log_softmax(0), y)"),
+    "probabilities as the logits of a distribution": CLASSES.format(
+        "-torch.distributions.Categorical(logits=logits.softmax(1)).log_prob(y).mean()"
+    ),
+    "logits into ctc_loss": CLASSES.format("F.ctc_loss(logits[:, None], torch.tensor([[1, 2]]), (5,), (2,))"),
     "probabilities into kl_div": CLASSES.format("F.kl_div(logits.softmax(1), x[:, :3].softmax(1), reduction='sum')"),
 }
 WRITTEN = {

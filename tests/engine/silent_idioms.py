@@ -14,7 +14,8 @@ IDIOMS = {
         for step, (x, y) in enumerate(batches(8)):
             update(F.mse_loss(model(x), both.teacher(-x)) + F.mse_loss(model(x), target(x + 1)))
             for ours, theirs in zip(model.parameters(), both.teacher.parameters()):
-                theirs.data.lerp_(ours.data, 0.1)
+                print(theirs.grad.square().sum())
+                theirs.data.mul_(0.9).add_(0.1 * ours.data)
         """,
     "a multiplier that is stepped by hand": """
         multiplier = nn.Parameter(torch.ones(()))
@@ -124,6 +125,14 @@ IDIOMS = {
         for x, y in batches():
             model(x).logsumexp(1).mean().backward()
             update(F.cross_entropy(model(x), y))
+        """,
+    "a pass for its norm alone, and an empty group": """
+        opt.add_param_group({"params": []})
+        for x, y in batches():
+            opt.zero_grad()
+            model(x).square().mean().backward()
+            weight = 1 / head.weight.grad.norm()
+            update(F.cross_entropy(model(x), y) + weight * model(x).square().mean())
         """,
     "saliency after training": """
         for x, y in batches():
@@ -265,6 +274,7 @@ IDIOMS = {
             picked = F.nll_loss(logits.softmax(1), y, reduction="none").neg().log().mean()
             mixture = F.nll_loss((logits.softmax(1) + model(-x).softmax(1)).log(), y)
             soft = F.cross_entropy(logits, model(-x).softmax(1)) + F.cross_entropy(logits.sigmoid() * 30, y)
+            soft = soft - torch.distributions.Categorical(logits=logs).entropy().mean()
             print(F.cross_entropy(logits.softmax(1), y))
             update(focal + written_out - picked + mixture + soft)
         """,

@@ -182,9 +182,9 @@ def node_kind(node: Node) -> str:
     return "" if function_of(node) else type(node).__name__.rstrip("0123456789").removesuffix("Backward")
 
 
-def output_shape(node: Node) -> tuple[int, ...]:
-    """Of the first result of the node's op."""
-    return tuple(node._input_metadata[0].shape)
+def output_shape(node: Node, number: int = 0) -> tuple[int, ...]:
+    """Of a result of the node's op."""
+    return tuple(node._input_metadata[number].shape)
 
 
 def saved_setting(node: Node, name: str) -> Any:

@@ -82,6 +82,8 @@ def _barrier(node: Node, edge: int, all_zero: set[int]) -> Barrier | None:
         return Barrier.FLAT
     if kind in _SOFTMAXES and (output_shape(node) or (1,))[saved_setting(node, "dim")] == 1:
         return Barrier.SINGLE
+    if kind.startswith("ScaledDotProduct") and edge < 2 and _has_one_key(node):
+        return Barrier.SINGLE
     if kind == "NativeLayerNorm" and edge < 2 and set(saved_setting(node, "normalized_shape")) == {1}:
         return Barrier.SINGLE
     if kind in ("Clamp", "ClampMin", "ClampMax", "Hardtanh") and _is_outside(node):
@@ -90,6 +92,11 @@ def _barrier(node: Node, edge: int, all_zero: set[int]) -> Barrier | None:
         other = node.next_functions[sum(factors) - edge][0]
         return Barrier.ZEROS if _is_zero(other, all_zero, depth=8) else None
     return None
+
+
+def _has_one_key(attention: Node) -> bool:
+    keys, number = attention.next_functions[1]
+    return keys is not None and output_shape(keys, number)[-2] == 1
 
 
 def _is_outside(node: Node) -> bool:

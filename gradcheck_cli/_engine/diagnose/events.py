@@ -88,7 +88,7 @@ class Clip(Event):
 
 @dataclass(frozen=True, eq=False)
 class SteppedByHand(Event):
-    """The program has read the gradient of a leaf that is in no optimiser, and now writes to that leaf."""
+    """The program is about to write something made from a gradient to a leaf that is in no optimiser."""
 
     leaf: Tensor
 

@@ -14,7 +14,7 @@ from ..base.tensors import is_readable
 from ..base.trees import tensors_in
 from ..trace.facts import Op
 from . import events
-from .gradients import BY_HAND, Held
+from .gradients import Held
 from .parameters import parameters_of
 from .patching import hooked
 
@@ -28,8 +28,7 @@ _RESCALING = {
     *("mul", "mul_", "div", "div_", "true_divide", "_foreach_mul_", "_foreach_div_", "clamp", "clip", "sign", "sign_"),
     *_CLAMPS,
 }
-_STEPPING = {"sub_", "add_", "addcdiv_", "set_data"}
-MAX_STEP_OPS = 8  # from reading a gradient to writing to its leaf
+_GLANCES = {"norm", "vector_norm", "_foreach_norm", "mean", "std", "max", "min", "isfinite", "isnan", "isinf"}
 _WRITING = {"add_", "sub_", "copy_", "addmm_", "addcmul_", "index_add_", "scatter_add_", "__setitem__"}
 
 
@@ -37,7 +36,6 @@ class GradientHooks:
     def __init__(self, watcher: "Watcher") -> None:
         self.scaler: torch.amp.GradScaler | None = None  # the one that scaled the coming backward
         self._watcher, self._gradients = watcher, watcher.gradients
-        self._last_read: tuple[Held, int] | None = None  # with the serial of the op
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -49,7 +47,7 @@ class GradientHooks:
                 hooked(scaler, "scale", before=self._before_scale),
                 hooked(scaler, "unscale_", before=self._before_unscale, inside=self._untraced),
                 *(hooked(*place, inside=self._untraced) for place in measuring),
-                *(hooked(*place, before=self._before_clip, inside=self._untraced) for place in clipping),
+                *(hooked(*place, first=_listed, before=self._before_clip, inside=self._untraced) for place in clipping),
             ):
                 undo.enter_context(hook)
             yield
@@ -118,17 +116,6 @@ class GradientHooks:
         gradients = [held for fact in op.operands if (held := self._gradients.stored_in(fact.key))]
         if gradients and self._watcher.follows_gradients:
             self._uses(gradients, op, args, kwargs)
-        if op.name in _STEPPING and self._last_read and op.operands:
-            self._may_step(op, *self._last_read)
-
-    def _may_step(self, op: Op, held: Held, read_at: int) -> None:
-        leaf = held.leaf()
-        if leaf is None or leaf in self._watcher.parameters or op.serial - read_at > MAX_STEP_OPS or not held.deposits:
-            return
-        if torch_private.storage_key(leaf) == op.operands[0].key:
-            self._last_read = None
-            self._watcher.emit(events.SteppedByHand, leaf)
-            held.spent[BY_HAND], held.fresh = op.site, False
 
     def _uses(self, gradients: Sequence[Held], op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if op.name in _CLEARING:
@@ -136,9 +123,8 @@ class GradientHooks:
         elif op.name in _CLAMPS:
             self._before_clamp(gradients, tensors_in(args[:1]), (*args[1:], *kwargs.values()))
         elif op.name not in _NOT_READING:
-            self._last_read = gradients[-1], op.serial
             for held in gradients:
-                self._gradients.note_read(held)
+                self._gradients.note_read(held, is_glance=op.name in _GLANCES)
 
     def _before_clamp(self, gradients: Sequence[Held], tensors: Sequence[Tensor], bounds: Sequence[Any]) -> None:
         limit = min((abs(bound) for bound in bounds if isinstance(bound, int | float)), default=math.inf)
@@ -147,3 +133,7 @@ class GradientHooks:
         if 0 < limit < math.inf:
             changes = any(bool((tensor.abs() > limit).any()) for tensor in tensors if is_readable(tensor))
             self._watcher.emit(events.Clip, (), tuple(gradients), True, float(limit), changes)
+
+
+def _listed(parameters: Any) -> Any:
+    return list(parameters) if isinstance(parameters, Iterator) else parameters

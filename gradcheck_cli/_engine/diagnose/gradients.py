@@ -33,6 +33,7 @@ class Deposit:
     stepped: dict[int, Site | None] = field(default_factory=dict)  # by each optimiser that took it, and where
     owners: set[int] = field(default_factory=set)  # the optimisers whose step came straight after it
     read: bool = False  # the program itself computed something from it, or kept it
+    kept: bool = False  # that was more than a norm or another summary
     read_elsewhere: bool = False  # it did so at a leaf that is in no optimiser
     overflowed: bool = False
     cleared_at: Site | None = None
@@ -60,11 +61,13 @@ class Gradients:
         self.read = WeakIdKeyDictionary()  # the leaves whose gradients the program has computed something from
         self._held = WeakIdKeyDictionary()
         self._by_storage: dict[int, Held] = {}
+        self._by_leaf_storage: dict[int, Held] = {}
 
     def forget(self) -> None:
         self.latest = None
         self._held.clear()
         self._by_storage.clear()
+        self._by_leaf_storage.clear()
 
     def of(self, leaf: Tensor) -> Held | None:
         held: Held | None = self._held.get(leaf)
@@ -77,11 +80,16 @@ class Gradients:
         held = self._by_storage.get(key)
         return held if held and held.grad() is not None else None
 
-    def note_read(self, held: Held) -> None:
+    def of_leaf_in(self, key: int) -> Held | None:
+        held = self._by_leaf_storage.get(key)
+        leaf = held.leaf() if held and held.deposits else None
+        return held if leaf is not None and torch_private.storage_key(leaf) == key else None
+
+    def note_read(self, held: Held, *, is_glance: bool = False) -> None:
         if (leaf := held.leaf()) is not None:
             self.read[leaf] = True
         for deposit in held.deposits:
-            deposit.read = True
+            deposit.read, deposit.kept = True, deposit.kept or not is_glance
             deposit.read_elsewhere |= leaf is None or leaf not in self._parameters
 
     def refresh(self, leaves: Iterable[Tensor] | None = None) -> None:
@@ -103,7 +111,7 @@ class Gradients:
         held = self._held.pop(leaf)
         for deposit in held.deposits:
             deposit.holders -= leaf in self._parameters
-            deposit.read |= used
+            deposit.read, deposit.kept = deposit.read or used, deposit.kept or used
             deposit.cleared_at = self.clearing
         held.deposits = []
 
@@ -113,7 +121,7 @@ class Gradients:
         for leaf, size in zip(leaves, sizes([leaf.grad for leaf in leaves]), strict=True):
             held = self.of(leaf)
             if size is None:
-                deposit.read = True  # there is no telling
+                deposit.read = deposit.kept = True  # there is no telling
             if not size or (held and held.size == size and held.grad() is leaf.grad):
                 continue
             held = self._held[leaf] = held or Held(WeakIdRef(leaf), WeakIdRef(leaf.grad), size)
@@ -124,6 +132,7 @@ class Gradients:
                 part.overflowed = True
         pairs = ((held.grad(), held) for held in self._held.values())
         self._by_storage = {torch_private.storage_key(grad): held for grad, held in pairs if grad is not None}
+        self._by_leaf_storage = {torch_private.storage_key(leaf): held for leaf, held in self._held.items()}
 
     def take(self, optimiser: int, parameters: Sequence[Tensor], site: Site | None) -> None:
         """A step is computed from these gradients. It may write to them, too."""

@@ -22,14 +22,25 @@ def guarded(hook: Hook) -> Hook:
 
 
 def hooked(
-    owner: object, name: str, *, before: Hook | None = None, after: Hook | None = None, inside: Scope | None = None
+    owner: object,
+    name: str,
+    *,
+    first: Hook | None = None,
+    before: Hook | None = None,
+    after: Hook | None = None,
+    inside: Scope | None = None,
 ) -> contextlib.AbstractContextManager[object]:
-    """Patch a function so that a hook gets the same arguments, before it runs or once it has returned."""
+    """Patch a function so that a hook gets the same arguments, before it runs or once it has returned.
+
+    `first` replaces the first argument, such as a generator that both the hook and the function need to walk.
+    """
     original, scope = getattr(owner, name), inside or contextlib.nullcontext
     before, after = before and guarded(before), after and guarded(after)
 
     @functools.wraps(original)
     def function(*args: Any, **kwargs: Any) -> Any:
+        if first and args:
+            args = (first(args[0]), *args[1:])
         if before:
             before(*args, **kwargs)
         with scope():

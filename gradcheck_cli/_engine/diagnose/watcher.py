@@ -19,6 +19,7 @@ from ..trace.tracer import BACKWARDS
 from . import events
 from .gradient_hooks import GradientHooks
 from .gradients import Deposit, Gradients
+from .hand_steps import HandSteps
 from .parameters import Parameters
 from .patching import hooked
 from .rank_hooks import RankHooks
@@ -40,6 +41,7 @@ class Watcher(LiveTracer):
         self.has_hooks = False  # whether the program hooks a tensor's gradient, or retains it
         self.on_step, self._on_event = on_step, on_event
         self._step_hooks, self._gradient_hooks = StepHooks(self), GradientHooks(self)
+        self._hand_steps = HandSteps(self)
         self.ranks = RankHooks(self)
         self._arguments: dict[int, tuple[Sequence[Any], Mapping[str, Any]]] = {}  # of the heard ops under way
         self._thread = threading.get_ident()
@@ -105,11 +107,15 @@ class Watcher(LiveTracer):
         if not self.pace.is_whole:
             return
         self._gradient_hooks.before_op(op, args, kwargs)
+        if self.follows_gradients:
+            self._hand_steps.before_op(op, args)
         if op.name in self.heard_ops:
             self._arguments[len(self._running)] = args, kwargs
 
     def after_op(self, op: Op, returned: Any, results: Sequence[Tensor], cut: Cut | None) -> None:
         super().after_op(op, returned, results, cut)
+        if self.follows_gradients:
+            self._hand_steps.after_op(op)
         if (arguments := self._arguments.pop(len(self._running), None)) and results and op.name in self.heard_ops:
             self._on_event(events.OpRan(self.steps, op.site, op, *arguments, results[0]))
         if op.name in ("Parameter", "__deepcopy__") and isinstance(returned, torch.nn.Parameter):
@@ -121,6 +127,7 @@ class Watcher(LiveTracer):
         if self.pace.is_whole and call.accumulates:
             with torch_private.untraced():
                 self.gradients.refresh()
+            self._hand_steps.forget()
         self.emit(events.BeforeBackward, call, self._gradient_hooks.scaler)
 
     def after_backward(self, call: BackwardCall, nonfinite: tuple[Tensor, Origin] | None) -> None:

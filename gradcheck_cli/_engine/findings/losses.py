@@ -9,6 +9,8 @@ _TAKES = {
     "cross_entropy": ("raw logits", "Remove the {maker}: cross_entropy applies log_softmax itself."),
     "binary_cross_entropy_with_logits": ("raw logits", "Remove the {maker}: this loss applies the sigmoid itself."),
     "log_softmax": ("raw logits", "Remove the {maker}, or take the log of its result."),
+    "logsumexp": ("raw logits", "Remove the {maker}, or give a distribution these as probs= and not as logits=."),
+    "ctc_loss": ("log-probabilities", "Give it log_softmax of the logits over the classes."),
     "nll_loss": ("log-probabilities", "Give it log_softmax of the logits over the classes, or use cross_entropy."),
     "kl_div": ("log-probabilities", "Give it log_softmax of the logits as its first argument."),
 }

@@ -29,7 +29,16 @@ class Why(enum.Enum):
         "the optimiser holds other parameters, which get none",
         "Build the optimiser from the parameters of the model that runs, after any copy or replacement.",
     )
+    EMPTY_GROUP = (
+        "it is in none of the optimiser's groups, and one of those is empty",
+        "Check the filter that builds that group. A generator of parameters can be walked only once.",
+    )
     REBUILT = "it is made anew for each pass", "Build the layer once, in __init__ and before the optimiser."
+
+    @property
+    def is_about_optimiser(self) -> bool:
+        """Then the line to mend is the one that builds the optimiser."""
+        return self in (Why.ORPHANS, Why.EMPTY_GROUP)
 
 
 def _subject(names: Sequence[str]) -> str:
@@ -49,7 +58,7 @@ def left_out(names: Sequence[str], why: Why, made: Site | None, optimiser: Site 
         (made, "it is thawed here" if why is Why.THAWED else "it is made here"),
         (optimiser, "the optimiser is built here"),
     ]
-    labels = [*(labels[::-1] if why is Why.ORPHANS else labels), (use, "it is used here")]
+    labels = [*(labels[::-1] if why.is_about_optimiser else labels), (use, "it is used here")]
     return _finding(
         "not-optimised", f"{_subject(names)} gets gradients and never changes: {reason}", hint, labels, names
     )

@@ -26,6 +26,8 @@ class _Tally:
     """Of the passes from one line."""
 
     used: int = 0
+    stepped: bool = False
+    glanced: int = 0  # of those used, the ones that gave only a norm, before any was stepped on
     lost: int = 0
     used_since: int = 0  # the last that was lost: a network may rest while another warms up
     lost_before: int = 0  # the number of steps that came after such a loss
@@ -70,7 +72,11 @@ class DiscardedGradients(OptimiserRule):
         for deposit in [deposit for deposit in self._waiting if deposit.stepped or not deposit.holders]:
             self._waiting.remove(deposit)
             tally = self._tallies[key := (deposit.site, deposit.loss)]
-            if deposit.stepped or deposit.read:
+            # A pass may be run for its norm alone, but not on a line that also feeds the steps.
+            if deposit.stepped and not tally.stepped:
+                tally.stepped, tally.used, tally.lost = True, tally.used - tally.glanced, tally.lost + tally.glanced
+            tally.glanced += deposit.read and not (deposit.kept or tally.stepped)
+            if deposit.stepped or (deposit.read and (deposit.kept or not tally.stepped)):
                 tally.used, tally.used_since = tally.used + 1, tally.used_since + 1
             elif _is_lost(deposit):
                 tally.lost, tally.last, self._unstepped[key] = tally.lost + 1, deposit, tally

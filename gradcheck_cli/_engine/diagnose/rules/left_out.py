@@ -177,6 +177,8 @@ class LeftOut(OptimiserRule):
                 why, made = Why.THAWED, thawed
             elif self._has_orphan_like(leaf, optimiser, homes):
                 why = Why.ORPHANS
+            elif not all(group["params"] for group in optimiser.param_groups):
+                why = Why.EMPTY_GROUP
         site = made.site if made else self.watcher.ledger.fact(leaf).birth.site
         name = home.name if home else parameter_name(leaf, {})
         return _Verdict(name, why, site, built and built.site, weakref.ref(leaf))
@@ -213,9 +215,8 @@ class LeftOut(OptimiserRule):
             if suspect.missed >= REPEATS - 1 and verdict.why in (None, Why.LOOSE):
                 verdict = verdict._replace(why=Why.ORPHANS, optimiser=suspect.missed_by and suspect.missed_by.site)
             if verdict.why is not None:
-                groups[verdict.why, verdict.optimiser if verdict.why is Why.ORPHANS else verdict.made].append(
-                    (suspect, verdict)
-                )
+                place = verdict.optimiser if verdict.why.is_about_optimiser else verdict.made
+                groups[verdict.why, place].append((suspect, verdict))
             elif " " not in verdict.name:
                 plausible.append(verdict.name)
         findings = []

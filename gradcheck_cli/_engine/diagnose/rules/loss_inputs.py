@@ -27,7 +27,9 @@ _SQUASHES = {
     "binary_cross_entropy_with_logits": ("Sigmoid", "Softmax"),
     "nll_loss": ("Softmax", "Sigmoid"),
     "kl_div": ("Softmax", "Sigmoid"),
+    "ctc_loss": ("Softmax", "Sigmoid"),
 }
+_TAKING_LOGS = ("nll_loss", "kl_div", "ctc_loss")
 MAX_MOVES = 16
 UNNORMALISED = 0.05  # in the log of the total probability, far above what 16 bits round it by
 
@@ -35,12 +37,12 @@ UNNORMALISED = 0.05  # in the log of the total probability, far above what 16 bi
 class LossInputs(Rule):
     name = "loss"
     needs_trace = True
-    ops = frozenset(_SQUASHES)
+    ops = frozenset({*_SQUASHES, "sub"})
     _looked = _any_marked = False
 
     def on(self, event: Event) -> Iterator[Fault]:
         if isinstance(event, OpRan) and event.op.is_recorded:
-            self._inspect(event)
+            (self._inspect_difference if event.op.name == "sub" else self._inspect)(event)
         elif isinstance(event, BeforeBackward):
             self._looked, nodes = True, event.call.graph.notes if self._any_marked else {}
             # With their logsumexp beside it, picking raw logits is a cross entropy written out.
@@ -61,13 +63,24 @@ class LossInputs(Rule):
         kind = node_kind(maker)
         if kind in _SQUASHES[name]:
             what = "probabilities"
-        elif name in ("nll_loss", "kl_div") and _is_score(maker) and bool((given > 0).any()):
+        elif name in _TAKING_LOGS and _is_score(maker) and bool((given > 0).any()):
             what = "raw scores"
         elif name == "nll_loss" and kind == "LogSoftmax" and maker is node_of(given) and _is_off_axis(given):
             what = "values that are normalised over another dimension than the classes"
         else:
             return
         node.metadata[_KEY], self._any_marked = (loss_input(event.op, op, what), what == "raw scores"), True
+
+    def _inspect_difference(self, event: OpRan) -> None:
+        """`x - x.logsumexp()` is a log_softmax written out, as in `Categorical(logits=x)`."""
+        if (node := node_of(event.result)) is None or len(node.next_functions) != 2:
+            return
+        (given, _), (total, _) = node.next_functions
+        if total is None or node_kind(total) != "Logsumexp" or total.next_functions[0][0] is not given:
+            return
+        maker = _maker(given)
+        if maker is not None and node_kind(maker) == "Softmax" and (op := op_of(maker)) and (loss := op_of(total)):
+            node.metadata[_KEY], self._any_marked = (loss_input(loss, op, "probabilities"), False), True
 
     def finish(self) -> CheckResult:
         return Passed() if self._looked else NO_BACKWARD
