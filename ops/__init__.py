@@ -3,10 +3,10 @@
 Others may import the names in `__all__`. Nothing here imports the checker.
 """
 
+from ._backends import kernel_path
 from ._ce3d import sampled_cross_entropy3d
 from ._mask_pair import select_mask_pairs
 from ._maxpool import last_index_max_pool2d
-from ._native import kernel_path
 from ._psroi import psroi_pool
 from ._roi import roi_pool
 

@@ -1,25 +1,15 @@
 """Max pooling in which the last of equal maxima wins."""
 
-import math
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
+from . import _backends
 from ._arguments import MAX_INTEGER, PairLike, as_pair, check_has_pixels, check_real, check_tensor
-from ._native import call, check_maps_shape, check_operand, runs_natively
-from ._registry import define
-from ._winners import input_gradient, is_channels_last, memory_format, read_winners, save_winners
-
-
-class _Axis(NamedTuple):
-    """Along one axis, window `i` reads `i * stride - padding + tap * dilation` for each `tap < kernel`."""
-
-    kernel: int
-    stride: int
-    padding: int
-    dilation: int
-    windows: int
+from ._backends import portable
+from ._layout import Axis, empty_maps, empty_maxima, is_channels_last
+from ._registry import check_maps, check_operand, define
 
 
 @overload
@@ -71,17 +61,16 @@ def last_index_max_pool2d(
 
     batch = input if input.dim() == 4 else input[None]
     channels_last = input.dim() == 4 and is_channels_last(input)
-    if runs_natively(input):
+    if _backends.has_kernels(input):
         output, winners = torch.ops.gradcheck_cli.maxpool(batch, list(down), list(across), channels_last)
     else:
-        layout = memory_format(channels_last)
-        output, winners = (part.contiguous(memory_format=layout) for part in _pool_portably(batch, down, across))
+        output, winners = portable.maxpool(batch, down, across, channels_last)
     if input.dim() == 3:
         output, winners = output.squeeze(0), winners.squeeze(0)
     return (output, winners.long()) if return_indices else output
 
 
-def _axis(size: int, kernel: int, stride: int, padding: int, dilation: int, ceil_mode: bool) -> _Axis:
+def _axis(size: int, kernel: int, stride: int, padding: int, dilation: int, ceil_mode: bool) -> Axis:
     if padding > kernel // 2:
         raise ValueError(f"padding must be at most half of kernel_size {kernel}, not {padding}")
     span = (kernel - 1) * dilation + 1
@@ -90,73 +79,76 @@ def _axis(size: int, kernel: int, stride: int, padding: int, dilation: int, ceil
         windows -= 1  # As in torch, no window starts beyond the input.
     if windows < 1:
         raise ValueError(f"kernel_size spans {span} pixels, but input has only {size + 2 * padding} with its padding")
-    return _Axis(kernel, stride, padding, dilation, windows)
+    return Axis(kernel, stride, padding, dilation, windows)
 
 
-def _pool_portably(input: Tensor, down: _Axis, across: _Axis) -> tuple[Tensor, Tensor]:
-    """The last maximum of a window is the last among its rows' last maxima, so the axes are reduced in turn."""
-    lowest = -math.inf if input.is_floating_point() else torch.iinfo(input.dtype).min
-    row_maxima, columns = _last_maxima(input.detach(), 3, across, lowest)
-    rows = _last_maxima(row_maxima, 2, down, lowest)[1].long()
-    columns = columns.gather(2, rows.clamp(min=0))
-    winners = (rows * input.shape[3] + columns).masked_fill((rows < 0) | (columns < 0), -1)
-    return read_winners(input, torch.arange(input.shape[0], device=input.device), winners, lowest), winners
+def _checked_axis(name: str, axis: list[int]) -> Axis:
+    if len(axis) != 5 or min(*axis[:2], axis[2] + 1, *axis[3:]) < 1 or max(axis) > MAX_INTEGER:
+        raise ValueError(f"{name} must be a valid kernel, stride, padding, dilation and window count, not {axis}")
+    return Axis(*axis)
 
 
-def _last_maxima(values: Tensor, dim: int, axis: _Axis, lowest: float) -> tuple[Tensor, Tensor]:
-    """Each window's maximum along `dim` and the last place that holds it, or -1 if the window is all padding."""
-    windows = _windows(values, dim, axis, lowest)
-    maxima = windows.amax(dim=0)
-    tied = (windows == maxima) | windows.isnan()
-    # The work is bound by memory, so places are as narrow as they can be. They count from 1, and padding is 0.
-    size = values.shape[dim]
-    places = torch.arange(1, size + 1, dtype=torch.int16 if size < 2**15 - 1 else torch.int64, device=values.device)
-    places = _windows(places.view([size if each == dim else 1 for each in range(4)]), dim, axis, 0)
-    return maxima, (tied * places).amax(dim=0) - 1
-
-
-def _windows(values: Tensor, dim: int, axis: _Axis, filler: float) -> Tensor:
-    """The windows along `dim`, with their taps as a new first dimension, over which reductions vectorise."""
-    span = (axis.kernel - 1) * axis.dilation + 1
-    shape = list(values.shape)
-    shape[dim] = max((axis.windows - 1) * axis.stride + span, axis.padding + values.shape[dim])
-    padded = values.new_full(shape, filler)
-    padded.narrow(dim, axis.padding, values.shape[dim]).copy_(values)
-    windows = padded.unfold(dim, span, axis.stride).narrow(dim, 0, axis.windows)
-    return windows[..., :: axis.dilation].movedim(-1, 0).contiguous()
-
-
-def _pool_natively(input: Tensor, down: list[int], across: list[int], channels_last: bool) -> tuple[Tensor, Tensor]:
-    check_maps_shape(input.shape)
+def _pool(input: Tensor, down: list[int], across: list[int], channels_last: bool) -> tuple[Tensor, Tensor]:
+    check_maps(input.shape)
     check_operand("input", input, (None,) * 4)
-    for name, axis in (("down", down), ("across", across)):
-        if len(axis) != 5 or min(*axis[:2], axis[2] + 1, *axis[3:]) < 1 or max(axis) > MAX_INTEGER:
-            raise ValueError(f"{name} must be a valid kernel, stride, padding, dilation and window count, not {axis}")
-    output, winners = _empty_results(input, down, across, channels_last)
-    source = input.contiguous(memory_format=torch.channels_last) if channels_last else input
-    call("maxpool", source, (*down[:4], *across[:4]), channels_last, output, winners)
-    return output, winners
+    axes = _checked_axis("down", down), _checked_axis("across", across)
+    output, winners = _backends.run("maxpool", input, *axes, channels_last)
+    return output, winners.int()
 
 
 def _empty_results(input: Tensor, down: list[int], across: list[int], channels_last: bool) -> tuple[Tensor, Tensor]:
-    shape = (*input.shape[:2], down[4], across[4])
-    output = torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=memory_format(channels_last))
-    return output, torch.empty_like(output, dtype=torch.int32)
+    return empty_maxima(input, (*input.shape[:2], down[4], across[4]), channels_last)
+
+
+def _scatter(
+    upstream: Tensor, winners: Tensor, down: list[int], across: list[int], shape: list[int], channels_last: bool
+) -> Any:
+    check_maps(shape)
+    axes = _checked_axis("down", down), _checked_axis("across", across)
+    check_operand("upstream", upstream, (*shape[:2], down[4], across[4]))
+    check_operand("winners", winners, upstream.shape, torch.int32, upstream.device)
+    return _backends.run("maxpool_backward", upstream, winners, *axes, shape, channels_last)
+
+
+def _empty_gradient(
+    upstream: Tensor, winners: Tensor, down: list[int], across: list[int], shape: list[int], channels_last: bool
+) -> Tensor:
+    return empty_maps(upstream, shape, channels_last)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    input = inputs[0]
-    save_winners(ctx, input, torch.arange(input.shape[0], device=input.device), output[1])
+    ctx.save_for_backward(output[1])
+    ctx.set_materialize_grads(False)  # Otherwise autograd fills a gradient of zeros for the winners.
+    ctx.geometry = *inputs[1:3], inputs[0].shape, is_channels_last(inputs[0])
 
 
 def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    return input_gradient(ctx, upstream), None, None, None
+    if upstream is None:
+        return (None,) * 4
+    return torch.ops.gradcheck_cli.maxpool_backward(upstream, *ctx.saved_tensors, *ctx.geometry), *[None] * 3
 
 
+def _save_winners(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+
+
+def _second_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    images = torch.arange(upstream.shape[0], device=upstream.device)
+    return portable.read_winners(upstream, images, ctx.saved_tensors[0], 0.0), *[None] * 5
+
+
+_AXES = "SymInt[] down, SymInt[] across"
 define(
-    "maxpool(Tensor input, SymInt[] down, SymInt[] across, bool channels_last) -> (Tensor, Tensor)",
-    _pool_natively,
+    f"maxpool(Tensor input, {_AXES}, bool channels_last) -> (Tensor, Tensor)",
+    _pool,
     _empty_results,
     save=_save,
     backward=_backward,
+)
+define(
+    f"maxpool_backward(Tensor upstream, Tensor winners, {_AXES}, SymInt[] shape, bool channels_last) -> Tensor",
+    _scatter,
+    _empty_gradient,
+    save=_save_winners,
+    backward=_second_backward,
 )

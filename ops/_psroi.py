@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import Pair, PairLike, as_pair, widen
-from ._bins import Bins, Rois, checked_operands, psroi_bins
-from ._native import call, check_maps_shape, check_operand, runs_natively
-from ._registry import define
+from . import _backends
+from ._arguments import PairLike, as_pair
+from ._backends import portable
+from ._bins import BINS, Rois, checked_bins, psroi_bins
+from ._layout import Bins
+from ._registry import check_maps, check_operand, define
 
 
 def psroi_pool(
@@ -42,73 +44,36 @@ def psroi_pool(
             f"input has {input.shape[1]} channels, which is not a multiple of the {groups[0]}×{groups[1]} maps "
             f"that {'output_size' if group_size is None else 'group_size'} asks for"
         )
-    if not runs_natively(input):
-        return _pool_portably(input, Bins(*(part.to(input.device) for part in bins)), groups)
-    output: Tensor = torch.ops.gradcheck_cli.psroi_pool(input, *bins, groups)
+    if not _backends.has_kernels(input):
+        return portable.psroi_pool(input, bins, groups)
+    output: Tensor = torch.ops.gradcheck_cli.psroi_pool(input, *bins.to(input.device), groups)
     return output
 
 
-def _pool_portably(input: Tensor, bins: Bins, groups: Pair) -> Tensor:
-    """Add up each bin's own pixels. A summed-area table would cancel digits, and carry a NaN to other bins."""
-    count, channels, height, width = input.shape
-    maps = groups[0] * groups[1]
-    depth = channels // maps
-    image, top, bottom, left, right = bins.flatten()
-    areas = (bottom - top) * (right - left)
-    corners = ((image * maps + _maps_of_bins(bins, groups)) * height + top) * width + left
-    owners, pixels = _list_pixels(corners, right - left, areas, width)
-
-    table = widen(input).reshape(count, depth, maps * height * width).transpose(1, 2).flatten(0, 1).contiguous()
-    sums = table.new_zeros(len(areas), depth).index_add(0, owners, table.index_select(0, pixels))
-    means = sums / areas.clamp(min=1)[:, None]
-    means = means.view(len(bins.images), bins.rows.shape[1], bins.columns.shape[1], depth)
-    return means.permute(0, 3, 1, 2).contiguous().to(input.dtype)
-
-
-def _maps_of_bins(bins: Bins, groups: Pair) -> Tensor:
-    height, width, device = bins.rows.shape[1], bins.columns.shape[1], bins.rows.device
-    rows = torch.arange(height, device=device) * groups[0] // height
-    columns = torch.arange(width, device=device) * groups[1] // width
-    return (rows[:, None] * groups[1] + columns).flatten().repeat(len(bins.images))
-
-
-def _list_pixels(corners: Tensor, widths: Tensor, areas: Tensor, row_stride: int) -> tuple[Tensor, Tensor]:
-    """For every pixel of every bin, its bin and its flat position."""
-    owners = torch.repeat_interleave(areas)
-    offsets = torch.arange(len(owners), device=areas.device) - (areas.cumsum(0) - areas)[owners]
-    widths = widths[owners]
-    return owners, corners[owners] + offsets // widths * row_stride + offsets % widths
-
-
-def _pool_natively(input: Tensor, images: Tensor, rows: Tensor, columns: Tensor, groups: list[int]) -> Tensor:
+def _pool(input: Tensor, images: Tensor, rows: Tensor, columns: Tensor, groups: list[int]) -> Any:
     _check_stacks(input.shape, groups)
     check_operand("input", input, (None,) * 4)
-    bins = checked_operands(images, rows, columns)
-    output = _empty_output(input, *bins, groups)
-    call("psroi_pool", input.contiguous(), *bins, groups, output)
-    return output
+    return _backends.run("psroi_pool", input, checked_bins(input.device, images, rows, columns), groups)
 
 
-def _spread_natively(
+def _spread(
     upstream: Tensor, images: Tensor, rows: Tensor, columns: Tensor, groups: list[int], shape: list[int]
-) -> Tensor:
+) -> Any:
     """The adjoint of pooling. Both are linear, so each is the other's backward."""
     _check_stacks(shape, groups)
-    bins = checked_operands(images, rows, columns)
+    bins = checked_bins(upstream.device, images, rows, columns)
     check_operand("upstream", upstream, _output_shape(shape, bins, groups))
-    gradient = upstream.new_empty(shape)
-    call("psroi_spread", upstream.contiguous(), *bins, groups, gradient)
-    return gradient
+    return _backends.run("psroi_spread", upstream, bins, groups, shape)
 
 
 def _check_stacks(shape: Sequence[int], groups: list[int]) -> None:
-    check_maps_shape(shape)
+    check_maps(shape)
     if len(groups) != 2 or min(groups) < 1 or shape[1] % (groups[0] * groups[1]):
         raise ValueError(f"groups must be two positive integers whose product divides {shape[1]}, not {groups}")
 
 
 def _output_shape(shape: Sequence[int], bins: Bins, groups: list[int]) -> tuple[int, ...]:
-    return bins.images.shape[0], shape[1] // (groups[0] * groups[1]), bins.rows.shape[1], bins.columns.shape[1]
+    return bins.pooled_shape(shape[1] // (groups[0] * groups[1]))
 
 
 def _empty_output(input: Tensor, images: Tensor, rows: Tensor, columns: Tensor, groups: list[int]) -> Tensor:
@@ -134,13 +99,11 @@ def _spread_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     return torch.ops.gradcheck_cli.psroi_pool(upstream, *ctx.saved_tensors, ctx.groups), *[None] * 5
 
 
-_BINS = "Tensor images, Tensor rows, Tensor columns, SymInt[] groups"
-define(
-    f"psroi_pool(Tensor input, {_BINS}) -> Tensor", _pool_natively, _empty_output, save=_save, backward=_pool_backward
-)
+_BINS = f"{BINS}, SymInt[] groups"
+define(f"psroi_pool(Tensor input, {_BINS}) -> Tensor", _pool, _empty_output, save=_save, backward=_pool_backward)
 define(
     f"psroi_spread(Tensor upstream, {_BINS}, SymInt[] shape) -> Tensor",
-    _spread_natively,
+    _spread,
     _empty_gradient,
     save=_save,
     backward=_spread_backward,

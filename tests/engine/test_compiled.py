@@ -73,6 +73,17 @@ def test_a_backward_reads_what_is_set_after_forward(bug):
     return fn, (leaf(4),)
 
 
+@fault("compile-divergence", compile="eager")
+def test_a_hook_reads_what_is_set_after_forward(bug):
+    def fn(x):
+        y, factor = x * 1, [1.0 if bug else 2.0]
+        y.register_hook(lambda g: g * factor[0] / 2)  # <-
+        factor[0] = 2.0
+        return y.sin()
+
+    return fn, (leaf(4),)
+
+
 def test_a_backward_that_cannot_be_traced():
     def build():
         @torch.library.custom_op("compiled::square", mutates_args=())

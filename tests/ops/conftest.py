@@ -5,7 +5,8 @@ import pytest
 import torch
 from ops_strategies import PATIENCE_SECONDS
 
-from gradcheck_cli.ops import _build, _native, kernel_path
+from gradcheck_cli.ops import kernel_path
+from gradcheck_cli.ops._backends import build, cpu
 
 
 @pytest.fixture(scope="session")
@@ -17,16 +18,16 @@ def compiler():
 
 
 @pytest.fixture(scope="session")
-def library(compiler):
-    built = _build.load_library(PATIENCE_SECONDS)
-    assert built is not None
-    return built
+def loader(compiler):
+    patient = build.Loader(PATIENCE_SECONDS)
+    assert patient.library() is not None
+    return patient
 
 
 @pytest.fixture
-def native(library, monkeypatch):
+def native(loader, monkeypatch):
     monkeypatch.delenv("GRADCHECK_CLI_NATIVE", raising=False)
-    monkeypatch.setattr(_native, "_library", lambda: library)
+    monkeypatch.setattr(cpu, "_loader", loader)
     assert kernel_path("cpu", torch.float32) == "native"
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 PATIENCE_SECONDS = 300  # A loaded machine must not turn a test of the kernels into one of the portable path.
 FLOATS = st.sampled_from([torch.float32, torch.float64])
+ALL_FLOATS = st.sampled_from([torch.float32, torch.float64, torch.float16, torch.bfloat16])
 SEEDS = st.integers(0, 2**16)
 
 
@@ -123,8 +124,13 @@ def differentiate(function, arguments, wrt=(0,), upstream_layout="contiguous", *
     return (*outputs, *torch.autograd.grad(floating, [arguments[i] for i in wrt], upstream))
 
 
+def _units(tensor):
+    """A sum of 16-bit values is rounded once."""
+    return 1 if tensor.element_size() == 2 else 64
+
+
 def assert_same(actual, expected, exact=True):
     for got, wanted in zip(actual, expected, strict=True):
         # Rounding is relative to the terms of a sum, which are of order 1 to 10 here, and not to the sum.
-        tolerance = 0 if exact or not got.is_floating_point() else 64 * torch.finfo(got.dtype).eps
+        tolerance = 0 if exact or not got.is_floating_point() else _units(got) * torch.finfo(got.dtype).eps
         torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)

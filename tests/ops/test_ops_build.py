@@ -11,7 +11,7 @@ import pytest
 import torch
 from ops_strategies import PATIENCE_SECONDS
 
-from gradcheck_cli.ops import _build
+from gradcheck_cli.ops._backends import build
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the kernels are built on POSIX systems only")
 ROOT = Path(__file__).parents[2]
@@ -23,13 +23,13 @@ def cache(tmp_path, monkeypatch):
     sources = tmp_path / "the sources"
     sources.mkdir()
     (sources / "kernels.cpp").write_text('extern "C" __attribute__((visibility("default"))) int answer() { return 7; }')
-    monkeypatch.setattr(_build, "_SOURCES", sources)
+    monkeypatch.setattr(build, "_SOURCES", sources)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "caché home"))
     return tmp_path / "caché home" / "gradcheck-cli"
 
 
 def load():
-    return _build.load_library(PATIENCE_SECONDS)
+    return build.Loader(PATIENCE_SECONDS).library()
 
 
 def run_python(*arguments, **environment):
@@ -47,7 +47,7 @@ def test_a_cached_build_needs_no_compiler(compiler, cache, monkeypatch):
 
 def test_a_changed_source_is_built_anew(compiler, cache):
     load()
-    source = _build._SOURCES / "kernels.cpp"
+    source = build._SOURCES / "kernels.cpp"
     source.write_text(source.read_text().replace("7", "8"))
     assert load().answer() == 8
 
@@ -58,11 +58,21 @@ def test_concurrent_first_uses_leave_one_whole_library(compiler, cache):
     assert [each.suffix for each in cache.iterdir()] == [".so"]
 
 
-def test_a_damaged_library_is_replaced(compiler, cache, monkeypatch):
-    monkeypatch.setattr(_build, "_fingerprint", lambda command: "known")
-    cache.mkdir(parents=True)
-    (cache / "kernels-known.so").write_text("not a library")
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[: len(data) // 2], lambda data: b"", lambda data: data[:4096] + bytes(len(data) - 4096)],
+    ids=["cut short", "empty", "zeroed"],
+)
+def test_a_damaged_library_is_replaced(compiler, cache, tmp_path, monkeypatch, damage):
+    load()
+    (library,) = cache.iterdir()
+    # A copy in another cache, since this process has the first one mapped.
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
+    copy = tmp_path / "other" / cache.name / library.name
+    copy.parent.mkdir(parents=True)
+    copy.write_bytes(damage(library.read_bytes()))
     assert load().answer() == 7
+    assert [each.stat().st_size for each in copy.parent.iterdir()] == [library.stat().st_size]
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(compiler, cache):
@@ -83,27 +93,39 @@ def test_a_user_with_no_home_gets_a_temporary_cache(compiler, cache, tmp_path, m
 
 
 def test_a_failed_build_warns_and_keeps_the_messages(compiler, cache):
-    (_build._SOURCES / "kernels.cpp").write_text("#error on purpose")
+    (build._SOURCES / "kernels.cpp").write_text("#error on purpose")
     with pytest.warns(RuntimeWarning, match="portable path.*could not build.*messages are in"):
         assert load() is None
     (log,) = cache.iterdir()
     assert "on purpose" in log.read_text()
 
 
-def test_a_slow_build_is_left_to_finish_for_the_next_process(compiler, cache, tmp_path, monkeypatch):
+@pytest.mark.parametrize("succeeds", [True, False])
+def test_a_slow_build_is_picked_up_by_the_process_that_began_it(compiler, cache, tmp_path, monkeypatch, succeeds):
     gate = tmp_path / "gate"
     os.mkfifo(gate)
-    monkeypatch.setenv("CXX", shlex.join(["sh", "-c", 'cat "$0" && exec "$@"', str(gate), compiler]))
-    assert _build.load_library(wait=0.01) is None
+    monkeypatch.setenv(
+        "CXX", shlex.join(["sh", "-c", 'cat "$0" && exec "$@"', str(gate), compiler if succeeds else "false"])
+    )
+    loader = build.Loader(wait=0.01)
+    with pytest.warns(RuntimeWarning, match="still being built") as said:
+        assert [loader.library(), loader.library()] == [None, None]
+    assert len(said) == 1
     gate.write_text("go")
-    assert _build._late_builds.pop().wait(PATIENCE_SECONDS) == 0
-    assert _build.load_library(wait=0).answer() == 7
+    build._builds[-1].wait(PATIENCE_SECONDS)
+    if succeeds:
+        assert loader.library().answer() == 7
+    else:
+        with pytest.warns(RuntimeWarning, match="could not build") as said:
+            assert [loader.library(), loader.library()] == [None, None]
+        assert len(said) == 1
 
 
 USE_EVERY_OP = """
 import sys, warnings, torch
 from gradcheck_cli import ops
-warnings.simplefilter("error")
+warnings.simplefilter("always")
+warnings.showwarning = lambda message, *_: print("warned" if "no C++ compiler" in str(message) else message)
 maps = torch.randn(1, 4, 4, 4, requires_grad=True)
 rois, weight = torch.tensor([[0, 0, 0, 3, 3]]), torch.ones(1, 1, 4, 4)
 outputs = [
@@ -118,18 +140,19 @@ print(ops.kernel_path("cpu", torch.float32), *sorted({"sympy", "torch._dynamo"} 
 """
 
 
-def test_without_a_compiler_the_ops_run_quietly_and_import_nothing_slow(tmp_path):
-    assert run_python("-c", USE_EVERY_OP, CXX="no-such-compiler", XDG_CACHE_HOME=str(tmp_path)).split() == ["portable"]
+def test_without_a_compiler_the_ops_say_so_once_and_import_nothing_slow(tmp_path):
+    printed = run_python("-c", USE_EVERY_OP, CXX="no-such-compiler", XDG_CACHE_HOME=str(tmp_path))
+    assert printed.split() == ["warned", "portable"]
 
 
-def test_the_native_path_imports_nothing_slow(library):
+def test_the_native_path_imports_nothing_slow(loader):
     assert run_python("-c", USE_EVERY_OP, GRADCHECK_CLI_NATIVE="1").split() == ["native"]
 
 
 def test_each_instruction_set_has_its_own_build(compiler, cache, monkeypatch):
     if torch.backends.cpu.get_cpu_capability() not in ("AVX512", "AVX2"):
         pytest.skip("this processor has one instruction set")
-    source = _build._SOURCES / "kernels.cpp"
+    source = build._SOURCES / "kernels.cpp"
     source.write_text(source.read_text().replace("return 7;", "\n#ifdef __AVX2__\nreturn 8;\n#endif\nreturn 7;"))
     assert load().answer() == 8
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")

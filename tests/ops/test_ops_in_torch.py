@@ -117,7 +117,7 @@ def test_the_native_path_is_the_one_that_runs(path, name, maps):
     assert ("gradcheck_cli" in type(output.grad_fn).__name__) == (path == "native")
 
 
-@pytest.mark.parametrize(("device", "dtype"), [("cuda:1", torch.float32), ("sim", torch.float64), ("cpu", torch.half)])
+@pytest.mark.parametrize(("device", "dtype"), [("mps", torch.float32), ("cuda:1", torch.int32), ("cpu", torch.int8)])
 def test_other_devices_and_dtypes_are_portable(device, dtype):
     assert ops.kernel_path(device, dtype) == "portable"
 
@@ -132,14 +132,19 @@ def operator_arguments(name, maps):
         "psroi_bins": boxes,
         "maxpool": (maps, [3, 2, 1, 1, 3], [2, 1, 0, 1, 5], True),
         "roi_pool": (maps, *bins),
-        "scatter_to_winners": (upstream, bins[0], winners, maps.shape, True),
+        "maxpool_backward": (upstream, winners % 4, [1, 1, 0, 1, 2], [1, 1, 0, 1, 2], [3, 4, 2, 2], True),
+        "roi_pool_backward": (upstream, winners, *bins, maps.shape, True),
         "psroi_pool": (maps, *bins, [2, 2]),
         "psroi_spread": (upstream, *bins, [1, 1], maps.shape),
     }[name]
 
 
 @pytest.mark.parametrize(
-    "name", ["roi_bins", "psroi_bins", "maxpool", "roi_pool", "scatter_to_winners", "psroi_pool", "psroi_spread"]
+    "name",
+    [
+        *("roi_bins", "psroi_bins", "maxpool", "maxpool_backward"),
+        *("roi_pool", "roi_pool_backward", "psroi_pool", "psroi_spread"),
+    ],
 )
 def test_opcheck(native, name, maps):
     results = torch.library.opcheck(getattr(operators, name).default, operator_arguments(name, maps))

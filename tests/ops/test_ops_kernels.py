@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from ops_strategies import (
+    ALL_FLOATS,
     LAYOUTS,
     PATIENCE_SECONDS,
     assert_same,
@@ -17,7 +18,8 @@ from ops_strategies import (
     roi_arguments,
 )
 
-from gradcheck_cli.ops import _build, _native, last_index_max_pool2d, psroi_pool, roi_pool
+from gradcheck_cli.ops import last_index_max_pool2d, psroi_pool, roi_pool
+from gradcheck_cli.ops._backends import build, cpu
 
 pytestmark = pytest.mark.usefixtures("native")
 operators = torch.ops.gradcheck_cli
@@ -34,21 +36,34 @@ def assert_paths_agree(op, arguments, layout, exact=True):
 
 
 @examples(120)
-@given(maxpool_arguments(channels=35, height=80, width=70), UPSTREAM_LAYOUTS)
+@given(maxpool_arguments(channels=35, height=80, width=70, dtypes=ALL_FLOATS), UPSTREAM_LAYOUTS)
 def test_maxpool_paths_agree(arguments, layout):
     assert_paths_agree(last_index_max_pool2d, arguments, layout)
 
 
 @examples(80)
-@given(roi_arguments(channels=35, side=40, bins=7), UPSTREAM_LAYOUTS)
+@given(roi_arguments(channels=35, side=40, bins=7, dtypes=ALL_FLOATS), UPSTREAM_LAYOUTS)
 def test_roi_paths_agree(arguments, layout):
     assert_paths_agree(roi_pool, arguments, layout)
 
 
 @examples(80)
-@given(psroi_arguments(depth=3, side=40, bins=5), UPSTREAM_LAYOUTS)
+@given(psroi_arguments(depth=19, side=40, bins=5, dtypes=ALL_FLOATS), UPSTREAM_LAYOUTS)
 def test_psroi_paths_agree(arguments, layout):
     assert_paths_agree(psroi_pool, arguments, layout, exact=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_value_is_read_and_every_sum_rounded_as_torch_does(dtype):
+    every = torch.arange(-(2**15), 2**15).short().view(dtype)
+    image = torch.stack((every, every.new_full(every.shape, -math.inf)), dim=1).view(1, 1, -1, 2)
+    assert_same([last_index_max_pool2d(image, (1, 2)).flatten()], [every])
+    # Both windows of a row take its middle pixel, whose gradient is then the sum of two values.
+    image = torch.tensor([0, 1, 0], dtype=dtype).repeat(1, 1, len(every), 1).requires_grad_()
+    for shift in (0, 1, 700, 2**15 + 3):
+        upstream = torch.stack((every, every.roll(shift)), dim=1).view(1, 1, -1, 2)
+        (gradient,) = torch.autograd.grad(last_index_max_pool2d(image, (1, 2), 1), image, upstream)
+        assert_same([gradient[..., 1]], [upstream.float().sum(3).to(dtype)])
 
 
 @pytest.mark.parametrize("capability", ["AVX2", "DEFAULT"])
@@ -56,9 +71,10 @@ def test_paths_agree_with_narrower_vectors(capability, monkeypatch):
     if torch.backends.cpu.get_cpu_capability() not in {"AVX512", "AVX2"} - {capability}:
         pytest.skip("this processor has no wider instruction set to step down from")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    library = _build.load_library(PATIENCE_SECONDS)
-    assert library is not None
-    monkeypatch.setattr(_native, "_library", lambda: library)
+    monkeypatch.setattr(cpu, "_loader", build.Loader(PATIENCE_SECONDS))
+    assert cpu.is_ready()
+    for dtype in (torch.float16, torch.bfloat16):
+        test_every_16_bit_value_is_read_and_every_sum_rounded_as_torch_does(dtype)
     test_maxpool_paths_agree()
     test_roi_paths_agree()
     test_psroi_paths_agree()
@@ -78,7 +94,7 @@ def test_windows_far_larger_than_the_image(layout):
 @pytest.mark.parametrize("op", [last_index_max_pool2d, roi_pool, psroi_pool])
 def test_the_number_of_threads_changes_no_bit(op, layout, openmp, monkeypatch):
     if not openmp:
-        monkeypatch.setattr(_native, "_openmp_entry", lambda: 0)
+        monkeypatch.setattr(cpu, "_openmp_entry", lambda: 0)
     torch.manual_seed(0)
     maps = LAYOUTS[layout](torch.randn(2, 45, 67, 41)).requires_grad_()
     corners = torch.rand(120, 2) * 30
@@ -133,14 +149,16 @@ def test_operators_check_shapes_and_dtypes():
     maps, images, spans = torch.zeros(1, 2, 3, 3), torch.tensor([0]), torch.tensor([[[0, 3]]])
     axis = [2, 1, 0, 1, 2]
     calls = {
-        "input must be a CPU tensor": lambda: operators.maxpool(maps.half(), axis, axis, False),
+        "input must be a cpu tensor": lambda: operators.maxpool(maps.long(), axis, axis, False),
         "across must be": lambda: operators.maxpool(maps, axis, [2, 0, 0, 1, 2], False),
         "1 to 2147483647 pixels": lambda: operators.roi_pool(maps[:, :, :0], images, spans, spans),
         "rows must be": lambda: operators.roi_pool(maps, images, spans.int(), spans),
         "columns must be": lambda: operators.roi_pool(maps, images, spans, spans[:0]),
         "groups must be": lambda: operators.psroi_pool(maps, images, spans, spans, [2, 2]),
         "upstream must be": lambda: operators.psroi_spread(maps, images, spans, spans, [1, 1], maps.shape),
-        "winners must be": lambda: operators.scatter_to_winners(maps, images, maps.int()[:, :1], maps.shape, False),
+        "winners must be": lambda: operators.maxpool_backward(
+            maps[..., :2, :2], maps.int(), axis, axis, maps.shape, False
+        ),
     }
     for message, call in calls.items():
         with pytest.raises(ValueError, match=message):
@@ -149,10 +167,11 @@ def test_operators_check_shapes_and_dtypes():
 
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_a_winner_outside_the_plane_gets_nothing(channels_last):
-    winners = torch.tensor([[[[-1, 4, MOST, -MOST, 3]]]], dtype=torch.int32)
-    upstream = torch.ones(winners.shape)
-    gradient = operators.scatter_to_winners(upstream, torch.tensor([0]), winners, [1, 1, 2, 2], channels_last)
-    assert gradient.flatten().tolist() == [0, 0, 0, 1]
+    winners = torch.tensor([[[[-1, 4, MOST, -MOST, 3]]] * 2], dtype=torch.int32)
+    winners = LAYOUTS["channels-last" if channels_last else "contiguous"](winners)
+    bins = torch.tensor([0]), torch.tensor([[[0, 2]]]), torch.tensor([[[0, 2]] * 5])
+    gradient = operators.roi_pool_backward(torch.ones(winners.shape), winners, *bins, [1, 2, 2, 2], channels_last)
+    assert gradient.flatten().tolist() == [0, 0, 0, 1] * 2
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

@@ -35,7 +35,8 @@ def kernels(part: Part, context: Context) -> CheckResult:
     except Unsimulated as error:
         return Unsure(str(error))
     note = f"of {len(launches)} kernel specialisations, {assembled} were compiled in full, and the rest to Triton's IR"
-    passed = Passed(notes=(note,) * (0 < assembled < len(launches)))
+    ran = f"these Triton kernels were interpreted and compiled: {', '.join(sorted({one.kernel for one in launches}))}"
+    passed = Passed(notes=(ran, *[note] * (assembled < len(launches))) if assembled else ())
     return replace(Found.of(*findings), otherwise=passed) if findings else passed
 
 

@@ -43,7 +43,8 @@ def _check(part: Part, context: Context) -> CheckResult:
     choices = [samples_of(subject, context.rng("vmap"), variety) for variety in _VARIETIES]
     results = [Skipped("the call has no positional tensor to map")]
     warning, checked = None, False
-    for batching in batchings(subject, written):
+    # torch itself counts a gradient once for each sample, in a generated rule whose mapped argument reaches no output.
+    for batching in batchings(subject, written, apart=not (cls and cls.generate_vmap_rule)):
         result = _compare(part, context, batching, choices, written)
         if isinstance(result, Finding) and result.severity == "error":
             return Found.of(result)
@@ -107,10 +108,7 @@ def _tensors(returned: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
 
 
 def _is_usual(part: Part, batching: Batching) -> bool:
-    """Whether it maps what is differentiated. A generated rule cannot write a batch into a tensor that is none."""
-    assert part.call is not None
+    """Whether it maps only what is differentiated."""
     slots = part.seen.subject.slots
     moving = {i for i in mappable(part.seen.subject) if slots[i].differentiable}
-    if part.call.callee.cls and part.call.callee.cls.generate_vmap_rule:
-        return moving == batching.dims.keys()
     return not moving or batching.dims.keys() <= moving

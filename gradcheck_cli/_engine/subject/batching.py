@@ -36,14 +36,14 @@ def mappable(subject: Subject) -> list[int]:
     return [i for i, slot in enumerate(subject.slots) if id(slot.tensor) in given]
 
 
-def batchings(subject: Subject, written: Sequence[int]) -> Iterator[Batching]:
+def batchings(subject: Subject, written: Sequence[int], *, apart: bool) -> Iterator[Batching]:
     """The commonest first. An argument that the call writes to is always mapped, or the samples would share it."""
     every = mappable(subject)
     moving = [i for i in every if subject.slots[i].differentiable] or every[:1]
     last = {i: subject.values[i].dim() for i in every}
     choices = [moving, *([i] for i in moving[:MAX_APART]), every, *([i] for i in every[:MAX_APART])]
     done = []
-    for chosen in choices:
+    for chosen in choices if apart else (moving, every):
         slots = sorted({*chosen, *written})
         for dims in (
             dict.fromkeys(slots, 0),

@@ -206,8 +206,9 @@ class Inventory:
     def _items(self, name: str, container: Any, depth: int, kind: Kind) -> None:
         if size_of(container) > MAX_ITEMS:
             return
+        put: Any = dict.__setitem__ if isinstance(container, dict) else list.__setitem__  # a subclass's may refuse
         for key, label, item in children(container):
-            setter = None if isinstance(container, tuple) else functools.partial(container.__setitem__, key)
+            setter = None if isinstance(container, tuple) else functools.partial(put, container, key)
             self._visit(name + label, item, setter, depth + 1, kind)
 
 

@@ -9,6 +9,7 @@ from ...._model.records import Finding
 from ...base import compiling
 from ...base.precision import loose_tolerance
 from ...findings.compiled import Culprit, Stage, located
+from ...numeric.closeness import Difference
 from ...subject.compiled import Node, compiled, keeping_values, left_eager
 from ...subject.observation import Observation, observe
 from ...subject.parts import Part
@@ -47,8 +48,12 @@ def _in_python(seen: Observation, context: Context, tried: Attempt) -> Culprit |
             again = attempt(seen, compiling.compiler_named("eager"), context)
         if again.outcome is None:
             return Culprit(call.name, call.site, call, is_cured=True)
-    node = _first_other_value(seen, context)
-    return node and _culprit(seen, node)
+    if node := _first_other_value(seen, context):
+        return _culprit(seen, node)
+    # Every value agrees and no Function is at fault, which leaves the hooks to change a gradient.
+    hook = next((op for op in seen.trace.ops if op.name == "register_hook"), None)
+    in_gradient = isinstance(tried.outcome, Difference) and tried.outcome.role == "gradient"
+    return Culprit("a gradient hook", hook.site, None) if hook and in_gradient else None
 
 
 def _first_other_value(seen: Observation, context: Context) -> Node | None:

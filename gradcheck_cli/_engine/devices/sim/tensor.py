@@ -170,6 +170,8 @@ def _device_kernel(func: Any) -> Any:
                 f"{func._schema.name} has no kernel for any device but {', '.join(map(str, kernels))}"
             )
         return kernels.get("cuda") or kernels[None]
+    if (kernel := func.py_kernels.get(_C.DispatchKey.CUDA)) is not None:
+        return kernel
     has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, func.name())
     if not any(map(has, _ANY_DEVICE_KERNELS)) or not _C._dispatch_has_computed_kernel_for_dispatch_key(
         func.name(), "CPU"

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 
@@ -17,7 +18,7 @@ from .memory import Memory
 from .values import AS_WRITTEN, FLOATS, Value, conformed, decoded, encoded, make
 
 
-class AssertFailed(RuntimeError):
+class AssertFailed(torch.AcceleratorError):
     """`tl.device_assert`, in a kernel that is launched with debug=True."""
 
 

@@ -13,17 +13,24 @@ constexpr int VECTOR_BYTES = 32;
 constexpr int VECTOR_BYTES = 16;
 #endif
 
+// The given lanes of two vectors, numbered on from the first's.
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){__VA_ARGS__})
+#endif
+
 template <class T> struct SameWidth;
 template <> struct SameWidth<float> { using Unsigned = uint32_t; };
 template <> struct SameWidth<double> { using Unsigned = uint64_t; };
 
-template <class T, int BYTES = VECTOR_BYTES>
+template <class T>
 struct Simd {
-  static constexpr int LANES = BYTES / sizeof(T);
+  static constexpr int LANES = VECTOR_BYTES / sizeof(T);
   // Unsigned, so that lanes which are masked out may wrap around, and one comparison tests both ends of a range.
   using Index = typename SameWidth<T>::Unsigned;
-  typedef T Values __attribute__((vector_size(BYTES)));
-  typedef Index Indices __attribute__((vector_size(BYTES)));
+  typedef T Values __attribute__((vector_size(VECTOR_BYTES)));
+  typedef Index Indices __attribute__((vector_size(VECTOR_BYTES)));
   typedef int32_t Positions __attribute__((vector_size(LANES * sizeof(int32_t))));
 
   static Indices lane_numbers() {
@@ -58,14 +65,18 @@ struct Simd {
 
   static Positions narrow(Indices indices) { return __builtin_convertvector(indices, Positions); }
 
-  static T sum(Values values) {
-    if constexpr (LANES == 2) {
-      return values[0] + values[1];
+  // `b` if either is NaN. Beside another use of the comparison, a compiler would blend, which takes twice as long.
+  static Values greater(Values a, Values b) {
+#ifdef __AVX__
+    Values result;
+    if constexpr (sizeof(T) == sizeof(float)) {
+      asm("vmaxps %2, %1, %0" : "=x"(result) : "x"(a), "x"(b));
     } else {
-      using Half = Simd<T, BYTES / 2>;
-      typename Half::Values halves[2];
-      memcpy(halves, &values, sizeof values);
-      return Half::sum(halves[0] + halves[1]);
+      asm("vmaxpd %2, %1, %0" : "=x"(result) : "x"(a), "x"(b));
     }
+    return result;
+#else
+    return a > b ? a : b;
+#endif
   }
 };

@@ -7,12 +7,12 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-// Calls `kernel` with a zero of the array's floating type, unless there is nothing to write.
+// Calls `kernel` with a zero of the type to compute in, unless there is nothing to write.
 template <class Kernel>
 static Status fill(const Array& result, Status checked, const Kernel& kernel) {
   if (checked != OK || result.count() == 0) return checked;
   prefer_huge_pages(result);
-  return result.item_bytes == sizeof(float) ? kernel(0.0f) : kernel(0.0);
+  return result.item_bytes == sizeof(double) ? kernel(0.0) : kernel(0.0f);
 }
 
 EXPORT int maxpool(const Threads& threads, const Array& input, const Window& window, int channels_last,

@@ -16,7 +16,6 @@ struct Threads {
 constexpr int64_t MIN_PARALLEL_ELEMENTS = 1 << 15;
 // Enough claims to even out unequal tasks, and few enough that neighbouring tasks mostly share a thread.
 constexpr int64_t CLAIMS_PER_THREAD = 8;
-constexpr int64_t CACHE_LINE = 64;
 
 struct Job {
   void (*run)(const void* body, int64_t task, void* scratch);

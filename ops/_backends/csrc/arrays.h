@@ -6,10 +6,13 @@
 #include <sys/mman.h>
 
 enum Status { OK, NO_MEMORY, BAD_IMAGE, BAD_BIN };
+enum Format : int64_t { PLAIN, FLOAT16, BFLOAT16 };  // PLAIN is whatever C++ has a type for
 
 // A tensor of up to four dimensions. Strides count elements.
 struct Array {
-  int64_t address, item_bytes, size[4], stride[4];
+  int64_t address, item_bytes;
+  Format format;
+  int64_t size[4], stride[4];
 
   template <class T>
   T* data() const { return reinterpret_cast<T*>(address); }
@@ -37,6 +40,23 @@ inline void prefer_huge_pages([[maybe_unused]] const Array& result) {
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
+
+constexpr int64_t CACHE_LINE = 64;
+
+// Memory that will be needed next, fetched a little at a time while other work keeps the processor busy.
+struct Ahead {
+  int64_t next, end;
+
+  // The `count` elements from `offset` on. Fetching never faults, so they need not exist.
+  Ahead(const Array& array, int64_t offset, int64_t count)
+      : next(array.address + offset * array.item_bytes), end(next + count * array.item_bytes) {}
+
+  void fetch(int64_t bytes) {
+    for (const int64_t stop = lesser(next + bytes, end); next < stop; next += CACHE_LINE) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+    }
+  }
+};
 
 // Zeroed memory that is freed with its scope. `data` is null if there was none to be had.
 template <class T>
