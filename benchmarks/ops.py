@@ -1,4 +1,4 @@
-"""Forward plus backward of each op beside its peer: `python -m benchmarks.ops [--device cuda] [--repeats N]`.
+"""Forward plus backward of each op beside its peer: `python -m benchmarks.ops [--device cuda] [--cpu-time]`.
 
 The two sides take turns, so that a busy machine slows both alike, and each pair of turns gives one ratio.
 """
@@ -39,14 +39,16 @@ class Contest:
     peer_arguments: tuple[Any, ...] | None = None  # if they are not the same
 
 
-def main(repeats: int = 21, device: str = "cpu") -> None:
+def main(repeats: int = 21, device: str = "cpu", *, cpu_time: bool = False) -> None:
+    """`cpu_time` is for a busy machine, on which threads mostly wait for each other: it uses one, and its own clock."""
     threads = torch.get_num_threads()
-    torch.set_num_threads(THREADS)
+    torch.set_num_threads(1 if cpu_time else THREADS)
+    clock = time.thread_time if cpu_time else time.perf_counter
     on_cpu = torch.device(device).type == "cpu"
     if on_cpu:
         cpu._loader = build.Loader(BUILD_SECONDS)
     hardware = (
-        f"{torch.backends.cpu.get_cpu_capability()}, {THREADS} threads"
+        f"{torch.backends.cpu.get_cpu_capability()}, {'CPU time of 1 thread' if cpu_time else f'{THREADS} threads'}"
         if on_cpu
         else torch.cuda.get_device_name(device)
     )
@@ -54,15 +56,15 @@ def main(repeats: int = 21, device: str = "cpu") -> None:
     print("| Op | Peer | Ours, ms | Peer, ms | Ratio (quartiles) | Target |\n|---|---|--:|--:|--:|--:|")
     try:
         for contest in _contests(torch.device(device)):
-            print(_row(contest, repeats), flush=True)
+            print(_row(contest, repeats, clock), flush=True)
     finally:
         torch.set_num_threads(threads)
     print(f"\n{ops.kernel_path(device, torch.float32)} kernels")  # last, since one that fails to compile changes it
 
 
-def _row(contest: Contest, repeats: int) -> str:
+def _row(contest: Contest, repeats: int, clock: Callable[[], float]) -> str:
     sides = [_step(contest.ours, contest.arguments), _step(contest.peer, contest.peer_arguments or contest.arguments)]
-    turns = [[_milliseconds(side) for side in sides] for _ in range(WARM_UPS + repeats)][WARM_UPS:]
+    turns = [[_milliseconds(side, clock) for side in sides] for _ in range(WARM_UPS + repeats)][WARM_UPS:]
     ours, peer = (statistics.median(times) for times in zip(*turns, strict=True))
     low, ratio, high = statistics.quantiles([theirs / mine for mine, theirs in turns], n=4)
     target = "" if contest.target is None else f"{contest.target:.2g}×{'' if ratio >= contest.target else ', missed'}"
@@ -84,10 +86,10 @@ def _step(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Callable[
     return step
 
 
-def _milliseconds(step: Callable[[], None]) -> float:
-    start = time.perf_counter()
+def _milliseconds(step: Callable[[], None], clock: Callable[[], float]) -> float:
+    start = clock()
     step()
-    return (time.perf_counter() - start) * 1e3
+    return (clock() - start) * 1e3
 
 
 def _contests(device: torch.device) -> Iterator[Contest]:
@@ -172,7 +174,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=21, choices=range(2, 1001), metavar="N")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--cpu-time", action="store_true", help="one thread's CPU time, for a busy machine")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
-    main(options.repeats, options.device)
+    if options.device == "cuda" and options.cpu_time:
+        parser.error("--cpu-time would not see the GPU's work")
+    main(options.repeats, options.device, cpu_time=options.cpu_time)
