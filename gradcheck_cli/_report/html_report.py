@@ -1,10 +1,12 @@
 """One self-contained page: no scripts, no fonts, and nothing to fetch."""
 
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 
 from .._model.records import Finding, Location, Result
+from .._model.wording import SEARCH_NOTE
 from . import escaping, pictures, values
 from .escaping import html_text
 from .record import INCOMPLETE, VERDICT_WORDS, Report
@@ -12,6 +14,7 @@ from .record import INCOMPLETE, VERDICT_WORDS, Report
 ORDER = tuple(VERDICT_WORDS)
 OPEN_CASES = 20  # a browser lays out only what is open, which keeps a report of thousands of failures quick
 VERIFIED = ' <span class="quiet" title="With this remedy applied, the check passed.">(verified)</span>'
+FLAG = re.compile(r"(?<= )--[a-z-]+")  # which a browser would otherwise break at a hyphen
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -39,7 +42,10 @@ def render(report: Report) -> str:
 
 def _case(result: Result, opened: bool) -> str:
     codes = ", ".join(dict.fromkeys(finding.code for finding in result.findings))
-    facts = values.checks(result.checks) + [("note", note) for note in result.notes]
+    tried = [note for note in result.notes if note.startswith(SEARCH_NOTE)]
+    facts = values.checks(result.checks) + [("note", note) for note in result.notes if note not in tried]
+    if result.verdict == "pass" and not codes:
+        codes = values.closeness(result.checks)[0] + values.breadth(result.checks)
     if result.verdict == "skipped":
         facts = [("skipped", result.reason or "no reason given")]
     parts = [
@@ -48,6 +54,7 @@ def _case(result: Result, opened: bool) -> str:
         f'<code>{html_text(result.id)}</code> <span class="codes">{html_text(codes)}</span>',
         f'<span class="quiet time">{values.seconds(result.seconds)}</span></summary>',
         *map(_finding, result.findings),
+        _search(tried),
         _pairs(facts, "checks"),
         _table(values.tensor_table(result.tensors)),
         _table(values.comparison_table(result.comparisons)),
@@ -57,16 +64,22 @@ def _case(result: Result, opened: bool) -> str:
     return "\n".join(filter(None, parts))
 
 
+def _search(notes: Sequence[str]) -> str:
+    items = "".join(f"<li>It {html_text(note.removeprefix(SEARCH_NOTE))}</li>" for note in notes)
+    return f'<h3>What the search tried</h3><ul class="search">{items}</ul>' if items else ""
+
+
 def _finding(finding: Finding) -> str:
     facts = values.evidence(finding.evidence) + ([("cause", finding.cause)] if finding.cause else [])
     mark = VERIFIED if finding.verified else ""
+    hint = FLAG.sub(r'<code class="flag">\g<0></code>', html_text(finding.hint or ""))
     parts = [
         f'<section class="finding {finding.severity}">',
         f"<h2><code>{finding.severity}[{html_text(finding.code)}]</code> {html_text(finding.message)}</h2>",
         *map(_location, finding.locations),
         _pairs(facts, "evidence"),
         pictures.render(finding.picture) if finding.picture else "",
-        f'<p class="hint"><b>Next step.</b> {html_text(finding.hint)}{mark}</p>' if finding.hint else "",
+        f'<p class="hint"><b>Next step{mark}.</b> {hint}</p>' if finding.hint else "",
         "</section>",
     ]
     return "\n".join(filter(None, parts))

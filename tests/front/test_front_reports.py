@@ -229,7 +229,7 @@ def failing(**changes):
 def test_a_verified_hint_is_marked(verified):
     report = failing(verified=verified)
     assert (f"help (verified): {FINDING.hint}" in text.render(report)) == verified
-    assert (f"{FINDING.hint} (verified)" in Document(WRITERS["html"](report)).text) == verified
+    assert (f"(verified). {FINDING.hint}" in Document(WRITERS["html"](report)).text) == verified
     document = json.loads(WRITERS["json"](report))
     jsonschema.validate(document, SCHEMA)
     assert document["cases"][0]["findings"][0]["verified"] is verified
@@ -371,6 +371,15 @@ def test_a_job_summary_too_large_for_github_keeps_the_failures_and_says_what_is_
     page = WRITERS["summary"](Report((*[warned] * 400, FAILED)))
     assert len(page.encode()) < 2**20 and "case_swish" in page
     assert f"{401 - page.count('<details'):,} more did not fit" in page
+
+
+def test_html_sets_apart_what_the_search_tried():
+    notes = ("TF32 was off", "the search checked 9 valid variants of 12 tried, varying <dim>")
+    searched = replace(PASSED, checks=(*CHECKS, CheckStatus("search", "pass", "9 variants")), notes=notes)
+    words = Document(WRITERS["html"](Report((searched,)))).text
+    assert "search: 9 variants" in words and words.count("varying <dim>") == 1
+    assert "What the search triedIt checked 9" in words
+    assert "What the search tried" not in WRITERS["html"](REPORT)
 
 
 def test_html_needs_nothing_else_and_draws_the_maps_and_the_curve():

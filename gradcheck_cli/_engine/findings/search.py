@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ..._model.records import Finding
-from ..._model.wording import count, nearest_or_all
+from ..._model.wording import SEARCH_NOTE, count, nearest_or_all
 
 MAX_LISTED = 12
 
@@ -62,10 +62,12 @@ def coverage(valid: int, tried: int, varied: Mapping[str, Sequence[int]], ending
     """`varied` gives the lengths that were valid for each size, and nothing for any other knob."""
     if not valid:
         why = f"none of its {count(tried, 'variant')} was valid" if tried else "it found nothing that it could vary"
-        text = f"the search checked nothing: {why}"
+        text = f"{SEARCH_NOTE}checked nothing: {why}"
     else:
         knobs = [name + _span(lengths) for name, lengths in varied.items()]
-        text = f"the search checked {count(valid, 'valid variant')} of {tried:,} tried, varying {_listed(knobs, '; ')}"
+        text = (
+            f"{SEARCH_NOTE}checked {count(valid, 'valid variant')} of {tried:,} tried, varying {_listed(knobs, '; ')}"
+        )
     return f"{text}; {ending}" if ending else text
 
 
@@ -76,19 +78,19 @@ def _span(lengths: Sequence[int]) -> str:
 
 
 def undecided(number: int) -> list[str]:
-    return [f"the full check was inconclusive on {number} of the search's variants"] * bool(number)
+    return [f"{SEARCH_NOTE}met {count(number, 'variant')} on which the full check was inconclusive"] * bool(number)
 
 
 def too_slow(lengths: Mapping[str, int]) -> list[str]:
     sizes = _listed([f"{name} from {length} on" for name, length in lengths.items()])
-    return [f"the search left out {sizes}, which would take too long; raise --timeout"] * bool(lengths)
+    return [f"{SEARCH_NOTE}left out {sizes}, which would take too long; raise --timeout"] * bool(lengths)
 
 
 def not_varied(reasons: Mapping[str, str]) -> list[str]:
     by_reason: dict[str, list[str]] = {}
     for name, reason in reasons.items():
         by_reason.setdefault(reason, []).append(name)
-    return [f"the search did not vary {_listed(names)}: {reason}" for reason, names in by_reason.items()]
+    return [f"{SEARCH_NOTE}did not vary {_listed(names)}: {reason}" for reason, names in by_reason.items()]
 
 
 def _listed(names: Sequence[str], comma: str = ", ") -> str:
