@@ -15,6 +15,7 @@ LOOPS = {
     "resnet18": ("ResNet-18, a batch of 4×3×32×32", 160),
     "mlp": ("Two linear layers", 1000),
 }
+ANOMALY_STEPS = 40  # it costs the same at every step
 
 
 def train(loop: str, steps: int, *modes: str) -> list[dict[str, float]]:
@@ -23,10 +24,10 @@ def train(loop: str, steps: int, *modes: str) -> list[dict[str, float]]:
     for mode in modes:
         runner = ("-m", "gradcheck_cli", "diagnose", "--strict", "--timeout", "3600") if mode == "diagnose" else ()
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        command = [sys.executable, *runner, SCRIPT, loop, str(steps), mode]
+        command = [sys.executable, *runner, SCRIPT, loop, str(ANOMALY_STEPS if mode == "anomaly" else steps), mode]
         processes.append(subprocess.Popen(command, text=True, bufsize=1, **streams))
     while len(results) < len(processes):
-        for process in processes:
+        for process in [process for process in processes if process not in results]:
             process.stdin.write("\n")
             line = next(line for line in process.stdout if line.startswith(("turn", '{"')))
             if line.startswith("{"):
@@ -42,7 +43,7 @@ def main() -> None:
     print("| Loop | Plain step | `detect_anomaly` | `diagnose`, first steps | `diagnose` |\n|---|--:|--:|--:|--:|")
     for loop, (title, steps) in LOOPS.items():
         plain, anomaly, ours = train(loop, steps, "plain", "anomaly", "diagnose")
-        ratios = anomaly["steady"] / plain["steady"], ours["early"] / plain["early"], ours["steady"] / plain["steady"]
+        ratios = anomaly["early"] / plain["early"], ours["early"] / plain["early"], ours["steady"] / plain["steady"]
         print(f"| {title} | {plain['steady'] * 1e3:.1f} ms | {' | '.join(f'{r:.2f}×' for r in ratios)} |", flush=True)
     short, long = (train("float32", steps, "diagnose")[0]["peak"] for steps in (500, 5000))
     print(f"\nPeak memory after 5,000 steps is {long / short:.3f} times that after 500.")

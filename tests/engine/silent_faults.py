@@ -282,6 +282,13 @@ DISCARDED = {
                 BUG or opt.step()
             BUG and opt.step()
         """,
+    "cleared for the second optimiser by the first": """
+        first, second = (torch.optim.SGD(part.parameters(), lr=0.1) for part in (body, head))
+        for x, y in batches():
+            F.cross_entropy(model(x), y).backward()
+            first.step(), (model if BUG else first).zero_grad()  # <-
+            second.step(), second.zero_grad()
+        """,
     "cleared between two losses": """
         for x, y in batches():
             opt.zero_grad()
@@ -398,6 +405,13 @@ BROADCASTS = {
     "cross entropy by hand": REGRESSION.format(
         "-(target * F.logsigmoid(value) + (1 - target) * F.logsigmoid(-value)).mean()"
     ),
+    "labels that are made a column": """
+        for x, y in batches():
+            labels = (y > 0).float().view(-1, 1) if BUG else (y > 0).float()
+            chance = model(x)[:, 0].sigmoid()
+            update(-(labels * chance.log() + (1 - labels) * (1 - chance).log()).mean())  # <-
+        """,
+    "gaussian_nll_loss": REGRESSION.format("F.gaussian_nll_loss(value, target, torch.ones_like(value))"),
     "a hinge": REGRESSION.format("F.relu(1 - target.sign() * value).mean()"),
     "a clipped ratio": REGRESSION.format("-torch.min((r := (value - target).exp()), r.clamp(0.8, 1.2)).mean()"),
     "a target that is spread out first": """
@@ -420,6 +434,9 @@ INPUTS = {
     "log_softmax over the batch": CLASSES.format("F.nll_loss(logits.log_softmax(0), y)"),
     "probabilities as the logits of a distribution": CLASSES.format(
         "-torch.distributions.Categorical(logits=logits.softmax(1)).log_prob(y).mean()"
+    ),
+    "probabilities that are resized": CLASSES.format(
+        "F.cross_entropy(F.interpolate(logits.softmax(1)[..., None, None], 2), y[:, None, None].expand(5, 2, 2))"
     ),
     "logits into ctc_loss": CLASSES.format("F.ctc_loss(logits[:, None], torch.tensor([[1, 2]]), (5,), (2,))"),
     "probabilities into kl_div": CLASSES.format("F.kl_div(logits.softmax(1), x[:, :3].softmax(1), reduction='sum')"),

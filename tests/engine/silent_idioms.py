@@ -126,13 +126,29 @@ IDIOMS = {
             model(x).logsumexp(1).mean().backward()
             update(F.cross_entropy(model(x), y))
         """,
-    "a pass for its norm alone, and an empty group": """
-        opt.add_param_group({"params": []})
-        for x, y in batches():
+    "passes for their norms alone, through the function that trains": """
+        def norm_of(x, y, task, penalty):
             opt.zero_grad()
-            model(x).square().mean().backward()
-            weight = 1 / head.weight.grad.norm()
-            update(F.cross_entropy(model(x), y) + weight * model(x).square().mean())
+            (task * F.cross_entropy(model(x), y) + penalty * model(x).square().mean()).backward()
+            return head.weight.grad.norm()
+
+        for x, y in batches():
+            balance = norm_of(x, y, 1, 0) / norm_of(x, y, 0, 1)
+            norm_of(x, y, 1, balance)
+            opt.step()
+        """,
+    "a head alone, with no bias for its second group": """
+        head.bias = None
+        opt = torch.optim.AdamW([{"params": [head.weight]}, {"params": [], "weight_decay": 0}])
+        for x, y in batches():
+            update(F.cross_entropy(model(x), y))
+        """,
+    "an optimiser that is held back at first by clearing": """
+        first, second = (torch.optim.SGD(part.parameters(), lr=0.1) for part in (body, head))
+        for step, (x, y) in enumerate(batches(8)):
+            F.cross_entropy(model(x), y).backward()
+            step < 5 and second.zero_grad()
+            first.step(), second.step(), model.zero_grad()
         """,
     "saliency after training": """
         for x, y in batches():

@@ -1,5 +1,8 @@
 """The faults that raise nothing: each is found at its line, and what only resembles one is left alone."""
 
+import re
+from pathlib import Path
+
 import pytest
 from gallery import assert_clean, summary
 from silent_faults import ADD, DELAYED, FAULTS
@@ -30,6 +33,29 @@ def test_look_alikes_stay_quiet(diagnose, name):
 def test_the_examples_of_the_manual(diagnose, name):
     assert [finding.code for finding in diagnose(CODES[name].faulty).findings] == [name]
     assert_clean(diagnose(CODES[name].mended))
+
+
+@pytest.mark.parametrize("page", ["diagnose.md", "training.md"])
+def test_the_first_example_of_a_page(project, page):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
+    script, shown = (re.search(rf"```{kind}\n(.*?)```", text, re.DOTALL)[1] for kind in ("python", "text"))
+    project.write("train.py", script)
+    finished = project.run("diagnose", "--steps", "10", "train.py")
+    assert " ".join(shown.split("\n", 1)[1].split()) in " ".join(finished.stdout.split())
+
+
+def test_an_optimiser_of_the_target_network_is_blamed_before_no_grad(diagnose):
+    body = """
+        target = copy.deepcopy(model)
+        opt = torch.optim.Adam((target if BUG else model).parameters())  # <-
+        for x, _ in batches():
+            with torch.no_grad():
+                goal = target(-x)
+            update(F.mse_loss(model(x), goal))
+        """
+    first = diagnose(body, "bug").findings[0]
+    assert (first.code, [first.locations[0].line]) == ("not-optimised", diagnose.marked)
+    assert_clean(diagnose(body))
 
 
 def test_a_backbone_that_is_left_out_gets_a_note(diagnose):

@@ -123,6 +123,11 @@ def caller_of(site: Site | None) -> Site | None:
     return next((other for other in outer if owner_of(other.file) is Owner.USER), None)
 
 
+def route() -> int:
+    """Equal for two calls that came by the same lines, all the way down the stack."""
+    return hash(tuple((id(frame.f_code), line) for frame, line in traceback.walk_stack(sys._getframe(1))))
+
+
 def called_by_user() -> bool:
     """Whether the nearest frame that is not ours is not a framework's either."""
     frame: FrameType | None = sys._getframe(1)

@@ -29,6 +29,7 @@ class Deposit:
     site: Site | None
     loss: Site | None  # the line that made its loss
     step: int
+    route: int  # the same for passes that the program came to in the same way
     holders: int = 0  # the parameters of optimisers whose gradients it is still a part of
     stepped: dict[int, Site | None] = field(default_factory=dict)  # by each optimiser that took it, and where
     owners: set[int] = field(default_factory=set)  # the optimisers whose step came straight after it

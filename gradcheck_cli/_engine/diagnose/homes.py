@@ -19,6 +19,7 @@ class Home(NamedTuple):
     kind: Kind
     model: frozenset[int]  # the parameters of optimisers that the outermost module holds
     resting: bool  # its own module is in eval mode, while the outermost one trains
+    has_trained_sibling: bool  # an optimiser holds another parameter of its own layer
 
 
 def find_homes(trained: set[int]) -> dict[int, Home]:
@@ -29,7 +30,8 @@ def find_homes(trained: set[int]) -> dict[int, Home]:
     for root in (module for module in modules if id(module) not in inner):
         model = frozenset(id(parameter) for parameter in root.parameters() if id(parameter) in trained)
         for tensor, name, kind, owner in _tensors(root, "", hidden=False, seen=set()):
-            home = Home(name, kind, model, root.training and not owner.training)
+            has_sibling = not trained.isdisjoint(map(id, owner.parameters(recurse=False)))
+            home = Home(name, kind, model, root.training and not owner.training, has_sibling)
             homes[id(tensor)] = max(homes.get(id(tensor), home), home, key=_rank)
     return homes
 

@@ -135,7 +135,7 @@ class Watcher(LiveTracer):
         if self.pace.is_whole and call.accumulates:
             with torch_private.untraced():
                 loss = self.ledger.fact(call.roots[0]).birth.site if call.roots else None
-                deposit = Deposit(call.graph.site, loss, self.steps)
+                deposit = Deposit(call.graph.site, loss, self.steps, source.route())
                 self.gradients.add(deposit, call.graph.all_leaves(), scaler.get_scale() if scaler else 1.0)
         self.emit(events.AfterBackward, call, scaler, nonfinite)
         super().after_backward(call, nonfinite)

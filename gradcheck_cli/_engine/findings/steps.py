@@ -76,6 +76,13 @@ def discarded(backward: Site | None, cleared: Site | None, step: Site | None, lo
     return _finding("discarded-gradient", message, hint, labels)
 
 
+def cleared_before_step(name: str, backward: Site | None, cleared: Site | None, step: Site | None) -> Finding:
+    message = f"the gradient of {name} is always cleared before its optimiser steps, so that step has nothing to apply"
+    hint = "Clear each optimiser's gradients only after its own step."
+    labels = [(cleared, "it is cleared here"), (backward, "it is made here"), (step, "the step is here")]
+    return _finding("discarded-gradient", message, hint, labels, name)
+
+
 def clip_unread(clip: Site | None, step: Site | None, limit: float, *, after_step: bool) -> Finding:
     if after_step:
         message = "the gradients are clipped after the step, which has taken them unclipped"

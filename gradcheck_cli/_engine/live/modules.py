@@ -39,4 +39,5 @@ def parameter_names() -> dict[int, str]:
 
 
 def parameter_name(tensor: Tensor, names: Mapping[int, str] | None = None) -> str:
-    return (parameter_names() if names is None else names).get(id(tensor), f"a {tuple(tensor.shape)} tensor")
+    unnamed = f"a {tuple(tensor.shape) or 'scalar'} tensor"
+    return (parameter_names() if names is None else names).get(id(tensor), unnamed)

@@ -4,6 +4,7 @@ from .backward import BackwardSeen
 from .broadcasts import BroadcastLosses
 from .clips import MisplacedClips
 from .discarded import DiscardedGradients
+from .empty_steps import EmptySteps
 from .idle import IdleOptimisers
 from .indices import SqueezedIndices
 from .kernels import Kernels
@@ -26,13 +27,14 @@ RULES: tuple[type[Rule], ...] = (
     Kernels,
     NonFinite,
     LossTerms,
+    LeftOut,
     StarvedParameters,
     ZeroGradients,
     BroadcastLosses,
     LossInputs,
     IdleOptimisers,
-    LeftOut,
     DiscardedGradients,
+    EmptySteps,
     StaleGradients,
     OldWeights,
     MisplacedClips,

@@ -18,9 +18,13 @@ from ..watcher import Watcher
 from .protocol import NO_BACKWARD, Rule
 
 _KEY = "gradcheck_cli.broadcast"  # on the node of an average over such pairs
-_LOSSES = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "margin_ranking_loss", "kl_div"}
+_LOSSES = {
+    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"),
+    *("poisson_nll_loss", "gaussian_nll_loss", "margin_ranking_loss", "kl_div"),
+}
 _DIFFERENCES = {"sub", "__rsub__", "subtract", "rsub"}
-_ARITHMETIC = {"add", "__radd__", "mul", "__rmul__", "multiply", "div", "true_divide", "__rtruediv__", *_DIFFERENCES}
+_PRODUCTS = {"mul", "__rmul__", "multiply"}
+_ARITHMETIC = {"add", "__radd__", *_PRODUCTS, "div", "true_divide", "__rtruediv__", *_DIFFERENCES}
 _SQUARES = {"square", "pow", "__pow__"}
 # What errors go through on their way to a loss.
 _POINTWISE = {"neg", "abs", "sqrt", "cosh", "log", "detach", "float", "to", "clone", "min", "minimum", "max", "maximum"}
@@ -96,7 +100,8 @@ class BroadcastLosses(Rule):
                 continue
             if tensor.requires_grad or added.site == op.site or added.name not in ("unsqueeze", "view", "reshape"):
                 return None
-            pairs = replace(pairs, doubtful=True)
+            # The mean of an outer product is only the product of two means, which nobody sets out to compute.
+            pairs = replace(pairs, doubtful=op.name not in _PRODUCTS)
         return pairs
 
     def _carry(self, pairs: _Pairs, op: Op, operands: list[Tensor]) -> _Pairs | None:
@@ -108,7 +113,7 @@ class BroadcastLosses(Rule):
             return None
         if op.name == "exp":
             return None if pairs.distance or pairs.ratio else replace(pairs, ratio=True)
-        if op.name in _MARGINS and not (pairs.ratio or pairs.op.name in ("mul", "__rmul__")):
+        if op.name in _MARGINS and not (pairs.ratio or pairs.op.name in _PRODUCTS):
             return None
         is_square = op.name in _SQUARES | _LOSSES or (
             op.name == "mul" and operands[0] is operands[-1] and len(operands) > 1

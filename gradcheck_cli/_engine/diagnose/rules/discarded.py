@@ -1,8 +1,8 @@
 """Backward passes whose gradients are cleared, again and again, before any step has used them."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...base import torch_private
 from ...base.source import Site
@@ -26,8 +26,8 @@ class _Tally:
     """Of the passes from one line."""
 
     used: int = 0
-    stepped: bool = False
-    glanced: int = 0  # of those used, the ones that gave only a norm, before any was stepped on
+    routes: set[int] = field(default_factory=set)  # of those that were stepped on
+    glanced: Counter[int] = field(default_factory=Counter)  # those that gave only a norm, by each other route
     lost: int = 0
     used_since: int = 0  # the last that was lost: a network may rest while another warms up
     lost_before: int = 0  # the number of steps that came after such a loss
@@ -72,11 +72,14 @@ class DiscardedGradients(OptimiserRule):
         for deposit in [deposit for deposit in self._waiting if deposit.stepped or not deposit.holders]:
             self._waiting.remove(deposit)
             tally = self._tallies[key := (deposit.site, deposit.loss)]
-            # A pass may be run for its norm alone, but not on a line that also feeds the steps.
-            if deposit.stepped and not tally.stepped:
-                tally.stepped, tally.used, tally.lost = True, tally.used - tally.glanced, tally.lost + tally.glanced
-            tally.glanced += deposit.read and not (deposit.kept or tally.stepped)
-            if deposit.stepped or (deposit.read and (deposit.kept or not tally.stepped)):
+            # A pass may be run for its norm alone, but not by the very code that also feeds the steps.
+            if deposit.stepped:
+                tally.routes.add(deposit.route)
+                wasted = tally.glanced.pop(deposit.route, 0)
+                tally.used, tally.lost = tally.used - wasted, tally.lost + wasted
+            is_for_norm = deposit.read and not deposit.kept and deposit.route not in tally.routes
+            tally.glanced[deposit.route] += is_for_norm
+            if deposit.stepped or (deposit.read and deposit.kept) or is_for_norm:
                 tally.used, tally.used_since = tally.used + 1, tally.used_since + 1
             elif _is_lost(deposit):
                 tally.lost, tally.last, self._unstepped[key] = tally.lost + 1, deposit, tally

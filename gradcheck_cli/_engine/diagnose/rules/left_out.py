@@ -100,11 +100,18 @@ class LeftOut(OptimiserRule):
         reached = sources_of(map(fact, self._reached.keys()))
         return self.watcher.parameters.any_trainable(sources_of(map(fact, call.roots)) & ~copied & ~reached)
 
+    def _is_twin(self, leaves: Sequence[Tensor]) -> bool:
+        """Whether an optimiser holds a copy of the network that got the gradients, such as its target network."""
+        shapes = sorted(leaf.shape for leaf in leaves if isinstance(leaf, nn.Parameter))
+        return any(shapes == sorted(p.shape for p in parameters_of(optimiser)) for optimiser in self._optimisers)
+
     def _note(self, call: BackwardCall, step: int) -> None:
         watcher, deposit = self.watcher, self.watcher.gradients.latest
         assert deposit is not None
         trained, leaves = self._trained(), call.graph.all_leaves()
-        self._is_astray = trained.isdisjoint(map(id, leaves)) and not self._is_cut(call, leaves)
+        self._is_astray = trained.isdisjoint(map(id, leaves)) and (
+            self._is_twin(leaves) or not self._is_cut(call, leaves)
+        )
         found: list[tuple[Tensor, Site | None]] = []
         for graph in (call.graph, *call.graph.inner):
             for child, node in graph.consumers.items():
@@ -177,7 +184,7 @@ class LeftOut(OptimiserRule):
                 why, made = Why.THAWED, thawed
             elif self._has_orphan_like(leaf, optimiser, homes):
                 why = Why.ORPHANS
-            elif not all(group["params"] for group in optimiser.param_groups):
+            elif home.has_trained_sibling and not all(group["params"] for group in optimiser.param_groups):
                 why = Why.EMPTY_GROUP
         site = made.site if made else self.watcher.ledger.fact(leaf).birth.site
         name = home.name if home else parameter_name(leaf, {})

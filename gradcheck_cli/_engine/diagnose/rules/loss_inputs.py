@@ -17,7 +17,9 @@ _KEY = "gradcheck_cli.loss_input"  # on the node of such a loss
 # These move values about and keep them as they are, or nearly.
 _MOVES = {
     *("View", "UnsafeView", "ReshapeAlias", "T", "Transpose", "Permute", "Squeeze", "Unsqueeze", "Alias", "Clone"),
-    *("ToCopy", "Select", "Slice", "Index", "Stack", "Cat", "Mean"),
+    *("ToCopy", "Select", "Slice", "Index", "Stack", "Cat", "Split", "SplitWithSizes", "Unbind", "Expand", "Flip"),
+    *("IndexSelect", "MaskedSelect", "Mean", "AvgPool2D", "AdaptiveAvgPool2D"),
+    *("UpsampleNearest2D", "UpsampleNearest3D", "UpsampleLinear1D", "UpsampleBilinear2D", "UpsampleTrilinear3D"),
 }
 _LAYERS = {"Addmm", "Mm", "Bmm", "Convolution", "Embedding"}
 _LOGARITHMS = {"LogSoftmax", "Log", "Log1P", "Logsumexp", "LogSigmoid", "Softplus", "Logaddexp", ""}  # or a Function
