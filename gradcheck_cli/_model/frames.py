@@ -1,11 +1,13 @@
 """Whose file is this? The one classifier behind every line that a report points at."""
 
+import contextlib
 import enum
 import functools
 import importlib.util
 import os
 import sysconfig
 from collections.abc import Iterable
+from pathlib import Path, PurePath
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 FRAMEWORKS = ("torch", "numpy", "triton")
@@ -52,7 +54,23 @@ def owner_of(file: str) -> Owner:
         return Owner.USER
     if file.startswith(_BUNDLED_OPS) or any(part in file for part in _INSTALLED):
         return Owner.LIBRARY
-    return Owner.FRAMEWORK if file.startswith(_STANDARD) else Owner.USER
+    if file.startswith(_STANDARD):
+        return Owner.FRAMEWORK
+    return Owner.LIBRARY if _is_recorded(PurePath(file)) else Owner.USER
+
+
+def _is_recorded(file: PurePath) -> bool:
+    """Whether an installer put the file into a folder of another name, as `pip install --target` does."""
+    return file.is_absolute() and any(file.relative_to(top).as_posix() in _recorded_in(top) for top in file.parents)
+
+
+@functools.cache
+def _recorded_in(folder: PurePath) -> frozenset[str]:
+    files: set[str] = set()
+    with contextlib.suppress(OSError, ValueError):
+        for record in Path(folder).glob("*.dist-info/RECORD"):
+            files.update(line.partition(",")[0] for line in record.read_text(encoding="utf-8").splitlines())
+    return frozenset(files)
 
 
 def is_machinery(file: str) -> bool:

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from gradcheck_cli._front.request import modules
+from gradcheck_cli._model.frames import Owner, owner_of
 from gradcheck_cli._model.settings import UsageError
 
 LAYERS = """
@@ -54,3 +55,10 @@ def test_a_module_that_cannot_be_run_is_refused(package, monkeypatch, name, caus
     monkeypatch.chdir(package.folder / "first")
     with pytest.raises(UsageError, match=cause):
         modules.find(name)
+
+
+def test_a_package_installed_into_any_folder_is_a_library_and_its_neighbours_are_not(tmp_path):
+    (tmp_path / "jit-1.0.dist-info").mkdir()
+    (tmp_path / "jit-1.0.dist-info" / "RECORD").write_text("jit/core/typing.py,sha256=x,10\n")
+    assert owner_of(str(tmp_path / "jit" / "core" / "typing.py")) is Owner.LIBRARY
+    assert owner_of(str(tmp_path / "layers.py")) is Owner.USER
