@@ -80,6 +80,18 @@ def test_the_cases_page(project):
     assert (finished.status, len(finished.cases)) == (0, 4)
 
 
+def test_the_rules_page(project):
+    project.write("cube_cases.py", blocks("docs/rules.md", "python")[0])
+    finished = project.run("run", "cube_cases.py")
+    assert finished.status == 1
+    assert all(line.strip() in finished.stdout for line in blocks("docs/rules.md", "text")[0].splitlines())
+
+
+def test_the_ops_page():
+    exec(blocks("docs/ops.md", "python")[0], scope := {})
+    assert scope["scores"].grad.sum().item() == pytest.approx(scope["pooled"].numel())
+
+
 def test_links_lead_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)  # a kernel launch looks like a link

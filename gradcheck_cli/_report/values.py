@@ -72,8 +72,9 @@ def checks(done: Sequence[CheckStatus]) -> list[tuple[str, str]]:
 
 
 def breadth(done: Sequence[CheckStatus]) -> str:
-    """How far a search went, to follow `closeness`."""
-    return "".join(f"; search: {check.reason}" for check in done if check.name == "search")
+    """What --compile and --search added to a pass, to follow `closeness`."""
+    compiled = "; compiled too" * any(check.name == "compile" and check.status == "pass" for check in done)
+    return compiled + "".join(f"; search: {check.reason}" for check in done if check.name == "search")
 
 
 def closeness(done: Sequence[CheckStatus]) -> tuple[str, bool]:

@@ -239,3 +239,45 @@ def test_a_search_goes_beyond_the_shapes_that_the_tests_use(factor):
     assert_judged(record, factor)
     assert all(finding.evidence["needs"].endswith("is above 32") for finding in record.findings)
     assert sum(note.startswith("the search checked") for note in record.notes) == 1
+
+
+@both_ways
+@pytest.mark.parametrize("rule", ["jvp", "vmap"])
+def test_a_functions_other_rules_are_checked_although_the_test_uses_none(rule, factor):
+    class Triple(Function):
+        @staticmethod
+        def forward(x):
+            return 3 * x
+
+        @staticmethod
+        def setup_context(ctx, inputs, output): ...
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 3 * grad
+
+        @staticmethod
+        def jvp(ctx, tangent):
+            return 3 * tangent * (factor if rule == "jvp" else 1)
+
+        @staticmethod
+        def vmap(info, in_dims, x):
+            return 3 * x * (factor if rule == "vmap" else 1), in_dims[0]
+
+    record = sampled(lambda: Triple.apply(leaf(3)), "Triple")
+    assert [finding.code for finding in record.findings] == [f"wrong-{rule}"] * (factor - 1)
+
+
+@pytest.mark.parametrize("code", [None, "fake-mismatch", "schema-mismatch"])
+def test_a_custom_op_is_held_to_its_fake_kernel_and_its_schema(code):
+    name = f"overheard::counted_{str(code).partition('-')[0]}"
+
+    @torch.library.custom_op(name, mutates_args=())
+    def counted(x: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+        count.numpy()[0] += code == "schema-mismatch"
+        return 3 * x
+
+    counted.register_fake(lambda x, count: x.new_empty(len(x) + (code == "fake-mismatch")))
+    counted.register_autograd(lambda ctx, grad: (3 * grad, None))
+    record = sampled(lambda: counted(leaf(3), torch.zeros(1, dtype=torch.int64)), name)
+    assert [finding.code for finding in record.findings] == [code] * bool(code)

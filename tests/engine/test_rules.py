@@ -123,6 +123,14 @@ def test_jvp_of_a_function_that_runs_only_in_backward(bug):
     return op(torch.sin, lambda g, x: slope(g, x)), (leaf(3, 4),)
 
 
+@fault("wrong-jvp")
+def test_jvp_that_calls_torch_func_itself(bug):
+    def jvp(ctx, dx):
+        return torch.func.jvp(torch.cos if bug else torch.sin, ctx.saved_tensors, (dx,))[1]  # <-
+
+    return ruled(lambda x: x.sin(), lambda g, x: g * x.cos(), jvp=jvp), (leaf(4),)
+
+
 @sound
 def test_jvp_takes_the_other_side_of_a_kink():
     apply = ruled(lambda x: x.relu(), lambda g, x: g * (x > 0), jvp=lambda ctx, dx: dx * (ctx.saved_tensors[0] >= 0))

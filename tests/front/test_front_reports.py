@@ -160,6 +160,8 @@ SECOND = replace(MEASURED, name="second-order")
     ("checks", "words"),
     [
         ((MEASURED, CheckStatus("second-order", "skipped", "not asked for")), "float64, sensitivity 0.00015"),
+        ((MEASURED, CheckStatus("compile", "pass")), "float64, sensitivity 0.00015; compiled too"),
+        ((MEASURED, CheckStatus("compile", "skipped", "no graph")), "float64, sensitivity 0.00015"),
         ((MEASURED, SECOND), "float64, sensitivity 0.00015, order 2"),
         (
             (MEASURED, CheckStatus("second-order", "pass")),

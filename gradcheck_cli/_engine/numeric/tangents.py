@@ -1,6 +1,6 @@
 """A forward-mode rule against the two oracles that there are for it: a checked backward, and finite differences."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ..base import torch_messages
 from ..base.precision import TOLERANCE, Array, dot, norm, signs, typical
 from ..base.tensors import from_array, laid_out_like, plain
 from ..subject.subject import Raised
@@ -45,21 +46,53 @@ def groups(function: VectorFunction) -> Iterator[list[int]]:
 
 
 def push_forward(function: VectorFunction, direction: Array) -> Array:
-    """The tangents of the outputs. An input that does not move gets no tangent."""
-    subject, spans = function.subject, iter(function.spans)
+    """The tangents of the outputs. An input that does not move gets no tangent.
 
-    def dual(tensor: Tensor, span: slice) -> Any:
-        if not direction[span].any():
-            return tensor
-        made = forward_ad.make_dual(tensor, laid_out_like(plain(tensor), from_array(direction[span], tensor)))
-        return made.clone() if subject.clones_arguments else made  # a dual is a view, which may not be written to
+    Dual tensors come first, since torch.func.jvp refuses a Function whose forward takes ctx, and a rule in NumPy. But a
+    rule that itself calls torch.func.jvp can run only under that.
+    """
+    try:
+        return _push_forward(function, direction, _with_duals)
+    except Raised as raised:
+        if not torch_messages.says(raised.error, torch_messages.NESTED_FORWARD_MODE):
+            raise
+        try:
+            return _push_forward(function, direction, torch.func.jvp)
+        except Raised as again:
+            raise raised if torch_messages.says(again.error, torch_messages.NEEDS_SETUP_CONTEXT) else again from None
 
-    with subject.entered() as invocation, forward_ad.dual_level():
-        pairs = zip(subject.slots, invocation.passed, strict=True)
-        outputs = invocation.forward([dual(t, next(spans)) if slot.differentiable else t for slot, t in pairs])
-        tangents = [(outputs[i], forward_ad.unpack_dual(outputs[i]).tangent) for i in function.kept]
-        flat = flatten([torch.zeros_like(o) if t is None else t.to(o.dtype) + torch.zeros_like(o) for o, t in tangents])
+
+def _push_forward(function: VectorFunction, direction: Array, jvp: Callable[..., Any]) -> Array:
+    subject = function.subject
+    places = [i for i, slot in enumerate(subject.slots) if slot.differentiable]
+    moving = {i: direction[span] for i, span in zip(places, function.spans, strict=True) if direction[span].any()}
+    if not moving:
+        return np.zeros(function.live.shape)
+    with subject.entered() as invocation:
+
+        def call(*duals: Tensor) -> tuple[Tensor, ...]:
+            # A dual is a view, which may not be written to.
+            given = {
+                i: dual.clone() if subject.clones_arguments else dual for i, dual in zip(moving, duals, strict=True)
+            }
+            outputs = invocation.forward([given.get(i, tensor) for i, tensor in enumerate(invocation.passed)])
+            return tuple(outputs[i] for i in function.kept)
+
+        primals = tuple(invocation.passed[i] for i in moving)
+        tangents = (
+            laid_out_like(plain(t), from_array(part, t)) for t, part in zip(primals, moving.values(), strict=True)
+        )
+        pairs = zip(*jvp(call, primals, tuple(tangents)), strict=True)
+        flat = flatten([torch.zeros_like(o) if t is None else t.to(o.dtype) + torch.zeros_like(o) for o, t in pairs])
     return np.where(function.live, flat, 0)
+
+
+def _with_duals(
+    call: Callable[..., Sequence[Tensor]], primals: Sequence[Tensor], tangents: Sequence[Tensor]
+) -> tuple[Sequence[Tensor], list[Tensor | None]]:
+    with forward_ad.dual_level():
+        outputs = call(*map(forward_ad.make_dual, primals, tangents))
+        return outputs, [forward_ad.unpack_dual(output).tangent for output in outputs]
 
 
 @dataclass(frozen=True)
