@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ("ops", "checker", "diagnose", "runner", "kernels", "search")
+NAMES = ("ops", "checker", "diagnose", "runner", "kernels", "search", "compare")
 
 for name in sys.argv[1:] or NAMES:
     if name not in NAMES:

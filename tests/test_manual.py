@@ -17,11 +17,10 @@ FINDINGS = ROOT / "docs" / "findings.md"
 INTRODUCTION = """# Findings
 
 A finding has a code, a one-line message, up to three lines of your code with the one to edit first, the evidence and a
-next step. A case stops at its first error, since what comes after mostly follows from it. A warning fails a case only
-under `--strict`, and any code can be [waived](cli.md#waivers).
+next step. A warning fails a case only under `--strict`, and any code can be [waived](cli.md#waivers).
 
 `gradcheck-cli explain CODE` prints the same entries. In each example the `-` lines are the fault and the `+` lines mend
-it. This page is generated from `gradcheck_cli/codes.toml`.
+it. This page is generated from `gradcheck_cli/_model/codes.toml`.
 """
 
 
@@ -72,6 +71,24 @@ def test_the_readme_example(project):
     for line in shown:
         if line.startswith(("PASS", "error[", "0.", "help", "gradient of", "X ", ". ")):
             assert line in finished.stdout
+
+
+def test_the_tutorial(project):
+    page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
+    statuses = []
+    for name, language, body in re.findall(r"(?:`([\w.]+)`:\n\n)?```(\w+)\n(.*?)```", page, re.DOTALL):
+        if language == "console":
+            command, *shown = body.splitlines()
+            finished = project.run(*command.split()[2:])
+            statuses.append(finished.status)
+            for line in shown:
+                assert " ".join(line.split()) in " ".join(finished.stdout.split())
+        elif language == "diff":
+            before, after = (line[1:] + "\n" for line in body.splitlines())
+            project.write("pool.py", (project.folder / "pool.py").read_text(encoding="utf-8").replace(before, after))
+        else:
+            project.write(name, body)
+    assert statuses == [1, 1, 0, 1, 0]
 
 
 def test_the_cases_page(project):
