@@ -1,5 +1,6 @@
 """One outcome from those of several ranks."""
 
+import math
 import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
@@ -12,6 +13,7 @@ GRACE_SECONDS = 10.0  # for the other ranks of a script to end by themselves, on
 # Keys of a finding's evidence.
 WAITED = "waited for another rank"  # it only says where a rank was when another one failed it
 ARRIVED_BY = "arrived by"  # the collective that brought a NaN from another rank
+COLLECTIVES = "collectives"  # those that the call launched
 
 _PRECEDENCE = ("skipped", "pass", "inconclusive", "fail")
 _ENDINGS = ("crash", "timeout", "out-of-memory")
@@ -45,7 +47,8 @@ def merged(outcomes: Mapping[int, Outcome]) -> Outcome:
     first, every = next(iter(outcomes.values())), list(outcomes.values())
     found = [(rank, finding) for rank, outcome in outcomes.items() for finding in outcome.findings]
     waiting = {rank: finding for rank, finding in found if WAITED in finding.evidence}
-    findings = _once_each(_where_nans_began([pair for pair in found if WAITED not in pair[1].evidence]), len(outcomes))
+    found = [pair for pair in found if WAITED not in pair[1].evidence]
+    findings = _while_replicas_agreed(_once_each(_where_nans_began(found), len(outcomes)))
     if any(finding.code in _ENDINGS for finding in findings):
         findings = [_with_others(one, waiting) if one.code in _ENDINGS else one for one in findings]
     elif waiting and not any(outcome.broke_off for outcome in every):
@@ -86,6 +89,13 @@ def _where_nans_began(found: list[tuple[int, Finding]]) -> list[tuple[int, Findi
 
     earliest = min((lateness(finding) for _, finding in found if finding.code == "non-finite"), default=None)
     return [pair for pair in found if pair[1].code != "non-finite" or lateness(pair[1]) == earliest]
+
+
+def _while_replicas_agreed(findings: list[Finding]) -> list[Finding]:
+    """A tensor-parallel Function is right only on values that the ranks hold alike, so later it would be blamed too."""
+    apart = (one for one in findings if (one.code, one.severity) == ("replica-divergence", "error"))
+    last = min((one.evidence.get("step", math.inf) for one in apart), default=math.inf)
+    return [one for one in findings if COLLECTIVES not in one.evidence or one.evidence.get("step", 0) <= last]
 
 
 def _once_each(found: Iterable[tuple[int, Finding]], size: int) -> list[Finding]:

@@ -1,15 +1,24 @@
 import os
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 collect_ignore_glob = [] if torch.distributed.is_available() else ["*"]
 
 
-@pytest.fixture(scope="module")
-def ranked(shared_project):
-    """A project that can import the programs of this folder."""
+@pytest.fixture
+def ranked(project):
+    """A project that can import the programs of this folder. No process may be left in it afterwards."""
     folders = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    shared_project.variables["PYTHONPATH"] = os.pathsep.join(folders)
-    return shared_project
+    project.variables["PYTHONPATH"] = os.pathsep.join(folders)
+    yield project
+    left = [process for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == str(project.folder)]
+    assert psutil.wait_procs(left, timeout=10)[1] == []
+
+
+@pytest.fixture
+def simulated():
+    """The options for the simulated device, if this torch can have it."""
+    return ("--device", "sim") if torch.__version__ >= "2.10" else ()

@@ -26,7 +26,7 @@ def summed(x):
 
 def gathered(x):
     parts = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, x.contiguous())  # <- graph_cut_by_a_plain_gather
+    dist.all_gather(parts, x.contiguous())  # <- graph_cut_by_a_plain_gather graph_cut_undeclared
     return torch.stack(parts)
 
 
@@ -62,6 +62,25 @@ class GatherSkipping(Gather):
         if is_last():
             return grad[dist.get_rank()]  # <- timeout_skips_a_collective
         return summed(grad)[dist.get_rank()]
+
+
+class GatherInAnyLayout(Gather):
+    @staticmethod
+    def backward(ctx, grad):
+        dist.all_reduce(total := grad.clone())  # <- layout_dependent_reduces_a_clone
+        return total[dist.get_rank()]
+
+
+def shifted(x, by):
+    received, rank, size = torch.empty_like(x), dist.get_rank(), dist.get_world_size()
+    for work in [dist.irecv(received, (rank - by) % size), dist.isend(x, (rank + by) % size)]:
+        work.wait()
+    return received
+
+
+class Ring(Function):
+    forward = staticmethod(lambda ctx, x: shifted(x, 1))
+    backward = staticmethod(lambda ctx, grad: shifted(grad, -1))
 
 
 class Enter(Function):
@@ -111,6 +130,10 @@ def case_sound_gather():
 
 def case_sound_mlp():
     return mlp()
+
+
+def case_sound_ring():
+    return (lambda x: Ring.apply(x) * x), leaves((2, 2))
 
 
 def case_sound_without_collectives():
@@ -208,6 +231,17 @@ def case_wrong_output_against_a_reference():
 
 def case_graph_cut_by_a_plain_gather():
     return scores(gathered)
+
+
+def case_graph_cut_undeclared():
+    def whole_loss(x):
+        return torch.cat([x if rank == dist.get_rank() else part for rank, part in enumerate(gathered(x))]).logsumexp(0)
+
+    return whole_loss, leaves(2)
+
+
+def case_layout_dependent_reduces_a_clone():
+    return GatherInAnyLayout.apply, leaves(3)
 
 
 def case_graph_cut_by_detach():

@@ -42,7 +42,7 @@ BREAKDOWNS = """
 """
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def cases(ranked):
     ranked.write("two.py", "from programs_on_ranks import *\nfrom dtensors_on_ranks import *\n\nRANKS = 2\n")
     finished = ranked.run("run", *(f"two.py::case_{name}" for name in NAMES), "--format", "json")
@@ -67,13 +67,15 @@ def test_each_case_on_two_ranks(cases):
     assert first["wrong_gradient_keeps_its_share"]["evidence"]["collectives"].startswith("all_gather in forward; none")
     assert "number of ranks" in first["wrong_gradient_is_summed_twice"]["hint"]
     assert 'replicated=("x", "output") added, the case passes' in first["wrong_gradient_undeclared"]["hint"]
+    assert 'replicated=("output",) added, the case passes' in first["graph_cut_undeclared"]["hint"]
+    assert "was tried" not in first["layout_dependent_reduces_a_clone"]["hint"]
     assert "added, the case passes" not in first["wrong_gradient_keeps_its_share"]["hint"]
     assert any('declare replicated=("output",)' in note for note in cases["sound_subgroups"]["notes"])
 
 
-def test_four_ranks_go_on_after_a_skip_a_crash_and_a_hang(ranked):
+def test_four_ranks_go_on_after_a_skip_a_crash_and_a_hang(ranked, simulated):
     ranked.write("four.py", BREAKDOWNS)
-    cases = ranked.run("run", "four.py", "--format", "json", "--timeout", "20").cases
+    cases = ranked.run("run", "four.py", "--format", "json", "--timeout", "20", *simulated).cases
     assert [case["verdict"] for case in cases.values()] == ["pass", "fail", "fail", "fail", "pass"]
     (skip,), (crash,), (hang,) = (case["findings"] for case in cases.values() if case["findings"])
     assert [(one["code"], one["evidence"]["rank"]) for one in (skip, crash, hang)] == [

@@ -5,13 +5,14 @@ import os
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 SCRIPT = str(Path(__file__).with_name("training_on_ranks.py"))
-DIVERGING = ("bypass", "never_synced", "never_reduced", "local_clip", "own_rate", "own_noise")
+DIVERGING = ("bypass", "never_synced", "never_reduced", "local_clip", "clip_by_own_shards", "own_rate", "own_noise")
 strictly = pytest.mark.skipif(int(os.environ.get("TEST_SEEDS", "1")) < 2, reason="slow: run it with TEST_SEEDS=2")
 # torchrun shares a store that its process already has on that port, and this one listens on the loopback interface.
 AGENT = """
@@ -45,10 +46,11 @@ def on_two_nodes(project, *loops):
     return case
 
 
-def on_ranks(launch, project, *loops):
+def on_ranks(launch, project, *loops, options=()):
     if launch == "torchrun":
         return on_two_nodes(project, *loops)
-    return diagnose(project, *(("--ranks", "2", SCRIPT, "env") if launch == "--ranks" else (SCRIPT, launch)), *loops)
+    words = ("--ranks", "2", SCRIPT, "env") if launch == "--ranks" else (SCRIPT, launch)
+    return diagnose(project, *options, *words, *loops)
 
 
 def marks(case):
@@ -64,8 +66,11 @@ def statuses(case):
 
 
 @pytest.mark.parametrize("launch", ["--ranks", *(pytest.param(way, marks=strictly) for way in ("spawn", "torchrun"))])
-def test_sound_training_passes(ranked, launch):
-    case = on_ranks(launch, ranked, "ddp", "accumulation_and_uneven_inputs", "fsdp", "tensor_parallel")
+def test_sound_training_passes(ranked, simulated, launch):
+    options = simulated if launch == "--ranks" else ()
+    loops = ("ddp", "with_a_loader", "accumulation_and_uneven_inputs", "fsdp", "tensor_parallel")
+    case = on_ranks(launch, ranked, *loops, *["on_gpus"] * bool(options), options=options)
+    assert "it ran on 2 ranks" in case["notes"]  # and not in the DataLoaders' workers
     assert (case["verdict"], case["findings"]) == ("pass", [])
     assert {statuses(case)[name] for name in ("backward", "replicas", "Gather", "Enter", "Leave")} == {"pass"}
 
@@ -118,10 +123,15 @@ def test_a_hang_has_the_line_of_each_rank(ranked, words):
     assert case["findings"][0]["locations"][1]["role"] == "rank 0 waited here"
 
 
-def test_it_listens_on_the_loopback_interface_and_ctrl_c_leaves_no_process(ranked):
+@pytest.mark.parametrize(
+    "words", [("diagnose", "--ranks", "2"), pytest.param(("run",), marks=strictly)], ids=["diagnose", "run"]
+)
+def test_it_listens_on_the_loopback_interface_and_ctrl_c_leaves_no_process(ranked, words):
     ranked.write("idle.py", IDLE)
-    front = ranked.start("diagnose", "--ranks", "2", "--format", "json", "idle.py")
-    assert any(line.startswith("ready") for line in front.stderr)
+    front = ranked.start(*words, "--format", "json", "idle.py")
+    while not (ranked.folder / "ready").exists():
+        assert front.poll() is None
+        time.sleep(0.1)
     family = psutil.Process(front.pid).children(recursive=True)
     sockets = [one for member in family for one in member.net_connections() if one.status == psutil.CONN_LISTEN]
     assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
@@ -132,11 +142,17 @@ def test_it_listens_on_the_loopback_interface_and_ctrl_c_leaves_no_process(ranke
 
 
 IDLE = """
-    import sys, time, torch.distributed as dist
+    import pathlib, time, torch.distributed as dist
 
-    dist.init_process_group()
-    if dist.get_rank():
-        print("ready", file=sys.stderr)
-        time.sleep(1000)
-    dist.barrier()
+    RANKS = 2
+
+    def case_idle():
+        if dist.get_rank():
+            pathlib.Path("ready").touch()
+            time.sleep(1000)
+        dist.barrier()
+
+    if __name__ == "__main__":
+        dist.init_process_group()
+        case_idle()
 """

@@ -43,6 +43,32 @@ def ddp():
     contrasting(Gather)
 
 
+def with_a_loader():
+    """The last batch is shorter, and only rank 0 evaluates."""
+    model, data = DDP(network()), torch.arange(15.0).view(5, 3) / 9
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    sampler = torch.utils.data.DistributedSampler(data)
+    for x in torch.utils.data.DataLoader(data, 2, sampler=sampler, num_workers=1, multiprocessing_context="fork"):
+        optimiser.zero_grad()
+        model(x).square().mean().backward()
+        optimiser.step()
+    if not dist.get_rank():
+        with torch.no_grad():
+            model.module(data)
+
+
+def on_gpus():
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    local = int(os.environ["LOCAL_RANK"])
+    torch.cuda.set_device(local)
+    model = DDP(network().to(local), device_ids=[local], process_group=dist.new_group(backend="nccl"))
+    train(model, lambda x, step: model(x.cuda()).square().mean(), 2)
+    mesh = dist.init_device_mesh("cuda", (dist.get_world_size(),))
+    split = parallelize_module(network().cuda(), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    train(split, lambda x, step: split(summed(x.cuda())).square().mean(), 2)
+
+
 def accumulation_and_uneven_inputs():
     model = DDP(network())
     optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -72,12 +98,12 @@ def fsdp():
 
 
 def tensor_parallel():
-    shared = network()[2]
+    shared, rounding = network()[2], 1 + 2e-7 * is_last()  # as from a kernel that sums in another order
     own = nn.Sequential(nn.Linear(3, 2), nn.Tanh(), nn.Linear(2, 4, bias=False))
     nn.init.zeros_(own[0].bias)
 
     def loss(x, step):
-        return shared(Leave.apply(own(Enter.apply(summed(x).requires_grad_())))).square().mean()
+        return shared(Leave.apply(own(Enter.apply((rounding * summed(x)).requires_grad_())))).square().mean()
 
     train(nn.ModuleList([own, shared]), loss, 2)
 
@@ -124,6 +150,17 @@ def local_clip():
             parameter.grad.div_(torch.randn(4).norm())  # <- local_clip
 
     train(model, before_step=clip)
+
+
+def clip_by_own_shards():
+    """The Functions are sound, and must not be blamed once the ranks give them different values."""
+    shared, own = network()[0], nn.Linear(4, 2, bias=False)
+    model = nn.ModuleList([shared, own])
+
+    def clip(step):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)  # <- clip_by_own_shards
+
+    train(model, lambda x, step: Leave.apply(own(Enter.apply(shared(summed(x))))).square().mean(), 2, clip, lr=10)
 
 
 def own_rate():

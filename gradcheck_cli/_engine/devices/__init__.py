@@ -3,6 +3,7 @@
 import torch
 
 from ..._model.settings import UsageError
+from ..base.torch_private import is_wrapper
 from .backend import Backend
 from .cpu import CPU
 from .cuda import CUDA
@@ -16,6 +17,7 @@ __all__ = [
     "autocast_types",
     "backend_of",
     "in_use",
+    "is_foreign",
     "resolve",
     "shown",
     "synchronise",
@@ -61,3 +63,8 @@ def autocast_types() -> list[str]:
     """Those for which autocast is on."""
     kinds = dict.fromkeys(backend.autocast for backend in BACKENDS.values())
     return [kind for kind in kinds if kind and torch.is_autocast_enabled(kind)]
+
+
+def is_foreign(tensor: torch.Tensor) -> bool:
+    """Whether it wraps other tensors, as a DTensor does. The simulated device's own tensors do not count."""
+    return is_wrapper(tensor) and not type(tensor).__module__.startswith(f"{__name__}.")

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 from ..base import torch_private
 from ..base.source import Site
 from ..base.tensors import is_readable
-from ..devices import backend_of
+from ..devices import is_foreign
 from .parameters import Parameters
 
 BY_HAND = 0  # in place of the id of an optimiser
@@ -160,7 +160,7 @@ def sizes(tensors: Sequence[Tensor | None]) -> list[float | None]:
     found: list[float | None] = [0.0 if tensor is None else None for tensor in tensors]
     by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
     for index, tensor in enumerate(tensors):
-        if tensor is None or (torch_private.is_wrapper(tensor) and not backend_of(tensor.device).shown_as):
+        if tensor is None or is_foreign(tensor):
             continue  # it may be sharded, and then to read it is a collective op
         values = tensor.detach().coalesce().values() if tensor.layout == torch.sparse_coo else tensor.detach()
         if is_readable(values) and values.element_size() > 1:

@@ -30,7 +30,7 @@ from ..numeric.closeness import first_difference, same_shapes
 from ..ranks.blame import Inquiry, Reached, as_on, undeclared_outputs
 from ..ranks.calls import isolate_alone, isolate_together
 from ..ranks.dtensors import Unwrapped, unwrapped
-from ..ranks.escort import ON_CALLS, ON_WHOLE, check_in_turn
+from ..ranks.escort import ON_CALLS, ON_WHOLE, check_call_in_turn, check_in_turn
 from ..ranks.link import Link
 from ..ranks.lockstep import Collective, Stretch, alone, in_step
 from ..ranks.measuring import measure
@@ -239,7 +239,7 @@ class _Run:
 
     def _by_itself(self, call: Reached) -> Tally:
         if call.together:
-            return check_in_turn(self._link, call.together.part, ON_CALLS, self._meter, self._seed, self._waive)
+            return check_call_in_turn(call.together, self._meter, self._seed, self._waive)
         if call.alone is None:
             return Tally()
         specs = [spec for spec in CHECKS if spec.name in (*ON_CALLS, "shared-state")]

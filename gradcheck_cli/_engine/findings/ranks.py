@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..._model.ranks import on_rank, spoken
+from ..._model.ranks import COLLECTIVES, on_rank, spoken
 from ..._model.records import Finding
 from ..base import source
 from ..base.source import Label, Site
@@ -59,7 +59,7 @@ def advised(finding: Finding, rank: int, factor: float | None, ranks: int, *, pa
 
 def _collectives(launched: Sequence[Mention]) -> dict[str, str]:
     names = [dict.fromkeys(one.name for one in launched if one.in_backward == phase) for phase in (False, True)]
-    return {"collectives": "; ".join(f"{', '.join(n) or 'none'} in {p}" for n, p in zip(names, _PASSES, strict=True))}
+    return {COLLECTIVES: "; ".join(f"{', '.join(n) or 'none'} in {p}" for n, p in zip(names, _PASSES, strict=True))}
 
 
 _PASSES = ("forward", "backward")
@@ -105,7 +105,7 @@ def severed(finding: Finding, collective: Mention, name: str) -> Finding:
         message=f"autograd does not see {collective.name}, so {finding.message}",
         hint=hint.strip(),
         locations=source.locations([(collective.site, f"{collective.name} cuts the graph here")]),
-        evidence={**finding.evidence, "collectives": collective.name},
+        evidence={**finding.evidence, COLLECTIVES: collective.name},
         names=(name, collective.name),
         cause=None,
     )
@@ -136,6 +136,10 @@ def outputs_apart(part: Part, name: str, rank: int, gap: float) -> Finding:
     hint = "Look for a missing all_reduce or all_gather, an input that is not replicated, or random numbers."
     evidence = {"rank": rank, "relative difference": float(f"{gap:.3g}")}
     return Finding("replica-divergence", message, hint, source.locations(forward_labels(part)), evidence, names=(name,))
+
+
+def laid_out_otherwise(collective: str) -> str:
+    return f"{collective} goes by the order in memory, and is given a non-contiguous tensor unlike the other ranks'"
 
 
 def unknown_name(pattern: str, known: Sequence[str]) -> Finding:

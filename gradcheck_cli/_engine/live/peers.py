@@ -16,7 +16,7 @@ from ..findings.ranks import UNEVEN
 from ..ranks.blame import as_on
 from ..ranks.calls import Together, finding_for, isolate_alone, isolate_together, judge_call
 from ..ranks.dtensors import Holders
-from ..ranks.escort import ON_CALLS, check_in_turn
+from ..ranks.escort import check_call_in_turn
 from ..ranks.link import Link
 from ..ranks.lockstep import alone
 from ..subject.parts import Part
@@ -99,7 +99,7 @@ def _check_together(call: Together, link: Link, seed: int, waive: Waive) -> Tall
         return _unsure(_TOO_LARGE)
     if any(link.exchange(_defers(call.part, call.sample)).values()):
         return _unsure(_DEFERS)
-    findings = check_in_turn(link, call.part, ON_CALLS, meter, seed, waive).findings
+    findings = check_call_in_turn(call, meter, seed, waive).findings
     if errors := [one for some in link.exchange(findings).values() for one in some if one.severity == "error"]:
         return Tally([CheckStatus("gradient", "skipped", "an earlier check failed")], errors[:1])
     ruling = judge_call(call, meter, seed, any_reading=True)

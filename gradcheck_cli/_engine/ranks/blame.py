@@ -49,8 +49,10 @@ class Inquiry:
         if ruling.finding is None:
             finding = wording.outputs_apart(self._part, ruling.name, ruling.rank, ruling.apart or 0.0)
             return Blame(as_on(self._link, ruling.rank, finding), None)
-        blame = self._cut(ruling, holds) or self.wrong_call(calls, holds, ruling) or self._whole(ruling)
-        if blame.finding.code == "wrong-gradient" and not holds and (names := self._missing_declaration()):
+        if cut := self._cut(ruling, holds):
+            return cut
+        blame = self.wrong_call(calls, holds, ruling) or self._whole(ruling)
+        if not holds and (names := self._missing_declaration()):
             return replace(blame, finding=wording.passes_if_declared(blame.finding, names))
         return blame
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base import source, torch_private
+from ..base import source
 from ..base.distributed import is_dtensor, mesh_ranks
 from ..base.trees import map_tensors
-from ..devices import backend_of
+from ..devices import is_foreign
 from ..subject.inventory import Slot
 from ..subject.subject import Subject, floating_outputs
 
@@ -63,8 +63,7 @@ def unwrapped(subject: Subject) -> Unwrapped:
 
 def whole(tensor: Any) -> Tensor:
     full: Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
-    is_pending = torch_private.is_wrapper(full) and backend_of(full.device).shown_as is None
-    return full.clone() if is_pending else full  # any op waits for the result of a functional collective
+    return full.clone() if is_foreign(full) else full  # any op waits for the result of a functional collective
 
 
 def _is_partial(tensor: Any) -> bool:

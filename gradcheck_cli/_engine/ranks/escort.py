@@ -12,12 +12,14 @@ from ..base.tensors import duplicate
 from ..checks import CHECKS
 from ..checks.protocol import CheckResult, CheckSpec, Context
 from ..checks.runner import Tally, run_checks
+from ..findings.trials import Trial
 from ..subject.observation import Observation
 from ..subject.parts import Calls, Part
 from ..subject.subject import Meter, Raised
 from ..trace.recorder import Recorder
+from .calls import Together
 from .link import Link
-from .lockstep import in_step
+from .lockstep import IN_PAIRS, in_step
 
 ON_WHOLE = ("kernels", "finite", "mutation", "determinism")
 ON_CALLS = ("mutation", "determinism", "layout")
@@ -55,9 +57,17 @@ def check_in_turn(
     return tally
 
 
+def check_call_in_turn(call: Together, meter: Meter, seed: int, waive: Callable[[Finding], Finding]) -> Tally:
+    """gloo refuses to send a tensor in another layout, and nothing could call off the rank that waits to receive it."""
+    link = call.share.link
+    in_pairs = any(link.exchange(any(one.name in IN_PAIRS for one in call.launched)).values())
+    names = [name for name in ON_CALLS if not (in_pairs and name == "layout")]
+    return check_in_turn(link, call.part, names, meter, seed, waive)
+
+
 def _untried(spec: CheckSpec, part: Part, context: Context) -> CheckResult:
     """A remedy that one rank applies alone would prove nothing."""
-    return spec.run(part, replace(context, trial=Context(part, context.calls, context.seed).trial))
+    return spec.run(part, replace(context, trial=lambda *_: Trial(None, helps=True)))
 
 
 def _go_along(link: Link, leader: int, seen: Observation) -> None:

@@ -10,16 +10,17 @@ from ..._model.ranks import ARRIVED_BY
 from ..base import distributed, intercept, torch_private
 from ..base.distributed import Launch
 from ..base.source import Site
-from ..base.tensors import describe
-from ..findings.ranks import Mention
+from ..base.tensors import describe, is_dense
+from ..findings.ranks import Mention, laid_out_otherwise
 from ..trace.facts import Origin
 from ..trace.finite import is_bad
 from ..trace.recorder import Recorder
 from ..trace.tracer import Tracer
 from .link import Link, sendable
 
-_IN_PAIRS = ("send", "recv")  # these do not involve their whole group
+IN_PAIRS = ("send", "recv")  # these do not involve their whole group
 _ALIKE = ("all_reduce", "reduce", "broadcast")  # every rank's tensors must have the same sizes and dtypes
+_BY_MEMORY = (*_ALIKE, "reduce_scatter", "all_to_all")  # these take elements in the order that they lie in memory
 
 
 class OutOfStep(RuntimeError):
@@ -38,6 +39,7 @@ class Collective:
     inside: tuple[tuple[str, int], ...] = ()  # if traced: the name and first line of each function on the stack
     severs: bool = False  # autograd is recording, and knows nothing of it
     storages: tuple[int, ...] = ()  # of what it was given
+    strides: tuple[tuple[int, ...], ...] = ()  # of those that are not contiguous, if that matters to it
 
     @property
     def site(self) -> Site | None:
@@ -61,6 +63,7 @@ class Collective:
             tuple((code.co_name, code.co_firstlineno) for code in codes),
             tracked and not in_backward and not torch_private.inside_function_forward(),
             tuple(map(torch_private.storage_key, launch.given)),
+            tuple(t.stride() for t in launch.given if launch.name in _BY_MEMORY and is_dense(t) and not t.is_contiguous()),
         )
 
     def matches(self, other: "Collective") -> bool:
@@ -117,12 +120,17 @@ def _meet(link: Link, stretch: Stretch, collective: Collective) -> bool:
     others = [rank for rank in collective.ranks if rank != link.rank]
     if not set(others) <= set(link.members):
         return False
-    if collective.name in _IN_PAIRS:
+    if collective.name in IN_PAIRS:
         return True
     link.send(others, collective)
     answers: dict[int, Any] = {other: None if other in stretch.ended else link.receive(other) for other in others}
     stretch.ended |= {other for other, answer in answers.items() if answer is None}
-    return all(answer is not None and collective.matches(answer) for answer in answers.values())
+    if not all(answer is not None and collective.matches(answer) for answer in answers.values()):
+        return False
+    is_alike = all(answer.strides == collective.strides for answer in answers.values())
+    if collective.strides and not is_alike:  # the result would be scrambled, or the backend would raise here alone
+        raise ValueError(laid_out_otherwise(collective.name))
+    return is_alike
 
 
 @contextlib.contextmanager

@@ -1,19 +1,23 @@
 """One rank's share of a call, and which of its inputs and outputs are one value with those of other ranks."""
 
 import fnmatch
-import hashlib
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import torch
+import numpy as np
 from torch import Tensor
 
+from ..base.precision import epsilon
 from ..base.randomness import probe_generator
-from ..base.tensors import is_dense, laid_out_like
+from ..base.tensors import describe, is_dense, laid_out_like, to_array
 from ..subject.observation import Observation, random_upstream
 from ..subject.subject import Subject
 from .dtensors import Holders
-from .link import Link, encode
+from .link import Link, sendable
+
+REPLICA_TOLERANCE = 1e-5  # relative; replicas that are summed in another order differ by less
+SKETCH_SUMS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,14 +65,39 @@ def own_upstream(share: Share, seed: int) -> list[Tensor]:
 
 
 def alike(link: Link, named: Mapping[str, Sequence[Tensor | None]]) -> dict[str, Holders]:
-    """For each name, the ranks that hold exactly this rank's tensors under it, if there are others."""
-    digests = link.exchange({name: _digest(tensors) for name, tensors in named.items()})
-    mine = digests[link.rank]
-    holders = {name: tuple(r for r in link.members if digests[r].get(name) == mine[name]) for name in named}
-    return {name: ranks for name, ranks in holders.items() if mine[name] and len(ranks) > 1}
+    """For each name, the ranks that hold this rank's tensors under it up to rounding, if there are others."""
+    sketches = link.exchange({name: list(map(_sketch, tensors)) for name, tensors in named.items()})
+    found = {}
+    for name in named:
+        groups: dict[int, list[int]] = {}  # by their first rank, so that every rank forms the same ones
+        for rank, own in sketches.items():
+            if name in own and all(own[name]):
+                first = next((r for r in groups if _agree(sketches[r][name], own[name])), rank)
+                groups.setdefault(first, []).append(rank)
+        found |= {name: tuple(ranks) for ranks in groups.values() if link.rank in ranks and len(ranks) > 1}
+    return found
 
 
-def _digest(tensors: Sequence[Tensor | None]) -> str | None:
-    dense = [tensor for tensor in tensors if tensor is not None and is_dense(tensor) and tensor.numel()]
-    with torch.no_grad():
-        return hashlib.blake2b(encode(dense)).hexdigest() if len(dense) == len(tensors) else None
+@sendable
+@dataclass(frozen=True)
+class _Sketch:
+    """Sums of its elements under random signs. Two sketches lie about as far apart as their tensors."""
+
+    form: str
+    sums: tuple[float, ...]
+    rounding: float
+
+
+def _sketch(tensor: Tensor | None) -> _Sketch | None:
+    if tensor is None or not is_dense(tensor) or not tensor.numel():
+        return None
+    values = to_array(tensor)
+    signed = values * probe_generator(0, "sketch").choice((-1.0, 1.0), len(values))
+    sums = tuple(float(signed[start::SKETCH_SUMS].sum()) for start in range(SKETCH_SUMS))
+    rounding = max(REPLICA_TOLERANCE, 2 * epsilon(tensor.dtype)) * float(np.linalg.norm(values))
+    return _Sketch(describe(tensor.shape, tensor.dtype), sums, rounding)
+
+
+def _agree(ours: Sequence[_Sketch], theirs: Sequence[_Sketch]) -> bool:
+    pairs = zip(ours, theirs, strict=True)
+    return all(a.form == b.form and math.dist(a.sums, b.sums) <= a.rounding < math.inf for a, b in pairs)

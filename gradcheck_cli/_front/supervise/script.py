@@ -14,7 +14,7 @@ from ..._model.paths import shown
 from ..._model.ranks import GRACE_SECONDS, merged
 from ..._model.records import Outcome, Result
 from ..._model.verdicts import make_result
-from ..._wire import launcher
+from ..._wire import launcher, stacks
 from ..._wire.messages import Message, to_finding, to_outcome
 from . import crashes, script_children
 from .case_worker import unfinished
@@ -97,7 +97,7 @@ class _Run:
         return merged(outcomes) if self.first.companions else outcomes[0]
 
     def _watch(self, worker: Worker, folder: str) -> Ending:
-        worker.before_stacks = functools.partial(script_children.end_with_stacks, folder)
+        worker.before_stacks = functools.partial(self._end_others, worker, folder)
         try:
             return to_outcome(worker.ask("watch", folder=folder, **self._command)["outcome"])
         except WorkerLost as lost:
@@ -116,6 +116,13 @@ class _Run:
                 break
         worker.kill()
         return _with_streamed_findings(worker, replace(_interrupted(), broke_off=True))
+
+    def _end_others(self, worker: Worker, folder: str) -> None:
+        """The other ranks leave their stacks first, since this one's end would wake them from their waits."""
+        for other in self._workers:
+            if other is not worker:
+                other.signal(stacks.DUMP_AND_EXIT)
+        script_children.end_with_stacks(folder)
 
     def _as_outcome(self, worker: Worker, ending: Ending, *, timed_out: bool | None = None) -> Outcome:
         """`timed_out` is given only if there are other ranks."""

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...base import intercept, op_names, source, torch_private
 from ...base.trees import map_tensors, tensors_in
-from . import Unsimulated, autocast, hooks, runtime
+from . import Unsimulated, autocast, hooks, ranks, runtime
 from .tensor import SimTensor, become, mixed_devices
 
 SIM = "sim:0"
@@ -113,6 +113,7 @@ def cuda_to_sim() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if not torch_private.is_active(_mode):
             undo.enter_context(runtime.answering())
+            undo.enter_context(ranks.over_gloo())
             undo.enter_context(autocast.following_cuda())
             undo.enter_context(hooks.carried_out(_redirecting))
             undo.enter_context(mock.patch.object(torch, "load", _loading(torch.load)))

@@ -208,6 +208,10 @@ class _Module:
     get_rng_state = staticmethod(lambda *args: torch.zeros(0, dtype=torch.uint8))
     get_amp_supported_dtype = staticmethod(lambda: [torch.float16, torch.bfloat16])
 
+    @staticmethod
+    def Stream(*args: Any, **kwargs: Any) -> None:
+        raise Unsimulated("it has no streams, which FSDP needs")
+
 
 def _empty(size: Any, *, dtype: Any = None, memory_format: Any = None, **_: Any) -> Tensor:
     return SimTensor(blanks.marked(torch.empty(size, dtype=dtype, memory_format=memory_format, device="cpu")))

@@ -24,6 +24,7 @@ from ...findings.replicas import Suspects, came_apart
 from ...live.modules import parameter_name, parameter_names
 from ...live.peers import POLL_SECONDS, Peers
 from ...ranks.link import decode, encode
+from ...ranks.share import REPLICA_TOLERANCE
 from ...trace.facts import OPTIMISER_STEP
 from ..events import AfterBackward, AfterStep, BeforeBackward, BeforeRescale, BeforeStep, Event, GradientWritten
 from ..watcher import Watcher
@@ -31,7 +32,6 @@ from .protocol import Rule
 
 FIRST_STEPS, LATER_INTERVAL = 32, 16  # it compares after each of the first steps, and then at that interval
 SAMPLES = 8  # elements of each tensor, beside its norm
-TOLERANCE = 1e-5  # relative; replicas that are summed in another order differ by less
 MAX_PENDING = 64  # steps that another rank may be behind
 LAST_WAIT_SECONDS = 2.0
 
@@ -150,7 +150,7 @@ class Replicas(Rule):
         names = parameter_names()
         roster = self._rosters[event.optimiser] = _Roster(
             [parameter_name(parameter, names) for parameter in event.parameters],
-            torch.tensor([max(TOLERANCE, 2 * epsilon(p.dtype)) for p in event.parameters], device="cpu"),
+            torch.tensor([max(REPLICA_TOLERANCE, 2 * epsilon(p.dtype)) for p in event.parameters], device="cpu"),
             list(map(declared, event.parameters)),
         )
         return roster
@@ -163,7 +163,7 @@ class Replicas(Rule):
             self._has_compared |= bool(roster.replicas.any())
         if apart := (roster.replicas & (after > roster.tolerance)).nonzero().flatten().tolist():
             self._has_found, first = True, apart[0]
-            when = "gradient" if gradients[first] > TOLERANCE else "step"
+            when = "gradient" if gradients[first] > REPLICA_TOLERANCE else "step"
             when = "before" if before[first] > roster.tolerance[first] else when
             names = [roster.names[index] for index in apart]
             yield Fault(came_apart(names, step.number, step.ranks, float(after[first]), when, step.suspects))
