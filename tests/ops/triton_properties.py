@@ -39,6 +39,7 @@ _engine.prepare(DEVICE)
 simulated = pytest.mark.skipif(DEVICE != "sim", reason="it needs the simulated device")
 pytestmark = pytest.mark.filterwarnings("error:gradcheck_cli.ops takes")
 
+IS_THOROUGH = os.environ.get("OPS_EXAMPLES", "1") != "1"
 MOST = 2**31 - 1
 ROIS = torch.tensor([[0.0, 0, 1, 4, 3], [1, -2, 2, 9, 4], [0, 1, 1, 4, 4]])
 POOLS = {last_index_max_pool2d: (3, 2, 1), roi_pool: (ROIS, 2), psroi_pool: (ROIS, 2)}
@@ -116,6 +117,19 @@ def test_windows_far_larger_than_the_image():
         assert_same(actual, differentiate(last_index_max_pool2d, (image, *window)))
 
 
+@pytest.mark.skipif(not IS_THOROUGH, reason="it takes 4 GiB")
+@pytest.mark.parametrize("dim", range(4))
+@pytest.mark.parametrize("op", POOLS)
+def test_pixels_more_than_two_billion_elements_apart(op, dim):
+    """Each stride fits in 32 bits, and only its multiples do not."""
+    maps = torch.randn(3, 4, 5, 6).bfloat16()
+    strides = list(maps.stride())
+    strides[dim] = 2**31 // (maps.shape[dim] - 1) + maps.numel()
+    far = torch.empty_strided(maps.shape, strides, dtype=maps.dtype, device="cuda").copy_(maps)
+    others = [ROIS + torch.tensor([1, 0, 0, 1, 1]) if each is ROIS else each for each in POOLS[op]]
+    torch.testing.assert_close(op(far, *others).cpu(), op(maps, *others))
+
+
 @pytest.mark.parametrize("repeatable", [False, True])
 def test_bins_and_winners_outside_the_map_touch_nothing(repeatable):
     operators, maps = torch.ops.gradcheck_cli, torch.ones(1, 1, 3, 3).cuda()
@@ -189,7 +203,7 @@ def test_a_kernel_that_does_not_compile_warns_once_and_is_done_without(op, launc
 
 # Between them: each architecture, width of offsets and kind of backward. With OPS_EXAMPLES set, all are crossed.
 TARGETS = [(80, torch.bfloat16, False, True), (90, torch.float64, True, False)]
-if os.environ.get("OPS_EXAMPLES", "1") != "1":
+if IS_THOROUGH:
     dtypes, both = (torch.half, torch.bfloat16, torch.float32, torch.float64), (False, True)
     TARGETS = [(arch, dtype, a, b) for arch in (80, 90) for dtype in dtypes for a in both for b in both]
 
