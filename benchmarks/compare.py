@@ -6,7 +6,6 @@ The line to edit is the first that gradcheck-cli gives, which tests/engine/test_
 A tool shows it if it is anywhere in its traceback or its message.
 """
 
-import contextlib
 import importlib
 import itertools
 import traceback

@@ -1,5 +1,6 @@
 """Fixtures for tests that use the command as a user would."""
 
+import compileall
 import json
 import os
 import subprocess
@@ -20,6 +21,26 @@ AMBIENT = (
     "PYTEST_XDIST_WORKER",
 )
 LONGEST_RUN = 600  # seconds; only so that a hang fails the test instead of stalling the suite
+
+ROOT = Path(__file__).parents[1]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="Also run the slow tests that repeat what others cover.")
+
+
+def pytest_configure(config):
+    """Hundreds of processes start during a run, several at a time."""
+    config.addinivalue_line("markers", "thorough: runs only with --thorough")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads spin, and take the other tests' cores
+    if not hasattr(config, "workerinput"):
+        for folder in ("gradcheck_cli", "ops", "cases"):
+            compileall.compile_dir(ROOT / folder, quiet=2)  # or under PYTHONDONTWRITEBYTECODE each would compile it
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("thorough") and not item.config.getoption("--thorough"):
+        pytest.skip("it runs with --thorough")
 
 
 @dataclass

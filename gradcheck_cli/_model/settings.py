@@ -19,6 +19,7 @@ class Origin:
     file: str | None  # None for a module that was asked for by its name
     name: str
     is_case: bool  # a `case_*` function, and not a bare callable
+    is_class: bool = False  # of modules, and the bare callable is an instance of it
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,23 @@ import ast
 import inspect
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from .._engine import map_tensors
 from .._model.case import Case
+from .._model.records import Finding, Outcome
 from .._model.settings import UsageError
 from .._model.wording import nearest_or_all
 from .._wire.messages import Input
 from . import tensor_files
+
+_ABOUT_DRAWS = {
+    "index-dtype": "A shape alone gives floats. For labels or indices write, say, --input 8:int64:0..4.",
+    "index-range": "A range in --input includes its end, so 5 classes are 0..4.",
+}
 
 
 class BareCase:
@@ -21,7 +28,8 @@ class BareCase:
 
     def __init__(self, fn: Callable[..., Any], name: str, items: Sequence[Input]) -> None:
         """Files are read now, so that a bad one is a usage error. Random tensors wait for the case's seed."""
-        self.fn, self._signature = fn, _signature(fn)
+        self.fn, self._name, self._items = fn, name, items
+        self.is_class, self._signature = _is_module_class(fn), _signature(fn)
         self._makers = [(item.name, _maker(item)) for item in items]
         if self._signature and any(item.name for item in items):
             _check_keywords(self._signature, name, items)
@@ -35,7 +43,46 @@ class BareCase:
             if bound.kwargs:
                 bound.apply_defaults()
             args, kwargs = bound.args, bound.kwargs
-        return Case(self.fn, args, kwargs=kwargs)
+        return Case(self.fn() if self.is_class else self.fn, args, kwargs=kwargs)
+
+    def reviewed(self, outcome: Outcome) -> Outcome:
+        """The count of arguments is held against the command only once the call has failed: a wrapper may add some."""
+        if self._signature and any(finding.code == "forward-error" for finding in outcome.findings):
+            _check_fit(self._signature, self._name, self._items)
+        return replace(outcome, findings=tuple(map(self._with_advice, outcome.findings)))
+
+    def _with_advice(self, finding: Finding) -> Finding:
+        if finding.code not in _ABOUT_DRAWS or not any(item.shape for item in self._items):
+            return finding
+        return replace(finding, hint=f"{_ABOUT_DRAWS[finding.code]} If the inputs are as you meant: {finding.hint}")
+
+
+def bare_case(fn: Callable[..., Any], name: str, items: Sequence[Input]) -> BareCase:
+    if inspect.isclass(fn) and not _function_of(fn) and not (_is_module_class(fn) and _takes_nothing(fn)):
+        raise UsageError(f"{name} is a class, and needs a case that makes an instance:\n\n{case_of_class(name)}")
+    if not items:
+        signature = _signature(fn)
+        listed = f" ({', '.join(signature.parameters)})" if signature and signature.parameters else ""
+        raise UsageError(
+            f"{name} is not a case_* function, so it needs one --input for each argument{listed}: --input 4x10"
+        )
+    return BareCase(fn, name, items)
+
+
+def case_of_class(name: str) -> str:
+    return f"    def case_instance():\n        return {name}(...), (torch.randn(4, 10, requires_grad=True),)"
+
+
+def _is_module_class(fn: object) -> bool:
+    return inspect.isclass(fn) and issubclass(fn, torch.nn.Module)
+
+
+def _takes_nothing(kind: type) -> bool:
+    try:
+        inspect.signature(kind).bind()
+    except TypeError:
+        return False
+    return True
 
 
 def _function_of(fn: object) -> type[torch.autograd.Function] | None:
@@ -50,7 +97,7 @@ def _signature(fn: Callable[..., Any]) -> inspect.Signature | None:
     except (TypeError, ValueError):  # written in C
         return None
     takes_context = function is not None and function.setup_context is torch.autograd.Function.setup_context
-    return signature.replace(parameters=list(signature.parameters.values())[takes_context:])
+    return signature.replace(parameters=list(signature.parameters.values())[takes_context or _is_module_class(fn) :])
 
 
 def _check_keywords(signature: inspect.Signature, name: str, items: Sequence[Input]) -> None:
@@ -67,10 +114,14 @@ def _check_keywords(signature: inspect.Signature, name: str, items: Sequence[Inp
                 f"--input {item.spec!r} is a tensor of that length, and {name} takes a number there: write "
                 f"{key}=={number} for the number, or {key}={number}:float32 for the tensor"
             )
+    _check_fit(signature, name, items)
+
+
+def _check_fit(signature: inspect.Signature, name: str, items: Sequence[Input]) -> None:
     try:
-        signature.bind(*(item for item in items if not item.name), **keywords)
+        signature.bind(*(item for item in items if not item.name), **{item.name: item for item in items if item.name})
     except TypeError as error:
-        raise UsageError(f"--input does not fit {name}: {error}") from None
+        raise UsageError(f"--input does not fit {name}({', '.join(signature.parameters)}): {error}") from None
 
 
 def _takes_a_number(parameter: inspect.Parameter) -> bool:

@@ -19,7 +19,7 @@ from .._model.ranks import MAX_RANKS
 from .._model.settings import UsageError
 from .._model.wording import nearest
 from .._wire.messages import Source
-from .arguments import BareCase
+from .arguments import BareCase, bare_case, case_of_class
 
 RELATIVE_IMPORT = re.compile(rb"^[ \t]*from[ \t]+(\.+)[\w.]*[ \t]+import\b", re.MULTILINE)
 
@@ -112,6 +112,10 @@ def ranks_of(module: ModuleType, source: Source) -> int | None:
 
 
 def _bare_callable(module: ModuleType, name: str, source: Source, cases: list[str]) -> Callable[[], object]:
+    if "(" in name:
+        raise UsageError(
+            f"a target is a name, and {name} is a call. Write a case:\n\n{case_of_class(name.split('(')[0])}"
+        )
     value: object = module
     for part in name.split("."):
         if not hasattr(value, part):
@@ -120,11 +124,7 @@ def _bare_callable(module: ModuleType, name: str, source: Source, cases: list[st
         value = getattr(value, part)
     if not callable(value):
         raise UsageError(f"{name} in {source.label} is a {type(value).__name__}, which cannot be called")
-    if inspect.isclass(value) and not issubclass(value, torch.autograd.Function):
-        raise UsageError(f"{name} is a class; name an instance of it, or write a case that makes one")
-    if not source.inputs:
-        raise UsageError(f"{name} is not a case_* function, so it needs one --input for each argument: --input 4x10")
-    return BareCase(value, name, source.inputs)
+    return bare_case(value, name, source.inputs)
 
 
 def defined_at(builder: Callable[..., object]) -> tuple[str, int] | None:

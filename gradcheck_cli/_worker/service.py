@@ -126,22 +126,26 @@ class Service:
                 f"{name} was gone when its file was imported again; a file must always hold the same cases"
             )
         self._monitor.stage("setup")
+        build = self._builders[name]
+        bare = build if isinstance(build, BareCase) else None
+        origin = self._origin and replace(
+            self._origin, name=name, is_case=not bare, is_class=bool(bare and bare.is_class)
+        )
         settings = replace(
             self._settings,
             avoid=tuple((check, call) for check, call in command["avoid"]),
             lost=tuple((variant, to_finding(finding)) for variant, finding in command["lost"]),
             is_wary=command["is_wary"],
-            origin=self._origin
-            and replace(self._origin, name=name, is_case=not isinstance(self._builders[name], BareCase)),
+            origin=origin,
         )
         if self._link is None:
-            outcome = _engine.examine(self._builders[name], name, settings, self._monitor)
+            outcome = _engine.examine(build, name, settings, self._monitor)
         else:
-            outcome = _engine.examine_on_rank(self._builders[name], name, settings, self._monitor, self._link)
+            outcome = _engine.examine_on_rank(build, name, settings, self._monitor, self._link)
         seconds = time.perf_counter() - started
         if not outcome.needs_new_process and not self._state.restore():
             outcome = replace(outcome, needs_new_process=True)
-        return {"kind": "outcome", "outcome": outcome, "seconds": seconds}
+        return {"kind": "outcome", "outcome": bare.reviewed(outcome) if bare else outcome, "seconds": seconds}
 
     def _watch(self, command: Message) -> Message:
         script, module, folder = command["script"], command["module"], command["folder"]

@@ -420,12 +420,21 @@ def test_a_factor_at_a_uniform_input_must_hold_elsewhere(forward, size):
         finding_of(op(forward, backward), torch.full((size,), 2.0, requires_grad=True), code="wrong-gradient")
         for backward in (lambda g, x: 3 * g * x, lambda g, x: 1.5 * g * x**2)
     )
-    assert (chance.cause, real.cause) == (None, "scaled") and "Multipl" not in chance.hint
+    assert (chance.cause, real.cause) == (None, "scaled") and "multipl" not in chance.hint.lower()
+
+
+def test_a_stray_term_is_not_taken_for_a_missing_upstream_gradient():
+    wholly, partly = (
+        finding_of(op(torch.sin, backward), leaf(5), code="wrong-gradient")
+        for backward in (lambda g, x: x.cos(), lambda g, x: g * x.cos() + x)
+    )
+    assert "Multiply the local" in wholly.hint and "Multiply the local" not in partly.hint
+    assert "has a part that" in partly.message
 
 
 def test_a_verified_hint_sets_apart_what_was_not_tried():
     found = finding_of(op(torch.sin, lambda g, x: -g * x.cos()), leaf(5), code="wrong-gradient")
-    tried, _, untried = found.hint.partition("(no fix was tried)")
+    tried, _, untried = found.hint.partition("(not tried)")
     assert found.verified and "can simply be deleted" in tried and "Negate it" in untried
 
 

@@ -246,6 +246,7 @@ TORCH_LIBRARY(compiled, m) { m.def("square", square); }
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+@pytest.mark.thorough
 def test_cpp_extension(tmp_path, monkeypatch):
     ninja = pytest.importorskip("ninja")
     from torch.utils.cpp_extension import load

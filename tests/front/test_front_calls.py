@@ -73,6 +73,8 @@ def test_each_function_is_reported_once_from_several_processes_and_fails_the_ses
     assert verdicts == {"Halved": "fail", "Doubled": "pass", "Unreached": "skipped"}
     (finding,) = cases["Halved"]["findings"]
     assert finding["locations"][0]["line"] == 10 and "test_layers.py::test_shape[" in finding["evidence"]["test"]
+    assert 'ignore = ["wrong-gradient:Halved"] under' in finding["hint"] and "--ignore" not in finding["hint"]
+    assert "gradcheck fails this run" in finished.stdout
     assert len(list(ElementTree.parse(tested.folder / "calls.xml").iter("testcase"))) == 3
 
 
@@ -81,6 +83,12 @@ def test_a_waiver_in_the_configuration_lets_the_session_pass(tested):
     finished = tested.run("--gradcheck-calls", command=PYTEST)
     assert finished.status == 0 and "5 passed, 1 xfailed" in finished.stdout
     assert "waived[wrong-gradient]" in finished.stdout and "no test reached it with gradients on" in finished.stdout
+
+
+def test_a_strict_session_fails_if_no_gradient_was_checked(tested):
+    tested.write("pyproject.toml", "[tool.gradcheck-cli]\nstrict = true\n")
+    finished = tested.run("--gradcheck-calls", "-k", "without_gradients", command=PYTEST)
+    assert finished.status == 1 and "1 passed" in finished.stdout and "No gradient was checked" in finished.stdout
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """`--input`, from what is typed to the arguments that the callable gets."""
 
+import functools
 import io
 import math
 import os
@@ -15,8 +16,9 @@ from hypothesis import strategies as st
 from gradcheck_cli import check
 from gradcheck_cli._front.request import inputs
 from gradcheck_cli._model.options import GIB
+from gradcheck_cli._model.records import Outcome
 from gradcheck_cli._model.settings import UsageError
-from gradcheck_cli._worker.arguments import BareCase
+from gradcheck_cli._worker.arguments import BareCase, bare_case
 
 quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"ab" * 32 + b"\nsize 1234\n"
@@ -223,3 +225,43 @@ def test_a_file_cannot_run_code_and_its_refusal_gives_the_reason(here):
     numpy.savez("z.npz", x=numpy.array([Planted()]))
     assert "posix.mkdir" in refusal("x.pt") and "_io.BytesIO" in refusal("y.pt") and "Object arrays" in refusal("z.npz")
     assert not (here / "planted").exists()
+
+
+def test_a_module_class_is_instantiated_unless_it_needs_arguments():
+    items = inputs.parse_all(["4x3", "target=4:int64:0..2"], math.inf)
+    assert check(bare_case(torch.nn.CrossEntropyLoss, "CrossEntropyLoss", items)())
+    with pytest.raises(UsageError, match=r"return Linear\(\.\.\.\)"):
+        bare_case(torch.nn.Linear, "Linear", items)
+    with pytest.raises(UsageError, match=r"each argument \(input, target\)"):
+        bare_case(torch.nn.MSELoss, "MSELoss", [])
+
+
+def test_a_slip_in_the_command_is_not_blamed_on_the_code():
+    def reviewed(fn, *specs):
+        bare = BareCase(fn, "fn", inputs.parse_all(specs, math.inf))
+        return bare.reviewed(Outcome(findings=check(bare()).findings)).findings
+
+    def loss(logits, labels):
+        return logits.gather(1, labels[:, None])
+
+    with pytest.raises(UsageError, match=r"fn\(logits, labels\): missing a required argument: 'labels'"):
+        reviewed(loss, "4x3")
+    assert not reviewed(functools.wraps(loss)(lambda logits: loss(logits, torch.tensor([0]))), "4x3")
+    assert "8:int64:0..4" in reviewed(loss, "4x3", "4")[0].hint
+    assert "includes its end" in reviewed(loss, "40x3", "40:int64:0..3")[0].hint
+
+
+def test_an_error_that_an_option_would_mend_names_the_option(monkeypatch):
+    def for_gpus(x):
+        assert x.is_cuda
+
+    for name in ("RANK", "LOCAL_RANK"):
+        monkeypatch.delenv(name, raising=False)
+    mended_by = {
+        for_gpus: "--device sim",
+        lambda x: os.environ["LOCAL_RANK"]: "--ranks 2",
+        lambda x: torch.distributed.init_process_group("gloo"): "--ranks 2",
+        lambda x: {}["RANK"]: "Start at the line",
+    }
+    for fn, words in mended_by.items():
+        assert words in check(case(fn, "3")).findings[0].hint

@@ -160,6 +160,7 @@ def test_each_instruction_set_has_its_own_build(compiler, cache, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizer in the Linux way")
+@pytest.mark.thorough
 def test_the_kernels_run_clean_under_the_sanitizers(compiler):
     if "clang" in subprocess.run([compiler, "--version"], capture_output=True, text=True).stdout:
         pytest.skip("preloads GCC's sanitizer runtime")

@@ -66,7 +66,7 @@ def test_every_16_bit_value_is_read_and_every_sum_rounded_as_torch_does(dtype):
         assert_same([gradient[..., 1]], [upstream.float().sum(3).to(dtype)])
 
 
-@pytest.mark.parametrize("capability", ["AVX2", "DEFAULT"])
+@pytest.mark.parametrize("capability", ["AVX2", pytest.param("DEFAULT", marks=pytest.mark.thorough)])
 def test_paths_agree_with_narrower_vectors(capability, monkeypatch):
     if torch.backends.cpu.get_cpu_capability() not in {"AVX512", "AVX2"} - {capability}:
         pytest.skip("this processor has no wider instruction set to step down from")

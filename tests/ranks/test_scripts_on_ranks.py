@@ -1,7 +1,6 @@
 """`diagnose` on several ranks, however they are started."""
 
 import json
-import os
 import signal
 import socket
 import sys
@@ -13,7 +12,6 @@ import pytest
 
 SCRIPT = str(Path(__file__).with_name("training_on_ranks.py"))
 DIVERGING = ("bypass", "never_synced", "never_reduced", "local_clip", "clip_by_own_shards", "own_rate", "own_noise")
-strictly = pytest.mark.skipif(int(os.environ.get("TEST_SEEDS", "1")) < 2, reason="slow: run it with TEST_SEEDS=2")
 # torchrun shares a store that its process already has on that port, and this one listens on the loopback interface.
 AGENT = """
 import sys, torch.distributed.run
@@ -65,7 +63,9 @@ def statuses(case):
     return {check["name"]: check["status"] for check in case["checks"]}
 
 
-@pytest.mark.parametrize("launch", ["--ranks", *(pytest.param(way, marks=strictly) for way in ("spawn", "torchrun"))])
+@pytest.mark.parametrize(
+    "launch", ["--ranks", *(pytest.param(way, marks=pytest.mark.thorough) for way in ("spawn", "torchrun"))]
+)
 def test_sound_training_passes(ranked, simulated, launch):
     options = simulated if launch == "--ranks" else ()
     loops = ("ddp", "with_a_loader", "accumulation_and_uneven_inputs", "fsdp", "tensor_parallel")
@@ -75,7 +75,7 @@ def test_sound_training_passes(ranked, simulated, launch):
     assert {statuses(case)[name] for name in ("backward", "replicas", "Gather", "Enter", "Leave")} == {"pass"}
 
 
-@pytest.mark.parametrize("launch", [pytest.param("--ranks", marks=strictly), "spawn", "torchrun"])
+@pytest.mark.parametrize("launch", [pytest.param("--ranks", marks=pytest.mark.thorough), "spawn", "torchrun"])
 def test_a_wrong_function_and_a_nan_are_charged_to_their_rank(ranked, launch):
     assert marks(on_ranks(launch, ranked, "wrong_on_one_rank", "nan_in_backward")) == [
         ("non-finite", 1, "nan_in_backward"),
@@ -95,13 +95,13 @@ def test_each_way_for_replicas_to_come_apart_has_its_line(ranked):
     assert "it ran on 2 ranks" in case["notes"]  # and not in the DataLoader's worker
 
 
-@strictly
+@pytest.mark.thorough
 def test_divergence_can_be_waived_and_steps_end_every_rank(ranked):
     case = diagnose(ranked, "--ignore", "replica-divergence", "--steps", "2", SCRIPT, "fork", "never_reduced", "crash")
     assert (case["verdict"], [finding["severity"] for finding in case["findings"]]) == ("pass", ["waived"])
 
 
-@strictly
+@pytest.mark.thorough
 @pytest.mark.parametrize("launch", ["fork", "--ranks", "torchrun"])
 def test_a_crash_has_the_line_of_each_rank(ranked, launch):
     case = on_ranks(launch, ranked, "crash")
@@ -109,13 +109,13 @@ def test_a_crash_has_the_line_of_each_rank(ranked, launch):
     assert case["findings"][0]["locations"][1]["role"] == "rank 0 waited here"
 
 
-@strictly
+@pytest.mark.thorough
 def test_a_skipped_collective(ranked):
     (finding,) = (one for one in on_ranks("fork", ranked, "skip")["findings"] if one["code"] == "timeout")
     assert finding["message"] == "rank 1 ended while rank 0 waited" and "<- skip" in finding["locations"][0]["source"]
 
 
-@strictly
+@pytest.mark.thorough
 @pytest.mark.parametrize("words", [(SCRIPT, "fork"), ("--ranks", "2", SCRIPT, "env")], ids=["fork", "--ranks"])
 def test_a_hang_has_the_line_of_each_rank(ranked, words):
     case = diagnose(ranked, "--timeout", "30", *words, "hang")
@@ -124,7 +124,7 @@ def test_a_hang_has_the_line_of_each_rank(ranked, words):
 
 
 @pytest.mark.parametrize(
-    "words", [("diagnose", "--ranks", "2"), pytest.param(("run",), marks=strictly)], ids=["diagnose", "run"]
+    "words", [("diagnose", "--ranks", "2"), pytest.param(("run",), marks=pytest.mark.thorough)], ids=["diagnose", "run"]
 )
 def test_it_listens_on_the_loopback_interface_and_ctrl_c_leaves_no_process(ranked, words):
     ranked.write("idle.py", IDLE)

@@ -61,6 +61,7 @@ def on_gpus():
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     local = int(os.environ["LOCAL_RANK"])
+    assert local < torch.cuda.device_count()
     torch.cuda.set_device(local)
     model = DDP(network().to(local), device_ids=[local], process_group=dist.new_group(backend="nccl"))
     train(model, lambda x, step: model(x.cuda()).square().mean(), 2)
@@ -154,7 +155,7 @@ def local_clip():
 
 def clip_by_own_shards():
     """The Functions are sound, and must not be blamed once the ranks give them different values."""
-    shared, own = network()[0], nn.Linear(4, 2, bias=False)
+    shared, own = network()[0], nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 2, bias=False))
     model = nn.ModuleList([shared, own])
 
     def clip(step):

@@ -31,7 +31,9 @@ RECOMPUTED = r"(?s)saved metadata: (\{.*?\}).*?recomputed metadata: (\{.*?\})"
 NO_CUDA = (
     r"Found no NVIDIA driver|not compiled with CUDA|No CUDA GPUs|deserialize object on a CUDA device"
     r"|driver version is insufficient|no CUDA-capable device"
+    r"|NCCL is only supported with GPUs|doesn't have NCCL built in"
 )
+NOT_LAUNCHED = r"environment variable \w+ expected, but not set"
 OUT_OF_DOMAIN = r"between 0 and 1|out of (bounds|range)|probability tensor|invalid multinomial|p_in >= 0"
 PEER_GONE = r"gloo/transport/.*(Connection (closed|reset)|Timed out waiting|Broken pipe)|remote process exit"
 WANTS_CPU = r"should be a 1D CPU|to be on cpu"

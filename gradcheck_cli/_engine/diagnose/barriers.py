@@ -52,6 +52,14 @@ def stopped_leaves(outermost: BackwardPass, leaves: Sequence[Tensor]) -> dict[in
     return stopped_leaves(outermost, [leaf for leaf in leaves if id(leaf) in stuck])
 
 
+def only_rounding(outermost: BackwardPass, leaves: Sequence[Tensor]) -> set[int]:
+    """Fused attention over one key gives queries and keys a gradient that is zero only up to rounding. By id."""
+    nodes = (node for graph in (outermost, *outermost.inner) for node in graph.notes)
+    if not any(node_kind(node).startswith("ScaledDotProduct") and _has_one_key(node) for node in nodes):
+        return set()
+    return {key for key, stop in stopped_leaves(outermost, leaves).items() if stop.barrier is Barrier.SINGLE}
+
+
 def _leaves_below(
     start: Iterable[Node], graph: BackwardPass | None, all_zero: set[int], barred: list[tuple[Node, Stop]]
 ) -> set[int]:

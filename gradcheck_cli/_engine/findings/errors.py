@@ -1,5 +1,6 @@
 """From an exception in the user's code to the most specific finding that the trace supports."""
 
+import os
 import re
 import traceback
 from dataclasses import replace
@@ -201,15 +202,23 @@ def _plain(error: BaseException, failure: Failure | None, in_backward: bool) -> 
     if failure is not None and failure.op.name != "backward":
         evidence = {"op": failure.op.label, **evidence}
     code = torch_messages.code_of(error) if _is_torchs(error, failure) else None
-    hint = _HINTS.get(
-        code or "", "Start at the line that raised. It did so on the code's own inputs, before any probe."
-    )
+    hint = _HINTS.get(code or "", "Start at the line that raised. It did so on the code's own inputs, unchanged.")
     if says(error, torch_messages.SCALAR_LOSS_NEEDED):
         code, hint = None, "backward() needs a single number. Reduce the loss first, with .mean() or .sum()."
+    if re.search(r"\bis_cuda\b|\.type\b.*cuda", line) and shown and all(t.device.type == "cpu" for _, t in shown):
+        hint = "If this code needs CUDA tensors, run it with --device cuda, or with --device sim, which needs no GPU."
+    if says(error, torch_messages.NOT_LAUNCHED) or _misses_launcher_variable(error):
+        hint = "It expects to be started by torchrun. Use diagnose --ranks 2, or put RANKS = 2 in a case file."
     if isinstance(error, EOFError):
         hint = "There is no terminal to read from during a check. Remove the prompt or the breakpoint."
     code = code or ("backward-error" if in_backward else "forward-error")
     return Finding(code, summary(error), hint, source.locations(stack(error)), evidence)
+
+
+def _misses_launcher_variable(error: BaseException) -> bool:
+    *_, (frame, _) = (None, None), *traceback.walk_tb(error.__traceback__)
+    from_environ = isinstance(error, KeyError) and frame is not None and frame.f_globals is vars(os)
+    return from_environ and error.args[0] in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 def _is_torchs(error: BaseException, failure: Failure | None) -> bool:

@@ -84,12 +84,18 @@ def _by_cause(cause: Cause, name: str) -> tuple[str, str]:
     """What is wrong with the gradient, and the next step."""
     if cause.name == "scaled":
         factor = max(abs(cause.factor), 1 / abs(cause.factor))
-        digits, way = 4 if factor > 1.01 else 7, "Multiply" if abs(cause.factor) < 1 else "Divide"
+        digits, way = 4 if factor > 1.01 else 7, "multiplied" if abs(cause.factor) < 1 else "divided"
         hint = (
-            f"{way} it by {math.copysign(factor, cause.factor):.{digits}g}: look for a constant of forward's, "
-            "or the count of a mean."
+            f"At these inputs it has to be {way} by {math.copysign(factor, cause.factor):.{digits}g}: look for a "
+            "constant of forward's, or the count of a mean."
         )
         return f"is {cause.factor:.{digits}g} times what it should be", hint
+    if cause.name == "ignores-upstream" and not cause.wholly:
+        hint = (
+            "It is not zero when the upstream gradient is. Look for a term that lacks that factor, or for padding "
+            "that gets into a sum, such as the other= of a masked load."
+        )
+        return "has a part that does not scale with the upstream gradient", hint
     return {
         "sign": (
             "has the wrong sign",
@@ -97,10 +103,10 @@ def _by_cause(cause: Cause, name: str) -> tuple[str, str]:
         ),
         "zero": (
             "is zero, although the output depends on it"
-            if cause.everywhere
+            if cause.wholly
             else "is zero at elements that the output depends on",
             f"Compute the gradient of {name}."
-            if cause.everywhere
+            if cause.wholly
             else "Look for a loop bound, slice or mask that skips those elements.",
         ),
         "swapped": (f"is really that of {cause.other}", "Return the gradients in the order of forward's arguments."),

@@ -31,7 +31,7 @@ def deletable(finding: Finding, trial: Trial, call: Call, *, mended: bool) -> Fi
         hint += f"so {call.name} is not needed once forward has no detach, .data, no_grad or write in place."
     else:
         hint += f"so {call.name} can simply be deleted: call the body of its forward as a plain function."
-    hint += f" To keep it (no fix was tried):{untried}" if untried.strip() else ""
+    hint += f" To keep it instead (not tried):{untried}" if untried.strip() else ""
     return replace(finding, hint=hint + lead + waiver, verified=True)
 
 

@@ -25,7 +25,7 @@ class Cause:
     factor: float = 1.0  # scaled: analytic over numeric
     other: str = ""  # swapped: the input whose gradient it is; transposed: the dimensions
     place: int = 0  # swapped: that input's index
-    everywhere: bool = True  # zero: in every element, and not only in those that are wrong
+    wholly: bool = True  # zero: not only in the elements that are wrong; ignores-upstream: not only in one term
 
 
 def find_cause(
@@ -89,8 +89,11 @@ def _holds_afresh(
 def _degenerate(function: VectorFunction, index: int, gradient: Array, rng: np.random.Generator) -> Cause | None:
     span = function.spans[index]
     if not gradient[span].any():
-        return Cause("zero", everywhere=not function.gradient(function.random_upstream(rng))[span].any())
-    return Cause("ignores-upstream") if norm(function.gradient(np.zeros_like(function.centre))[span]) > 0 else None
+        return Cause("zero", wholly=not function.gradient(function.random_upstream(rng))[span].any())
+    unmoved = function.gradient(np.zeros_like(function.centre))[span]
+    if norm(unmoved) > 0:
+        return Cause("ignores-upstream", wholly=norm(gradient[span] - unmoved) <= 1e-6 * norm(unmoved))
+    return None
 
 
 def _by_elements(function: VectorFunction, index: int, gradient: Array, exact: Array, limit: Array) -> Cause | None:

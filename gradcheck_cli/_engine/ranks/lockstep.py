@@ -63,7 +63,9 @@ class Collective:
             tuple((code.co_name, code.co_firstlineno) for code in codes),
             tracked and not in_backward and not torch_private.inside_function_forward(),
             tuple(map(torch_private.storage_key, launch.given)),
-            tuple(t.stride() for t in launch.given if launch.name in _BY_MEMORY and is_dense(t) and not t.is_contiguous()),
+            tuple(
+                t.stride() for t in launch.given if launch.name in _BY_MEMORY and is_dense(t) and not t.is_contiguous()
+            ),
         )
 
     def matches(self, other: "Collective") -> bool:

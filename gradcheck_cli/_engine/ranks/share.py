@@ -74,7 +74,9 @@ def alike(link: Link, named: Mapping[str, Sequence[Tensor | None]]) -> dict[str,
             if name in own and all(own[name]):
                 first = next((r for r in groups if _agree(sketches[r][name], own[name])), rank)
                 groups.setdefault(first, []).append(rank)
-        found |= {name: tuple(ranks) for ranks in groups.values() if link.rank in ranks and len(ranks) > 1}
+        for ranks in groups.values():
+            if link.rank in ranks and len(ranks) > 1:
+                found[name] = tuple(ranks)
     return found
 
 

@@ -72,7 +72,7 @@ def save_variant(bench: Bench, find: Find) -> str:
     title = f"{origin.name}, where {key_of(find.variant)}." + (how and f" To repeat the failure, {how}.")
     stem = re.sub(r"\W+", "_", origin.name.removeprefix("case_"), flags=re.ASCII).strip("_").lower() + "_variant"
     imports, value = _import(origin, folder)
-    original = f"{value}()" if origin.is_case else f"Case({value})"
+    original = f"{value}()" if origin.is_case else f"Case({value}{'()' * origin.is_class})"
     body = "\n".join(f"    {line}" for line in writer.lines())
     modules = "".join(f"import {name}\n" for name in _MODULES if f"{name}." in imports + body)
     title = title.replace("\\", "\\\\").replace('"', '\\"')

@@ -1,5 +1,6 @@
 """`diagnose`, from the flags to the exit status."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +11,12 @@ from ..request import config, modules, outputs, targets
 from ..request.flags import merge_options, parse_flags
 from ..supervise.script import run_script
 from ..supervise.signals import Signals
+from . import terminal
 from .errors import print_internal_error
 from .reporting import build_report, publish
 
 SCRIPT_KEYS = ("ignore", "strict")  # the rest of the configuration describes the cases
+OFTEN_MISPLACED = ("--steps", "--ranks", "--ignore", "--strict", "--save", "--device")
 
 
 def diagnose(target: str, args: list[str], flags: Mapping[str, object], *, is_module: bool, verbose: bool) -> int:
@@ -27,6 +30,7 @@ def diagnose(target: str, args: list[str], flags: Mapping[str, object], *, is_mo
         with Signals() as signals:
             *_, bugs = run_script(path, module, args, options, signals, stdout=2 if options.format else 1)
         return print_internal_error(bugs[0]) if bugs else 0
+    _point_out_misplaced(args, path)
     destinations = outputs.plan(options.output, options.format, Path.cwd())
     stdout_taken = any(output.path is None and output.format != "text" for output in destinations)
     with Signals() as signals:
@@ -34,3 +38,13 @@ def diagnose(target: str, args: list[str], flags: Mapping[str, object], *, is_mo
         report = build_report([result], options, [worker], given.get("ignore", ()), signals)
         report = replace(report, seconds=result.seconds, verbose=verbose)
         return publish(report, destinations, bool(options.output), signals, bugs)
+
+
+def _point_out_misplaced(args: list[str], path: str) -> None:
+    """An option of ours that follows the script, and that the script's own text never mentions."""
+    code = Path(path).read_bytes()
+    for flag in dict.fromkeys(arg.partition("=")[0] for arg in args):
+        if flag in OFTEN_MISPLACED and flag.encode() not in code:
+            terminal.emit(
+                sys.stderr, f"note: {flag} goes to the script; the options of diagnose come before its name\n"
+            )

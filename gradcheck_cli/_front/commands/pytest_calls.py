@@ -16,6 +16,7 @@ from ..._model.paths import shown
 from ..._model.records import Result
 from ..._model.settings import Settings, UsageError
 from ..._model.verdicts import make_result
+from ..._model.waivers import as_configured
 from ..._report import WRITERS, text
 from ..._report.record import Report
 from ..._wire.messages import Message, encode, to_function_record
@@ -33,6 +34,7 @@ KEYS = (
     "search_budget",
 )  # the rest of the configuration describes the cases
 DEFAULT_SECONDS = 10.0  # for the checks of one Function in one process
+NOTHING_CHECKED = "No gradient was checked. A test has to call a Function on a tensor with requires_grad=True."
 _FLAGS = {"output": "--gradcheck-output", "timeout": "--gradcheck-seconds"}
 _SHARE = "gradcheck_calls"  # the key under which an xdist worker hands in what it found
 
@@ -114,7 +116,7 @@ class Plugin:
             self._problems.append(f"{bug}this is a fault of gradcheck-cli, not of your code; please report it")
         if session.exitstatus != pytest.ExitCode.OK:
             return
-        if report.status == 1 or (report.status and report.strict):
+        if _fails(report):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         elif self._problems:
             session.exitstatus = pytest.ExitCode.INTERNAL_ERROR if bug else pytest.ExitCode.USAGE_ERROR
@@ -132,9 +134,10 @@ class Plugin:
 
     def _result(self, record: FunctionRecord) -> Result:
         id = f"{shown(record.file)}::{record.name}" if record.file else record.name
-        return make_result(
+        result = make_result(
             record.outcome, self._options, id=id, file=record.file, name=record.name, seconds=record.seconds
         )
+        return as_configured(result)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._report is None:
@@ -147,6 +150,18 @@ class Plugin:
                 terminalreporter.write(WRITERS[output.format](report))
         for problem in self._problems:
             terminalreporter.write_line(f"error: {problem}", red=True)
+        if _is_empty(report):
+            terminalreporter.write_line(NOTHING_CHECKED, yellow=True)
+        if _fails(report):
+            terminalreporter.write_sep("=", "gradcheck fails this run, whatever the tests say", red=True, bold=True)
+
+
+def _fails(report: Report) -> bool:
+    return report.status == 1 or (report.strict and (report.status != 0 or _is_empty(report)))
+
+
+def _is_empty(report: Report) -> bool:
+    return all(result.verdict == "skipped" for result in report.results)
 
 
 def _lift_deadline(test: object) -> None:

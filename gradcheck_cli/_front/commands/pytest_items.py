@@ -15,6 +15,7 @@ from ..._model.options import Options
 from ..._model.paths import shown
 from ..._model.records import Result
 from ..._model.settings import UsageError
+from ..._model.waivers import as_configured
 from ..._report import escaping, text
 from ..._wire.messages import Source
 from ..request import config as configuration
@@ -99,7 +100,7 @@ class CaseItem(pytest.Item):
             raise pytest.skip.Exception(escaping.one_line(result.reason or ""), _use_item_location=True)
         if result.verdict != "pass":
             bugs, self._plugin.case_worker.bugs = self._plugin.case_worker.bugs, []
-            pytest.fail("\n".join([text.render_result(result), *bugs]), pytrace=False)
+            pytest.fail("\n".join([text.render_result(as_configured(result)), *bugs]), pytrace=False)
         for finding in result.findings:
             message = escaping.one_line(f"{finding.severity}[{finding.code}]: {finding.message}")
             file, line = next(((place.file, place.line) for place in finding.locations), (str(self.path), 1))

@@ -32,7 +32,9 @@ HOW_TO_WRITE_A_CASE = """\
 A case is a function named case_* that takes nothing and returns a callable and its arguments:
 
     def case_tanh():
-        return torch.tanh, (torch.randn(4, 5, requires_grad=True),)"""
+        return torch.tanh, (torch.randn(4, 5, requires_grad=True),)
+
+With no case, name a function: `run file.py::name --input 4x10`. For a training script, use `diagnose`."""
 
 
 def resolve(targets: Sequence[str], inputs: Sequence[Input], folder: Path) -> list[Source]:
@@ -147,6 +149,8 @@ def _unknown(target: str, path: str, folder: Path) -> str:
     except OSError:
         neighbours = []
     neighbours = [name for name in neighbours if name.endswith(".py") or os.path.isdir(absolute(name, folder))]
+    if re.match(r"\d+(x\d|:|$)|\w*=", target):
+        return f"there is no target {target}; if that is an argument, it needs an --input of its own"
     if target.endswith(".py") or os.sep in target:
         return f"there is no file or folder {target}{nearest(target, neighbours)}"
     advice = nearest(target, ["all", *BUNDLED, *neighbours]) or "; `gradcheck-cli list` shows the bundled ones"

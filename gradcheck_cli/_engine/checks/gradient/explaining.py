@@ -63,7 +63,7 @@ def explained(
         return surrogate(finding, part, found)
     if finding.code == "wrong-gradient":
         if cause is None and found.wrong.any() and not found.analytic[found.wrong].any():
-            cause = Cause("zero", everywhere=False)
+            cause = Cause("zero", wholly=False)
         finding = worked_out(finding, part, found, cause, None if cause else _relation(found), apart=wrong.apart)
         if part.seen.journal.launches and found.name in (names := part.seen.subject.names):
             finding = with_writer(

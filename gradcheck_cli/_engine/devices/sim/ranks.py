@@ -43,7 +43,7 @@ def over_gloo() -> Iterator[None]:
         (dist, "init_process_group", {"backend": "gloo"}),
         (dist.device_mesh, "init_process_group", {"backend": "gloo"}),
         (dist, "new_group", {}),
-        (dist.DeviceMesh, "__init__", {}),
+        (dist.device_mesh.DeviceMesh, "__init__", {}),
         (DistributedDataParallel, "__init__", {}),
     ]
     with contextlib.ExitStack() as undo:

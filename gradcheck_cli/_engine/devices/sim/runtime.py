@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -38,7 +39,7 @@ def _constant(value: Any) -> Callable[..., Any]:
 
 _ANSWERS: dict[str, Callable[..., Any]] = {
     "is_available": _constant(True),
-    "device_count": _constant(1),
+    "device_count": lambda: int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
     "current_device": _constant(0),
     "get_device_name": _constant(NAME),
     "get_device_capability": _constant(CAPABILITY),

@@ -11,11 +11,13 @@ from ...checks.protocol import CheckResult, Fault, Found, Passed
 from ...findings.untrained import always_zero
 from ...live.modules import parameter_name, parameter_names
 from ...live.tracer import BackwardCall
-from ..barriers import Stop, stopped_leaves
+from ..barriers import Stop, only_rounding, stopped_leaves
 from ..events import AfterBackward, Event, GradientsTaken, OptimiserSeen
 from ..gradients import sizes
 from ..watcher import Watcher
 from .protocol import REPEATS, Rule
+
+NOISE_SPREAD = 100  # from one step to another
 
 
 @dataclass(eq=False)
@@ -24,6 +26,7 @@ class _Waiting:
 
     stop: Stop | None = None
     steps: int = 0
+    noise: float = 0.0  # the largest gradient that a fused kernel's rounding has given it
 
 
 class ZeroGradients(Rule):
@@ -45,8 +48,15 @@ class ZeroGradients(Rule):
         return ()
 
     def _look(self, call: BackwardCall) -> None:
-        for leaf in filter(self.watcher.gradients.of, call.graph.all_leaves()):
-            self._clear(leaf)
+        moved = [
+            leaf for leaf in call.graph.all_leaves() if self._waiting.get(leaf) and self.watcher.gradients.of(leaf)
+        ]
+        noisy = only_rounding(call.graph, moved) if moved else set()
+        for leaf in moved:
+            if id(leaf) in noisy and (held := self.watcher.gradients.of(leaf)):
+                self._waiting[leaf].noise = max(self._waiting[leaf].noise, held.size)
+            else:
+                self._clear(leaf)
         if not (waiting := [(leaf, entry) for leaf, entry in self._waiting.items() if entry and leaf.requires_grad]):
             return
         reached = {id(leaf) for leaf in call.graph.all_leaves()}
@@ -71,7 +81,7 @@ class ZeroGradients(Rule):
         names = None
         for (leaf, entry), size in zip(waiting, sizes([leaf.grad for leaf, _ in waiting]), strict=True):
             entry.steps += 1
-            if size != 0:
+            if size is None or not size <= NOISE_SPREAD * entry.noise:
                 self._clear(leaf)
             elif entry.stop and entry.steps >= REPEATS and entry not in self._suspects:
                 names = parameter_names() if names is None else names
