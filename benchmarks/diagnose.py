@@ -7,13 +7,13 @@ from pathlib import Path
 
 SCRIPT = str(Path(__file__).with_name("scripts") / "training.py")  # beside kernels.py, that would hide a package
 LOOPS = {
-    "transformer": ("`nn.TransformerEncoder`, 2 layers of width 64, bfloat16 autocast", 1000),
-    "float32": ("The same in float32", 1000),
-    "accelerate": ("The same under accelerate", 1000),
-    "lightning": ("The same under Lightning", 1000),
-    "trainer": ("Llama, 2 layers of width 64, under Trainer", 1000),
+    "transformer": ("`nn.TransformerEncoder`, 2 layers of width 64, bfloat16 autocast", 2000),
+    "float32": ("The same in float32", 2000),
+    "accelerate": ("The same under accelerate", 2000),
+    "lightning": ("The same under Lightning", 2000),
+    "trainer": ("Llama, 2 layers of width 64, under Trainer", 2000),
     "resnet18": ("ResNet-18, a batch of 4×3×32×32", 160),
-    "mlp": ("Two linear layers", 1000),
+    "mlp": ("Two linear layers", 2000),
 }
 ANOMALY_STEPS = 40  # it costs the same at every step
 

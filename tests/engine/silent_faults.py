@@ -112,6 +112,17 @@ NOT_OPTIMISED = {
     "a tensor that is no Parameter": HOLDER.format(
         "self.gain = torch.ones(3, requires_grad=True) if BUG else nn.Parameter(torch.ones(3))", "self.gain * model(x)"
     ),
+    "the centres of a loss": """
+class Centres(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.centres = torch.eye(3, requires_grad=True) if BUG else nn.Parameter(torch.eye(3))  # <-
+
+criterion = Centres()
+opt = torch.optim.Adam([*model.parameters(), *criterion.parameters()])
+for x, y in batches():
+    update(F.cross_entropy(model(x) @ criterion.centres, y))
+""",
     "a Parameter that was then converted": HOLDER.format(
         "self.gain = nn.Parameter(torch.ones(3).double()).float() if BUG else nn.Parameter(torch.ones(3))",
         "self.gain + model(x)",
@@ -366,6 +377,7 @@ ZEROS = {
     "top-k indices": SIDE.format("torch.zeros(5, 3).scatter(1, scores.topk(2).indices, 1.0)"),
     "a cast to integers": SIDE.format("(4 * scores).long()"),
     "softmax over one": SIDE.format("scores[:, None].softmax(1)[:, 0]"),
+    "a layer norm over one": SIDE.format("F.layer_norm(scores[:, :1], (1,), torch.tensor([0.7]), torch.ones(1))"),
     "attention over one key": SIDE.format(
         "F.scaled_dot_product_attention(*[scores[:, None]] * 2, x[:, None, :3])[:, 0]"
     ),
@@ -427,6 +439,9 @@ INPUTS = {
         "F.binary_cross_entropy_with_logits(logits.sigmoid()[:, 0], 0.5 * y)"
     ),
     "an ensemble's mean": CLASSES.format("F.cross_entropy(torch.stack([logits, -logits]).softmax(2).mean(0), y)"),
+    "a weighted sum of probabilities": CLASSES.format(
+        "F.cross_entropy(0.7 * logits.softmax(1) + 0.3 * (-logits).softmax(1), y)"
+    ),
     "scaled logits into nll_loss": CLASSES.format("F.nll_loss(logits / 2 + x[:, :3], y)"),
     "logits into nll_loss": CLASSES.format("F.nll_loss(logits, y)"),
     "logits of sequences into nll_loss": CLASSES.format("F.nll_loss(model(x[None]).flatten(0, 1), y)"),

@@ -53,9 +53,8 @@ def stopped_leaves(outermost: BackwardPass, leaves: Sequence[Tensor]) -> dict[in
 
 
 def only_rounding(outermost: BackwardPass, leaves: Sequence[Tensor]) -> set[int]:
-    """Fused attention over one key gives queries and keys a gradient that is zero only up to rounding. By id."""
-    nodes = (node for graph in (outermost, *outermost.inner) for node in graph.notes)
-    if not any(node_kind(node).startswith("ScaledDotProduct") and _has_one_key(node) for node in nodes):
+    """Behind a fused kernel that normalises a single element, the gradient is zero only up to rounding. By id."""
+    if not any(_fuses_single(node) for graph in (outermost, *outermost.inner) for node in graph.notes):
         return set()
     return {key for key, stop in stopped_leaves(outermost, leaves).items() if stop.barrier is Barrier.SINGLE}
 
@@ -90,9 +89,7 @@ def _barrier(node: Node, edge: int, all_zero: set[int]) -> Barrier | None:
         return Barrier.FLAT
     if kind in _SOFTMAXES and (output_shape(node) or (1,))[saved_setting(node, "dim")] == 1:
         return Barrier.SINGLE
-    if kind.startswith("ScaledDotProduct") and edge < 2 and _has_one_key(node):
-        return Barrier.SINGLE
-    if kind == "NativeLayerNorm" and edge < 2 and set(saved_setting(node, "normalized_shape")) == {1}:
+    if edge < 2 and _fuses_single(node):
         return Barrier.SINGLE
     if kind in ("Clamp", "ClampMin", "ClampMax", "Hardtanh") and _is_outside(node):
         return Barrier.OUTSIDE
@@ -102,9 +99,13 @@ def _barrier(node: Node, edge: int, all_zero: set[int]) -> Barrier | None:
     return None
 
 
-def _has_one_key(attention: Node) -> bool:
-    keys, number = attention.next_functions[1]
-    return keys is not None and output_shape(keys, number)[-2] == 1
+def _fuses_single(node: Node) -> bool:
+    """Attention over one key, or a layer norm over one feature. Neither depends on its first two arguments."""
+    kind = node_kind(node)
+    if kind.startswith("ScaledDotProduct"):
+        keys, number = node.next_functions[1]
+        return keys is not None and output_shape(keys, number)[-2] == 1
+    return kind == "NativeLayerNorm" and set(saved_setting(node, "normalized_shape")) == {1}
 
 
 def _is_outside(node: Node) -> bool:

@@ -197,7 +197,8 @@ class LeftOut(OptimiserRule):
             return None  # an input that is differentiated, as in a physics-informed network
         if home is None:
             return Why.LOOSE if is_parameter or leaf.numel() == 1 else None
-        if not home.model or home.resting:
+        # A loss network has parameters that nobody trains, but no plain tensor that asks for a gradient.
+        if home.resting or (not home.model and (is_parameter or home.kind == "buffer")):
             return None
         return {"buffer": Why.BUFFER, "container": Why.CONTAINER, "attribute": Why.ATTRIBUTE}.get(home.kind)
 

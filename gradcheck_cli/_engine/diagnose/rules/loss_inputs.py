@@ -21,6 +21,7 @@ _MOVES = {
     *("IndexSelect", "MaskedSelect", "Mean", "AvgPool2D", "AdaptiveAvgPool2D"),
     *("UpsampleNearest2D", "UpsampleNearest3D", "UpsampleLinear1D", "UpsampleBilinear2D", "UpsampleTrilinear3D"),
 }
+_MIXES = {"Add", "Mul", "Div", "Sum", "Clamp", "ClampMin"}  # as in the weighted mean of an ensemble
 _LAYERS = {"Addmm", "Mm", "Bmm", "Convolution", "Embedding"}
 _LOGARITHMS = {"LogSoftmax", "Log", "Log1P", "Logsumexp", "LogSigmoid", "Softplus", "Logaddexp", ""}  # or a Function
 _SQUASHES = {
@@ -60,6 +61,8 @@ class LossInputs(Rule):
         if name == "nll_loss" and event.result.dim():  # unreduced, it is also a way to pick one value from each row
             return
         maker = _maker(node_of(given))
+        if maker is not None and node_kind(maker) in _MIXES and _is_distribution(given):
+            maker = _mixed_softmax(maker) or maker
         if maker is None or (op := op_of(maker) or _named_above(node_of(given), maker)) is None:
             return
         kind = node_kind(maker)
@@ -94,6 +97,24 @@ def _maker(node: Node) -> Node | None:
         if node is None or not (node_kind(node) in _MOVES or ((op := op_of(node)) and op.name == "dropout")):
             return node
         node = node.next_functions[0][0]
+    return None
+
+
+def _is_distribution(given: Tensor) -> bool:
+    values = given.detach().float()
+    if values.dim() < 2 or values.shape[1] < 2:
+        return False
+    return bool((values >= 0).all() and (values.sum(1).log().abs() < UNNORMALISED).all())
+
+
+def _mixed_softmax(mix: Node) -> Node | None:
+    """The nearest softmax among the values that it combines."""
+    level = [mix]
+    for _ in range(MAX_MOVES):
+        makers = (_maker(child) for one in level if node_kind(one) in _MIXES for child, _ in one.next_functions)
+        level = list(dict.fromkeys(filter(None, makers)))
+        if found := next((one for one in level if node_kind(one) == "Softmax" and op_of(one)), None):
+            return found
     return None
 
 
