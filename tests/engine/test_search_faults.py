@@ -219,6 +219,19 @@ def test_broadcasting(bug):
     return op(lambda x, gain: x * gain, backward), (leaf(3, 4), leaf(3, 4))
 
 
+@hidden("axis 0 of q is twice axis 0 of k")
+def test_keys_that_serve_groups_of_queries(bug):
+    def forward(q, k):
+        return q @ k.repeat_interleave(len(q) // len(k), 0).mT
+
+    def backward(g, q, k):
+        each, group = g.mT @ q, len(q) // len(k)
+        summed = each.unflatten(0, (group, -1)).sum(0) if bug else each.unflatten(0, (-1, group)).sum(1)
+        return g @ k.repeat_interleave(group, 0), summed  # <-
+
+    return op(forward, backward), (leaf(2, 5, 3), leaf(2, 4, 3))
+
+
 @hidden("x has one more axis in front")
 def test_another_rank(bug):
     def backward(g, x):

@@ -162,3 +162,34 @@ def test_an_optional_mask_of_zeros_and_ones():
 @presumes
 def test_a_root_that_has_no_slope_at_zero():
     return (lambda x: x.abs().sqrt()), (leaf(3, 4),)
+
+
+def rotary(turn, table):
+    def forward(x, cos, sin):
+        return x * cos + turn(x) * sin
+
+    angles = table(torch.randn(5, 3))
+    rope = op(forward, lambda g, x, cos, sin: (g * cos - turn(g) * sin, None, None))
+    return rope, (leaf(2, 5, 6), angles.cos(), angles.sin())
+
+
+@presumes
+def test_rotary_tables_with_equal_halves():
+    return rotary(lambda x: torch.cat([-x.chunk(2, -1)[1], x.chunk(2, -1)[0]], -1), lambda half: half.repeat(1, 2))
+
+
+@presumes
+def test_rotary_tables_with_equal_neighbours():
+    def turn(x):
+        return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+
+    return rotary(turn, lambda half: half.repeat_interleave(2, 1))
+
+
+@presumes
+def test_edges_in_both_directions():
+    def gather(x, edges):
+        return torch.zeros_like(x).index_add(0, edges[0], x[edges[1]])
+
+    edges = torch.tensor([[0, 1, 2, 0], [1, 2, 3, 4]])
+    return op(gather, lambda g, x, edges: (gather(g, edges), None)), (leaf(5, 3), torch.cat([edges, edges.flip(0)], 1))

@@ -82,6 +82,10 @@ def _line_facts(example: Values, tolerance: float) -> Iterator[Fact]:
             yield from _sum_facts(example, axis, tolerance)
         if example.shape[axis] > 2 and tolerance and np.ptp(example.real, axis).any() and not is_mask(example):
             yield _palindrome(axis, tolerance)
+        if example.shape[axis] > 3 and tolerance and np.ptp(example.real, axis).any() and not is_mask(example):
+            yield from (_paired(axis, sign, halves=halves) for halves in (True, False) for sign in (1, -1))
+        if example.ndim == 2 and example.shape[axis] == 2 < example.shape[axis + 1] and example.dtype.kind == "i":
+            yield _undirected(axis)
     if example.ndim > 1 and example.size > 1:
         yield Fact(lambda v: abs(v.sum() - 1) <= tolerance, lambda v: v / v.sum() if tolerance else v)
     if example.ndim > 2 and tolerance and example.shape[-1] * example.shape[-2] > 1:
@@ -92,6 +96,32 @@ def _palindrome(axis: int, tolerance: float) -> Fact:
     return Fact(
         lambda v: abs(v - np.flip(v, axis)) <= tolerance * abs(v).max(), lambda v: (v + np.flip(v, axis)) / 2, axis
     )
+
+
+def _paired(axis: int, sign: int, *, halves: bool) -> Fact:
+    """Each value comes twice, in the two halves or side by side, as in the tables of a rotary embedding."""
+
+    def pairs(values: Values) -> Values:
+        """The two of a pair lie along the last axis. It raises for an odd length."""
+        lines = np.moveaxis(values, axis, -1)
+        return lines.reshape(*lines.shape[:-1], 2, -1).swapaxes(-1, -2) if halves else lines.reshape(*lines.shape[:-1], -1, 2)
+
+    def repair(values: Values) -> Values:
+        both = pairs(values)[..., :1] * np.array([1, sign])
+        lines = both.swapaxes(-1, -2) if halves else both
+        return np.moveaxis(lines.reshape(*lines.shape[:-2], -1), -1, axis)
+
+    return Fact(lambda v: pairs(v)[..., 1] == sign * pairs(v)[..., 0], repair, axis)
+
+
+def _undirected(axis: int) -> Fact:
+    """A list of edges that holds each in both directions."""
+
+    def holds(values: Values) -> bool:
+        edges = list(map(tuple, np.moveaxis(values, axis, -1).tolist()))
+        return sorted(edges) == sorted(edge[::-1] for edge in edges)
+
+    return Fact(holds, axis=axis)
 
 
 def _corners_in_order(values: Values) -> Values:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from .bench import Bench
 from .edits import Edit, Knob, Variant, setting
+from .groups import group_knobs
 from .hints import Hints
 from .optional import optional_knobs
 from .options import option_knobs
@@ -42,6 +43,7 @@ def make_plan(bench: Bench, screen: Screen) -> Plan:
         *value_knobs(bench, ties),
         *(size_knob(size, hints) for size in sizes.found),
         *structure_knobs(bench, ties),
+        *group_knobs(bench, sizes.found),
     ]
     bench.forget()
     return Plan([knob for knob in knobs if knob.edits], sizes.found, ties, sizes.fixed)

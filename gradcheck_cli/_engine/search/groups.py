@@ -1,0 +1,73 @@
+"""An axis that some tensors may have shorter, each slice serving a group, as keys do in grouped-query attention."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from .bench import Bench
+from .edits import Draft, Edit, Invalid, Knob
+from .facts import Values, tensor_like
+from .resizing import Member, Size
+
+LEAST_RANK = 3
+Spread = Callable[[Values, int], Values]
+_SPREADS: dict[str, Spread] = {
+    "repeated": lambda values, axis: values.repeat(2, axis),
+    "tiled": lambda values, axis: np.concatenate([values, values], axis),
+}
+
+
+def group_knobs(bench: Bench, sizes: Sequence[Size]) -> Iterator[Knob]:
+    """A size that equals another in the example is left out, if forward lets the two part anyway."""
+    for size in () if bench.is_wary else sizes:
+        is_split = any(set(other.members) < set(size.members) for other in sizes)
+        if size.value > 1 and not is_split and len(size.members) > 1 and all(map(_may_group, size.members)):
+            yield Knob(f"groups along {size.name}", list(_grouped(bench, size)))
+
+
+def _may_group(member: Member) -> bool:
+    place, axis = member.place, member.axis
+    if axis is None or place.role != "argument" or (member.factor, member.offset) != (1, 0):
+        return False
+    return bool(place.value.dim() >= LEAST_RANK and axis < place.value.dim() - 1)
+
+
+def _grouped(bench: Bench, size: Size) -> Iterator[Edit]:
+    """Forward must treat the shorter tensors as if each of their slices were there twice."""
+    members = size.members
+    for short in dict.fromkeys((members[1:], members[:-1], members[-2:], members[-1:])):
+        if not (long := tuple(member for member in members if member not in short)):
+            continue
+        grown = replace(size, members=long).to(2 * size.value)
+        axes = (f"axis {member.axis} of {member.place.name}" for member in (long[0], short[0]))
+        text = " is twice ".join(axes) + "".join(f" and of {member.place.name}" for member in short[1:])
+        edit = Edit("broadcast", f"groups along {size.name}", text, _alone(grown, members))
+        if (outputs := bench.forward(edit)) is None:
+            continue
+        for name, spread in _SPREADS.items():
+            control = replace(edit, text=f"{text}, {name}", apply=_spreading(edit, short, spread))
+            if bench.alike(outputs, bench.forward(control)):
+                yield replace(edit, control=control)
+                break
+
+
+def _alone(resizing: Edit, members: Sequence[Member]) -> Callable[[Draft], None]:
+    """A new size is worked out from the example, so it would undo any earlier change to those tensors."""
+
+    def apply(draft: Draft) -> None:
+        if any(member.place in draft.changed for member in members):
+            raise Invalid
+        resizing.apply(draft)
+
+    return apply
+
+
+def _spreading(edit: Edit, short: Sequence[Member], spread: Spread) -> Callable[[Draft], None]:
+    def apply(draft: Draft) -> None:
+        edit.apply(draft)
+        for member in short:
+            draft.reserve(member.place.value.numel())
+            draft[member.place] = tensor_like(member.place.value, spread(draft.values(member.place), member.axis or 0))
+
+    return apply
