@@ -264,6 +264,13 @@ def test_a_strided_upstream_gradient_and_the_line_that_sends_it():
     assert "the gradient comes back from T here" in [place.role for place in found.locations]
 
 
+def test_a_contiguous_upstream_is_still_advised_if_forward_views_its_input_on_the_same_line():
+    def double(tensor, *_):
+        return (2 * tensor.view(-1)).view(tensor.shape)
+
+    says(finding_of(op(double, double), leaf(3, 4), code="layout-dependent"), hint="Call .contiguous() on the upstream")
+
+
 def test_the_tensor_from_inference_mode_is_named(diagnose):
     result = diagnose("""
         with torch.inference_mode():

@@ -83,7 +83,8 @@ def _trial(
         sound = all(status.status in ("pass", "skipped") for status in runner.tally.statuses)
         if sound and not any(map(is_bad, gradients)) and all(other.code != finding.code for other in left):
             return Trial("the case" if target is whole and any(not spec.live for spec in specs) else "this call", True)
-        helps = helps or (bool(left) and all(other.locations[:1] != finding.locations[:1] for other in left))
+        remains = any((f.locations[:1], f.severity) == (finding.locations[:1], finding.severity) for f in left)
+        helps = helps or (bool(left) and not remains)
     return Trial(None, helps)
 
 

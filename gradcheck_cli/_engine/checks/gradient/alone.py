@@ -67,8 +67,10 @@ def check_call(part: Part, context: Context) -> CheckResult:
 def _second_opinion(part: Part, judged: Judged, rng: np.random.Generator) -> tuple[Judged, Wrong | None]:
     first = judged.judgement
     if isinstance(first, Mismatch):
-        oracle = find_oracle(part, judged) if lies_in_flat_outputs(first) else None
-        second = consult(oracle, judged, rng) if oracle else None
+        # A narrow dtype can round a kink out of sight, so the same formulas in float64 have the last word.
+        is_flat_gap, is_narrow = lies_in_flat_outputs(first), epsilon(judged.subject.dtype) > epsilon(torch.float64)
+        oracle = find_oracle(part, judged) if is_flat_gap or (is_narrow and not first.only_here) else None
+        second = consult(oracle, judged, rng) if oracle and (is_flat_gap or oracle.is_promoted) else None
         return (
             (_best(part, judged, second), None)
             if isinstance(second, Agreement) and not second.nearby
