@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ..base.precision import DIFFERENCING, Array, dot, dtype_name, epsilon, norm
+from ..subject.subject import Raised
 from .probe import Probe, StepSizes, probe, reweighed, unmeasured
 from .vector import VectorFunction
 
@@ -42,6 +43,22 @@ class Doubt:
 
 
 Judgement = Agreement | Mismatch | Doubt
+
+
+def _holds_along_the_step(function: VectorFunction, failed: Probe) -> bool:
+    """Whether backward misses the measured slope where the samples were taken, too.
+
+    Steps that dwarf the input measure the slope out there. It may be another, as when they change the order of a sort.
+    """
+    shift = float(failed.slopes.step.min()) * failed.direction
+    try:
+        ends = [function.at(function.point + way * shift) for way in (-1, 1)]
+        if any(end.centre.size != failed.upstream.size for end in ends):
+            return False
+        mean = sum(dot(end.gradient(failed.upstream), failed.direction) for end in ends) / 2
+    except Raised:
+        return False
+    return abs(mean - failed.numeric) > failed.gap / 2
 
 
 class Survey:
@@ -106,7 +123,7 @@ class Survey:
             direction = function.direction(self.rng, chosen, along=along, least=1.0)
             result = probe(function, direction, upstream, sizes)
             # A long step can pass over a feature that is too small to show in the output. That leaves it flat.
-            if result.mismatch and abs(result.numeric) > result.bound:
+            if result.mismatch and abs(result.numeric) > result.bound and _holds_along_the_step(function, result):
                 return Mismatch(function, result, sizes)
             if not result.mismatch:
                 self._record(function, result, chosen, whole=False, aligned=along is not None)

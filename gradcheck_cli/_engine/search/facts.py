@@ -104,12 +104,16 @@ def _paired(axis: int, sign: int, *, halves: bool) -> Fact:
     def pairs(values: Values) -> Values:
         """The two of a pair lie along the last axis. It raises for an odd length."""
         lines = np.moveaxis(values, axis, -1)
-        return lines.reshape(*lines.shape[:-1], 2, -1).swapaxes(-1, -2) if halves else lines.reshape(*lines.shape[:-1], -1, 2)
+        return (
+            lines.reshape(*lines.shape[:-1], 2, -1).swapaxes(-1, -2)
+            if halves
+            else lines.reshape(*lines.shape[:-1], -1, 2)
+        )
 
     def repair(values: Values) -> Values:
         both = pairs(values)[..., :1] * np.array([1, sign])
         lines = both.swapaxes(-1, -2) if halves else both
-        return np.moveaxis(lines.reshape(*lines.shape[:-2], -1), -1, axis)
+        return np.asarray(np.moveaxis(lines.reshape(*lines.shape[:-2], -1), -1, axis))
 
     return Fact(lambda v: pairs(v)[..., 1] == sign * pairs(v)[..., 0], repair, axis)
 
