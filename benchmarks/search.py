@@ -1,5 +1,6 @@
-"""The time of a search beside that of one check, on small sound cases. Both are CPU time, the best of five."""
+"""The time of a search beside that of one check, on small sound cases. They take turns; medians of CPU time."""
 
+import statistics
 import time
 
 import torch
@@ -7,7 +8,7 @@ from torch.nn import functional as F
 
 from gradcheck_cli import check
 
-REPEATS = 5
+REPEATS = 9
 
 
 class Attention(torch.autograd.Function):
@@ -43,14 +44,11 @@ CASES = {
 }
 
 
-def best(fn, args, **options):
-    times = []
-    for _ in range(REPEATS):
-        started = time.process_time()
-        result = check(fn, args, **options)
-        times.append(time.process_time() - started)
+def timed(fn, args, **options):
+    started = time.process_time()
+    result = check(fn, args, **options)
     assert result.verdict == "pass"
-    return min(times), result
+    return time.process_time() - started, result
 
 
 def main() -> None:
@@ -59,7 +57,9 @@ def main() -> None:
     for name, (fn, shapes) in CASES.items():
         torch.manual_seed(0)
         args = tuple(torch.randn(shape, requires_grad=True) for shape in shapes)
-        (once, _), (searching, result) = best(fn, args), best(fn, args, search=True)
+        _, result = timed(fn, args, search=True)
+        turns = [(timed(fn, args)[0], timed(fn, args, search=True)[0]) for _ in range(REPEATS)]
+        once, searching = map(statistics.median, zip(*turns, strict=True))
         counts = (
             next(note for note in result.notes if "tried" in note).split(",")[0].removeprefix("the search checked ")
         )

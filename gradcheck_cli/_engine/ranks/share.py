@@ -5,10 +5,9 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 from torch import Tensor
 
-from ..base.precision import epsilon
+from ..base.precision import epsilon, norm
 from ..base.randomness import probe_generator
 from ..base.tensors import describe, is_dense, laid_out_like, to_array
 from ..subject.observation import Observation, random_upstream
@@ -96,7 +95,7 @@ def _sketch(tensor: Tensor | None) -> _Sketch | None:
     values = to_array(tensor)
     signed = values * probe_generator(0, "sketch").choice((-1.0, 1.0), len(values))
     sums = tuple(float(signed[start::SKETCH_SUMS].sum()) for start in range(SKETCH_SUMS))
-    rounding = max(REPLICA_TOLERANCE, 2 * epsilon(tensor.dtype)) * float(np.linalg.norm(values))
+    rounding = max(REPLICA_TOLERANCE, 2 * epsilon(tensor.dtype)) * norm(values)
     return _Sketch(describe(tensor.shape, tensor.dtype), sums, rounding)
 
 

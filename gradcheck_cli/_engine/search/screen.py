@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.precision import Array
+from ..base.precision import Array, norm
 from ..base.tensors import from_array, laid_out_like, plain, to_array
 from ..devices.kernels import Journal
 from ..subject.constraints import is_symmetric
@@ -131,7 +131,7 @@ class Screen:
         slopes = [None if gradient is None else to_array(gradient) for gradient in gradients]
         directions = self._directions(subject, rng)
         # All inputs move at once, so one with a large gradient moves less, or it would drown the rest.
-        shares = [0.0 if g is None else float(np.linalg.norm(g * d)) for g, d in zip(slopes, directions, strict=True)]
+        shares = [0.0 if g is None else norm(g * d) for g, d in zip(slopes, directions, strict=True)]
         least = max(min(filter(None, shares), default=0), max(shares) / 100)
         directions = [d * min(1, least / share) if share else d for d, share in zip(directions, shares, strict=True)]
         terms = np.concatenate([[], *(g * d for g, d in zip(slopes, directions, strict=True) if g is not None)])
@@ -143,8 +143,8 @@ class Screen:
         if not above.shape == below.shape == weights.shape:
             return False
         changes = np.where(weights == 0, 0, (above - below) * weights) / (2 * level.step)
-        rounding = 1e-15 / level.step * np.linalg.norm(np.where(weights == 0, 0, above))
-        scale = max(np.linalg.norm(terms), np.linalg.norm(changes) / 10)
+        rounding = 1e-15 / level.step * norm(np.where(weights == 0, 0, above))
+        scale = max(norm(terms), norm(changes) / 10)
         return bool(abs(changes.sum() - terms.sum()) <= level.tolerance * scale + rounding)
 
     def _directions(self, subject: Subject, rng: np.random.Generator) -> list[Array]:
