@@ -27,7 +27,7 @@ class FunctionRecord:
     @property
     def outcome(self) -> Outcome:
         if self.status is None:
-            return Outcome(skip="no test reached it with gradients on")
+            return Outcome(skip="no test reached it eagerly with gradients on")
         summary = f"{self.checked:,} of {count(self.calls, 'call')} checked"
         if self.unresolved and self.status.status == "pass":
             summary += f" ({self.unresolved:,} inconclusive)"

@@ -82,7 +82,10 @@ def test_a_waiver_in_the_configuration_lets_the_session_pass(tested):
     tested.write("pyproject.toml", '[tool.gradcheck-cli]\nignore = ["wrong-gradient:Halved"]\n')
     finished = tested.run("--gradcheck-calls", command=PYTEST)
     assert finished.status == 0 and "5 passed, 1 xfailed" in finished.stdout
-    assert "waived[wrong-gradient]" in finished.stdout and "no test reached it with gradients on" in finished.stdout
+    assert (
+        "waived[wrong-gradient]" in finished.stdout
+        and "no test reached it eagerly with gradients on" in finished.stdout
+    )
 
 
 def test_a_strict_session_fails_if_no_gradient_was_checked(tested):
