@@ -29,7 +29,9 @@ def on_loopback(ranked):
 
 
 def diagnose(project, *words):
-    (case,) = project.run("diagnose", "--format", "json", *words).cases.values()
+    finished = project.run("diagnose", "--format", "json", *words)
+    assert "Time stats" not in finished.stderr  # DDP's complaint about a device that it cannot time
+    (case,) = finished.cases.values()
     return case
 
 

@@ -49,4 +49,6 @@ def over_gloo() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for owner, name, defaults in places:
             undo.enter_context(mock.patch.object(owner, name, _adapted(getattr(owner, name), **defaults)))
+        # DDP has no timer for this device, and would say so on stderr.
+        undo.enter_context(mock.patch("torch.distributed.Logger.set_runtime_stats_and_log", lambda _: None))
         yield
