@@ -35,6 +35,8 @@ FAULTS = {
     "wrong_factor": ("wrong-gradient", "1.01 times"),
     "wrong_partial_sum": ("wrong-gradient", "this stores the gradient at x["),
     "tail_left_zero": ("wrong-gradient", "nothing stored the gradient at x["),
+    "first_of_two_gradients": ("layout-dependent", "this stores the gradient at x["),
+    "first_of_two_outputs": ("layout-dependent", "this stores output[0]["),
     "no_reset": ("nondeterministic", "reset_to_zero"),
     "one_config_wrong": ("wrong-gradient", "if autotune picks BLOCK=8"),
     "one_config_strays": ("out-of-bounds", "if autotune picks BLOCK=8"),

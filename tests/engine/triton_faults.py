@@ -344,3 +344,53 @@ twice_product.register_autograd(
 
 def case_fine_triton_op():
     return twice_product, (leaf(12), leaf(12))
+
+
+@triton.jit
+def pair_kernel(dy_ptr, x_ptr, y_ptr, dx_ptr, other_ptr, stride, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    dy = tl.load(dy_ptr + at)
+    tl.store(dx_ptr + at, dy * tl.load(y_ptr + at * stride))  # <- first_of_two_gradients first_of_two_outputs
+    tl.store(other_ptr + at, dy * tl.load(x_ptr + at))
+
+
+def both_products(dy, x, y, stride):
+    first, second = x.new_empty(8), x.new_empty(8)
+    pair_kernel[(1,)](dy.contiguous(), x.contiguous(), y, first, second, stride, BLOCK=8)
+    return first, second
+
+
+def product(stride_of):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            ctx.save_for_backward(x, y)
+            return x * y
+
+        @staticmethod
+        def backward(ctx, dy):
+            x, y = ctx.saved_tensors
+            return both_products(dy, x, y, stride_of(y))
+
+    return Product.apply, (leaf(8), leaf(8))
+
+
+def case_first_of_two_gradients():
+    return product(lambda y: 1)
+
+
+def case_fine_two_gradients():
+    return product(lambda y: y.stride(0))
+
+
+def case_first_of_two_outputs():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            return both_products(torch.full_like(x, 2), x, y, 1)
+
+        @staticmethod
+        def backward(ctx, of_y, of_x):
+            return 2 * of_x, 2 * of_y
+
+    return Scaled.apply, (leaf(8), leaf(8))

@@ -12,7 +12,7 @@ from ..numeric.closeness import Difference
 from ..numeric.widening import beyond_rounding
 from ..subject.observation import Observation, observe
 from ..subject.parts import Part
-from ..subject.writers import writer_of_element
+from ..subject.writers import writer_of_named
 from ..trace.recorder import Recorder
 from .kernels import hazards, memory_findings
 from .protocol import CheckResult, Context, Found, Passed, Skipped, Unsure
@@ -87,7 +87,5 @@ def _faults(seen: Observation, other: Observation, launches: list[Launch]) -> li
 
 
 def _differs(seen: Observation, other: Observation, launch: Launch, difference: Difference) -> Finding:
-    writer = None
-    if difference.role == "gradient":
-        writer = writer_of_element(other, other.subject.names.index(difference.name), difference.index)
+    writer = writer_of_named(other, difference.role, difference.name, difference.index)
     return config_differs(launch, _tuned(seen), difference, writer)

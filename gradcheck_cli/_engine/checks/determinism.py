@@ -13,6 +13,7 @@ from ..subject.subject import Raised
 from ..trace.first_difference import first_differing_op
 from ..trace.recorder import Recorder
 from .protocol import CheckResult, Context, Fault, Found, Passed, Skipped
+from .stores import at_its_store
 
 
 def determinism(part: Part, context: Context) -> CheckResult:
@@ -33,4 +34,5 @@ def _explain(part: Part, context: Context, difference: Difference) -> Finding:
     first, second = (
         observe(part.seen.subject, context.rng("repeat"), Recorder(keep_values=True)).trace for _ in range(2)
     )
-    return unrepeatable(part, difference, first_differing_op(first, second, loose_tolerance(part.seen.coarsest)))
+    finding = unrepeatable(part, difference, first_differing_op(first, second, loose_tolerance(part.seen.coarsest)))
+    return at_its_store(finding, part.seen, difference)

@@ -16,6 +16,7 @@ from ..subject.parts import Part
 from ..subject.remedies import with_contiguous_upstream
 from ..subject.subject import Evaluation, Raised, Subject
 from .protocol import CheckResult, Context, Fault, Found, Passed, Skipped
+from .stores import at_its_store
 
 MAX_ARGUMENTS_APART = 8
 
@@ -92,4 +93,5 @@ def _compare(
     except Raised as raised:
         yield layout_raises(part, given, raised, of_input=of_input)
     else:
-        yield from [layout_changes(part, given, difference, of_input=of_input)] if difference else ()
+        if difference:
+            yield at_its_store(layout_changes(part, given, difference, of_input=of_input), part.seen, difference)

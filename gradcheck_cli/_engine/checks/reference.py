@@ -22,6 +22,7 @@ from ..subject.rewrites import inlined
 from ..subject.subject import Evaluation, Raised, Subject
 from ..trace.facts import Call
 from .protocol import CheckResult, Context, Found, Passed, Skipped
+from .stores import at_its_store
 
 Pairs = Callable[[Observation, Evaluation, Evaluation], Iterator[Pair]]
 OWN_ERROR = 8.0  # times the reference's own rounding error is allowed on top of the dtype's tolerance
@@ -102,7 +103,8 @@ def reference_output(part: Part, context: Context) -> CheckResult:
     if (difference := _difference(seen, answer, output_pairs) or next(filter(None, exact), None)) is None:
         return Passed()
     pairs = (pair for pair in output_pairs(seen, seen.evaluation, answer.evaluation) if pair.name == difference.name)
-    return Found.of(other_output(part, difference, reordered=any(map(_is_reordered, pairs))))
+    finding = other_output(part, difference, reordered=any(map(_is_reordered, pairs)))
+    return Found.of(at_its_store(finding, seen, difference))
 
 
 def _is_reordered(pair: Pair) -> bool:

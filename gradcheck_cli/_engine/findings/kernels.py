@@ -167,7 +167,11 @@ def config_differs(
     )
     hint = "Any config can win on some GPU. Look for a loop count, a grid or a mask that suits only one block size."
     stores = [(site, f"this stores {argument}") for site, argument in launch.stores.items()]
-    own = [_written(writer, difference.name, difference.index)] if writer and writer.site in launch.stores else stores
+    own = (
+        [_written(writer, difference.role, difference.name, difference.index)]
+        if writer and writer.site in launch.stores
+        else stores
+    )
     places = source.locations([*own[-1:], (launch.tuning.site, "it is autotuned here"), _launched(launch)])
     evidence = _evidence(launch) | difference.evidence("with this config", "with the first")
     return Finding(f"wrong-{difference.role}", message, hint, places, evidence, names=(launch.kernel, difference.name))
@@ -179,8 +183,8 @@ def in_config(finding: Finding, launch: Launch) -> Finding:
     return replace(finding, message=message, evidence={**finding.evidence, "config": launch.tuning.config})
 
 
-def _written(writer: Writer, name: str, index: list[int]) -> Label:
-    where = f"the gradient at {element(name, index)}"
+def _written(writer: Writer, role: str, name: str, index: list[int]) -> Label:
+    where = element(name, index) if role == "output" else f"the gradient at {element(name, index)}"
     return writer.site, f"this stores {where}" if writer.has_stored else f"nothing stored {where}; this stores the rest"
 
 
@@ -190,7 +194,7 @@ def with_writer(finding: Finding, writer: Writer | None) -> Finding:
         return finding
     stores = writer.launch.stores
     labels = [label for label in labels_of(finding) if all(label[0] != site._replace(function="") for site in stores)]
-    written = _written(writer, finding.evidence["input"], finding.evidence["index"])
+    written = _written(writer, "gradient", finding.evidence["input"], finding.evidence["index"])
     if writer.launch.in_backward:
         labels.insert(0, written)
     else:
@@ -200,3 +204,13 @@ def with_writer(finding: Finding, writer: Writer | None) -> Finding:
         hint = f"Nothing stored that element: compare the grid and the masks with the shape. {hint}".strip()
     evidence = {**finding.evidence, **_evidence(writer.launch)}
     return replace(finding, hint=hint, locations=source.locations(labels), evidence=evidence)
+
+
+def at_writer(finding: Finding, journal: Journal, difference: Difference, writer: Writer | None) -> Finding:
+    """Lead with the store that wrote the element that differs, in place of whichever store came last."""
+    if writer is None:
+        return finding
+    stores = {site._replace(function="") for launch in journal.launches.values() for site in launch.stores}
+    written = _written(writer, difference.role, difference.name, difference.index)
+    labels = [written, *(label for label in labels_of(finding) if label[0] not in stores)]
+    return replace(finding, locations=source.locations(labels))
