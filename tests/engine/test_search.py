@@ -1,5 +1,8 @@
 """What a search reports, keeps to and leaves alone, and the pieces that it is made of."""
 
+import contextlib
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +13,7 @@ from search_gallery import coverage, errors, op, searched
 from torch import nn
 
 from gradcheck_cli import Case, check
-from gradcheck_cli._engine.search import edits, facts, resizing, shrinking
+from gradcheck_cli._engine.search import edits, facts, resizing, searcher, shrinking
 from gradcheck_cli._engine.search.pace import Pace
 
 quickly = settings(max_examples=40, deadline=None, derandomize=True)
@@ -171,3 +174,43 @@ def test_resizing_keeps_what_the_example_shows_or_gives_up(name, length, seed):
     rng = np.random.default_rng(seed) if example.is_floating_point() else None
     values = facts.repaired(facts.facts_of(example), resizing.resized(facts.values_of(example), (length, length), rng))
     assert values is None or (values.shape == (length, length) and holds(values))
+
+
+def test_a_size_is_varied_while_an_optional_tensor_of_that_size_is_left_out():
+    def scaled(limit):
+        wrong_alone = wrong_past(limit)
+        return lambda x, weight=None: wrong_alone(x) if weight is None else 2 * x * weight
+
+    (found,) = errors(searched(lambda: (scaled(6), (leaf(4), leaf(4))), search=200))
+    assert "weight is None" in found.evidence["needs"] and "above 6" in found.evidence["needs"]
+    assert searched(lambda: (scaled(np.inf), (leaf(4), leaf(4))), search=200).verdict == "pass"
+
+
+def test_every_edit_goes_with_a_tensor_that_is_left_out_or_is_invalid(monkeypatch):
+    def fn(q=None, k=None, low=None, high=None, labels=None, mask=None, bias=None, ignore=-100, causal=False):
+        q, k = (torch.ones(2, 2, 3) if t is None else t for t in (q, k))
+        out = q * k.repeat_interleave(q.shape[-2] // k.shape[-2], -2) + (0 if bias is None else bias)
+        out = out if low is None or high is None else out * (high - low)
+        out = out if labels is None else out * (labels != ignore)
+        return (out if mask is None else out * mask).cumsum(-1) if causal else out
+
+    plans, make_plan = [], searcher.make_plan
+    monkeypatch.setattr(searcher, "make_plan", lambda b, s: plans.append((b, make_plan(b, s))) or plans[0][1])
+    bounds = torch.rand(3), torch.rand(3) + 2
+    check(
+        fn,
+        (leaf(2, 2, 3), leaf(2, 2, 3), *bounds, torch.tensor([0, 2, 1]), torch.rand(2, 3) < 2),
+        search=True,
+        search_budget=1,
+    )
+    ((bench, plan),) = plans
+    few = [edit for knob in plan.knobs for edit in knob.edits if (edit.size or 0) < 5]
+    assert {"option", "size", "rank", "supply", "index", "twice"} <= {edit.kind for edit in few}
+    left_out = [edit for edit in few if edit.text.endswith("is None")]
+    built = 0
+    for variant in itertools.chain(itertools.product(left_out, few), ((*left_out, edit) for edit in few)):
+        with contextlib.suppress(edits.Invalid):
+            draft = edits.drafted(bench.example, variant)
+            assert draft.changed[next(p for p in bench.example.places if p.name == variant[0].knob)] is None
+            built += 1
+    assert built > len(few)

@@ -74,15 +74,25 @@ class Draft:
             raise Invalid
         self.changed[place] = value
 
+    @property
+    def tensors(self) -> list[Place]:
+        """The example's, but for the optional ones that an edit has left out."""
+        return [place for place in self.example.tensors if self[place] is not None]
+
+    def tensor(self, place: Place) -> Tensor:
+        if not isinstance(value := self[place], Tensor):
+            raise Invalid
+        return value
+
     def values(self, place: Place) -> Values:
-        return values_of(self[place])
+        return values_of(self.tensor(place))
 
     def put(self, place: Place, values: Values, *, repairs: bool = False) -> None:
         facts = self.example.facts(place)
         kept = repaired(facts, values) if repairs else values if hold(facts, values) else None
         if kept is None:
             raise Invalid
-        self[place] = tensor_like(self[place], kept)
+        self[place] = tensor_like(self.tensor(place), kept)
 
     def reserve(self, elements: int) -> None:
         """Called before that many more are allocated."""
@@ -92,6 +102,8 @@ class Draft:
 
     def keep_order(self, *, repairs: bool) -> None:
         for low, high in self.example.ordered_pairs:
+            if self[low] is None or self[high] is None:
+                continue
             if (low in self.changed or high in self.changed) and self[low].shape == self[high].shape:
                 below, above = self.values(low), self.values(high)
                 if not (below < above).all():

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from .bench import Bench
-from .edits import Draft, Edit, Knob, setting
+from .edits import Draft, Edit, Invalid, Knob, setting
 from .places import Place
 from .screen import Screen
 
@@ -89,7 +89,8 @@ _DRAWS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 def _tensor(place: Place, axes: Axes, kind: str) -> Edit:
     def apply(draft: Draft) -> None:
-        like = next(draft[p] for p in draft.example.tensors if p.is_differentiated and draft[p] is not None)
+        if (like := next((draft[p] for p in draft.tensors if p.is_differentiated), None)) is None:
+            raise Invalid
         # Axes are counted from the end, so that they outlast a new batch axis.
         shape = [
             draft[p].shape[axis - p.value.dim()]

@@ -68,11 +68,13 @@ class Size:
                 raise Invalid
             if member.axis is None:
                 draft[member.place] = member.at(size)
-            else:
+            elif draft[member.place] is not None:
                 lengths[member.place][member.axis] = member.at(size)
+        if not lengths and all(member.axis is not None for member in self.members):
+            raise Invalid  # it is the size of tensors that are left out
         shapes = {p: [new.get(axis, n) for axis, n in enumerate(p.value.shape)] for p, new in lengths.items()}
         draft.reserve(sum(math.prod(shape) - place.value.numel() for place, shape in shapes.items()))
-        for place in draft.example.tensors:
+        for place in draft.tensors:
             values = before = draft.example.values(place)
             if before.dtype.kind == "i" and before.size:
                 values = _integers(draft, place, shapes.get(place, before.shape), self.value, size)

@@ -37,17 +37,11 @@ def _names(places: Sequence[Place], one: str, several: str) -> str:
     return f"{', '.join(place.name for place in places)} {one if len(places) == 1 else several}"
 
 
-def _tensor(draft: Draft, place: Place) -> Tensor:
-    if not isinstance(value := draft[place], Tensor):
-        raise Invalid
-    return value
-
-
 def _gradients(tensors: Sequence[Place]) -> Iterator[Edit]:
     def flag(places: Sequence[Place], text: str, *, to: bool) -> Edit:
         def apply(draft: Draft) -> None:
             for place in places:
-                draft[place] = plain(_tensor(draft, place)).clone().requires_grad_(to)
+                draft[place] = plain(draft.tensor(place)).clone().requires_grad_(to)
 
         return Edit("grad", GRAD, text, apply, thaws=places[0] if to else None)
 
@@ -64,7 +58,7 @@ def _gradients(tensors: Sequence[Place]) -> Iterator[Edit]:
 def _twice(arguments: Sequence[Place], bench: Bench) -> Iterator[Edit]:
     def shared(first: Place, second: Place, text: str, make: Callable[[Tensor], Tensor]) -> Edit:
         def apply(draft: Draft) -> None:
-            if _tensor(draft, first).shape != _tensor(draft, second).shape:
+            if draft.tensor(first).shape != draft.tensor(second).shape:
                 raise Invalid
             draft.put(second, draft.values(first))
             draft[first] = plain(draft[first]).clone().requires_grad_()
@@ -86,7 +80,7 @@ def _reshaping(
 
     def apply(draft: Draft) -> None:
         for place in places:
-            if _tensor(draft, place).dim() != place.value.dim() or not draft[place].numel():
+            if draft.tensor(place).dim() != place.value.dim() or not draft[place].numel():
                 raise Invalid
             draft.reserve(draft[place].numel())
             draft[place] = tensor_like(place.value, change(draft, place, draft.values(place)))

@@ -45,7 +45,7 @@ def _edit(kind: Kind, place: Place, text: str, change: Change, doubt: str = "") 
     """The change is made at the first position where it keeps the facts."""
 
     def apply(draft: Draft) -> None:
-        if draft[place] is None or not (before := draft.values(place)).size:
+        if not (before := draft.values(place)).size:
             raise Invalid
         facts = draft.example.facts(place)
         for position in (-1, 0, 1):
@@ -130,8 +130,6 @@ def _markers(place: Place, bench: Bench, ties: Ties) -> Iterator[Edit]:
 
 def _planted(place: Place, marker: Place, everywhere: bool) -> Edit:
     def apply(draft: Draft) -> None:
-        if draft[place] is None:
-            raise Invalid
         values = draft.values(place)
         values.reshape(-1)[0 if everywhere else -1 :] = marker.value
         draft[place] = tensor_like(place.value, values)
