@@ -296,6 +296,15 @@ def test_torchs_own_ops_draw_only_a_warning_that_names_the_loss(fn, x, lost):
     )
 
 
+def test_a_gap_that_the_outputs_have_too_is_not_put_down_to_long_sums():
+    def chosen(x):  # as LAPACK chooses a sign
+        return x.square() * (1 if x.dtype == torch.float64 else -1)
+
+    (found,) = examine(lambda: (chosen, (leaf(9),))).findings
+    assert found.code == "precision-loss" and "outputs differ" in found.hint
+    assert_clean(examine(lambda: (lambda x: -x.square(), (leaf(9),))))
+
+
 @pytest.mark.parametrize(("share", "severity"), [(1e-4, "warning"), (1e-1, "error")])
 def test_a_librarys_cut_that_loses_little_is_a_warning(share, severity):
     library = {}

@@ -50,6 +50,14 @@ def imprecise(part: Part, gap: PrecisionGap) -> Finding:
     return Finding("precision-loss", message, hint, places, evidence, names=(*part.names, gap.difference.name))
 
 
+def already_in_forward(finding: Finding, part: Part) -> Finding:
+    hint = (
+        "The outputs differ between the two dtypes too, so look at forward. It may lose precision, "
+        "or make a free choice, such as the sign of an eigenvector, differently in each."
+    )
+    return replace(finding, hint=hint, locations=source.locations([forward_labels(part)[0], *labels_of(finding)]))
+
+
 def with_loss(finding: Finding, part: Part, loss: Loss | None) -> Finding:
     if loss is None:
         return finding

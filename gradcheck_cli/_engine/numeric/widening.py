@@ -148,6 +148,16 @@ def find_precision_gap(
     return gap
 
 
+def outputs_part(seen: Observation, gap: PrecisionGap) -> bool:
+    """Whether forward's results are already about as far apart in the two dtypes as the gradients are."""
+    try:
+        exact = gap.wide.evaluate()
+    except Raised:
+        return False
+    pairs = output_pairs(seen, seen.evaluation, exact) if same_shapes(seen.evaluation, exact) else ()
+    return any(rms(pair.gaps) > min(gap.error, 1) / 4 * pair.scale for pair in pairs)
+
+
 def same_outputs(seen: Observation, wide: Subject, exact: Evaluation, rng: np.random.Generator) -> bool:
     """Whether the two dtypes compute one function, as far as its conditioning lets that show."""
     tolerance = 4 * loose_tolerance(seen.coarsest)

@@ -10,7 +10,7 @@ import torch
 from ...._model.records import Finding, Severity
 from ...base.precision import epsilon
 from ...findings.gradient import no_gradient, wrong_gradient
-from ...findings.precision import imprecise, with_loss
+from ...findings.precision import already_in_forward, imprecise, with_loss
 from ...numeric.closeness import gradient_pairs
 from ...numeric.judging import Judged
 from ...numeric.kinks import outside_the_slopes
@@ -21,7 +21,7 @@ from ...numeric.rounding import find_loss
 from ...numeric.survey import Agreement, Doubt, Mismatch
 from ...numeric.vector import VectorFunction
 from ...numeric.verify import lies_in_flat_outputs
-from ...numeric.widening import find_precision_gap, relative_error
+from ...numeric.widening import find_precision_gap, outputs_part, relative_error
 from ...subject.hold import HeldInput, HeldOp, held
 from ...subject.layouts import contiguous, relaid
 from ...subject.parts import Part
@@ -143,6 +143,8 @@ def imprecision(part: Part, context: Context, judged: Judged, severity: Severity
 
     def explain() -> Finding:
         worded = with_loss(finding, part, loss := find_loss(part.seen, gap))
+        if loss is None and outputs_part(part.seen, gap):
+            return already_in_forward(worded, part)
         return (
             try_float32(worded, part, context, loss.op, loss.site)
             if loss and loss.kind in ("overflow", "underflow")
