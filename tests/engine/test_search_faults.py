@@ -255,3 +255,15 @@ def test_the_mask_pair_fault_that_needs_one_positive_is_found_from_three():
 
     found = {finding.code: finding.evidence["needs"] for finding in searched(build, search=20).findings}
     assert found == {"index-rank": "fails when weight holds exactly one 1"}
+
+
+@hidden("axis 0 of 0.weight is above 8")
+def test_a_width_that_only_the_weights_have(bug):
+    def backward(g, x):
+        return g * x.cos() * (1 + (bug and x.shape[-1] > 8))  # <-
+
+    class Sine(nn.Module):
+        def forward(self, x):
+            return op(torch.sin, backward)(x)
+
+    return nn.Sequential(nn.Linear(3, 5, bias=False), Sine(), nn.Linear(5, 2, bias=False)), (leaf(4, 3),)

@@ -193,3 +193,13 @@ def test_edges_in_both_directions():
 
     edges = torch.tensor([[0, 1, 2, 0], [1, 2, 3, 4]])
     return op(gather, lambda g, x, edges: (gather(g, edges), None)), (leaf(5, 3), torch.cat([edges, edges.flip(0)], 1))
+
+
+@presumes
+def test_weights_whose_kernel_goes_by_an_attribute():
+    return nn.LSTM(5, 3), (leaf(2, 4, 5),)
+
+
+@presumes
+def test_an_option_that_tells_torch_to_scale_a_gradient():
+    return nn.Embedding(6, 3), (torch.tensor([1, 1, 4]),)

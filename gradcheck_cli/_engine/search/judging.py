@@ -109,6 +109,9 @@ class Judge:
             return words.NEW_FORM
         if kinds & {"option", "grad"} and code in _BY_CHOICE:
             return words.CHOSEN
+        is_torchs = code == "wrong-gradient" and not (examined.seen.calls or examined.seen.unseen_functions)
+        if is_torchs and any(edit.kind == "option" and self._only_steers_gradient(edit) for edit in variant):
+            return words.CHOSEN
         if "option" in kinds and code == "wrong-gradient" and self._screen.is_stepped(variant):
             return words.SURROGATE
         if code == "non-finite" and any(edit.kind == "option" and type(edit.value) in (int, float) for edit in variant):
@@ -120,6 +123,10 @@ class Judge:
         if derived and kinds - {"grad"}:
             return words.derived(derived)
         return self._coincidence(variant)
+
+    def _only_steers_gradient(self, edit: Edit) -> bool:
+        """As an embedding's `scale_grad_by_freq` does."""
+        return self._bench.ignores(edit) and not self._bench.alike(self._bench.gradients(edit), self._bench.gradients())
 
     def _coincidence(self, variant: Variant) -> str:
         """An int that equals a size in the example may have to, although forward takes any other."""

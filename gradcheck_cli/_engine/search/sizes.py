@@ -1,13 +1,16 @@
 """Finding the sizes of a case, by asking forward which axes it lets grow together."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from .bench import Bench
-from .edits import Edit, Knob
+from .edits import Draft, Edit, Knob
+from .facts import tensor_like
 from .hints import Hints
+from .places import Place
 from .resizing import Member, Size
 from .ties import Ties
 
@@ -87,10 +90,25 @@ class Sizes:
         return stepped if smaller is None or self._takes(stepped, smaller) else None
 
     def _stepped(self, n: int, group: Group, *, is_probe: bool = True) -> Size | None:
-        """The size with the step that forward keeps to. One length that it takes may be an accident, so two must."""
         if all(member.axis is None for member in group):
             return None
-        size = self._size(n, group)
+        size = self._with_step(self._size(n, group), is_probe)
+        return None if size is None or self._is_stated_elsewhere(size) else size
+
+    def _is_stated_elsewhere(self, size: Size) -> bool:
+        """Whether it is a module's own, and forward does not read its weights to the end when they are longer.
+
+        An LSTM's kernel goes by `hidden_size` and checks no shapes, so it would read past the end of shorter ones.
+        """
+        places = [member.place for member in size.members if member.axis is not None]
+        if not all(place.role == "state" and place.value.is_floating_point() for place in places):
+            return False
+        outputs = self._bench.forward(self._probe(size, size.at_least(size.value + 1)), _ending_in_nan(places))
+        return outputs is not None and [t.shape for t in outputs] == [t.shape for t in self._bench.outputs]
+
+    def _with_step(self, size: Size, is_probe: bool) -> Size | None:
+        """The step that forward keeps to. One length that it takes may be an accident, so several must."""
+        n = size.value
 
         def takes(*lengths: int) -> bool:
             return all(self._takes(size, length, is_probe=is_probe) for length in lengths)
@@ -145,6 +163,16 @@ class Sizes:
 def _is_an_input(size: Size) -> bool:
     """A size of a module's constants alone, such as the length of a fixed filter, is not the caller's to change."""
     return any(member.place.role == "argument" or member.place.is_differentiated for member in size.members)
+
+
+def _ending_in_nan(places: Sequence[Place]) -> Edit:
+    def apply(draft: Draft) -> None:
+        for place in places:
+            values = draft.values(place).copy()
+            values.reshape(-1)[-1:] = math.nan
+            draft[place] = tensor_like(place.value, values)
+
+    return Edit("value", "", "those tensors end in NaN", apply)
 
 
 def _bulk(member: Member) -> int:
