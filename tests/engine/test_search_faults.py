@@ -267,3 +267,11 @@ def test_a_width_that_only_the_weights_have(bug):
             return op(torch.sin, backward)(x)
 
     return nn.Sequential(nn.Linear(3, 5, bias=False), Sine(), nn.Linear(5, 2, bias=False)), (leaf(4, 3),)
+
+
+@hidden("axis 0 of index is not 1 and index repeats a value")
+def test_a_repeat_that_only_growth_brings(bug):
+    def backward(g, x, index):
+        return torch.zeros_like(x).index_put((index,), g, accumulate=not bug), None  # <-
+
+    return op(lambda x, index: x[index], backward), (leaf(6, 3), torch.tensor([2]))

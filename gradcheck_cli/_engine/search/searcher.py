@@ -15,6 +15,7 @@ from .judging import Judge, Judged, identity
 from .ladder import Plan, climb, make_plan
 from .screen import Screen
 from .shrinking import shrink
+from .values import new_repeats
 
 MAX_THOROUGH = 8  # variants that take another path through the code, and get the full check whatever the screen says
 MAX_REPEATS = 2  # of one warning or waived finding along one knob
@@ -150,11 +151,17 @@ class _Searcher:
                 by_screen = self._screen.of(variant) not in ("sound", "unknown")
                 fails = self._looks_wrong if by_screen else functools.partial(self._draws, finding)
                 smallest, clauses = shrink(variant, self._plan.sizes, fails)
+                clauses = [*clauses, *filter(self._may_matter, new_repeats(self._bench.example, smallest))]
             for candidate in (smallest, variant):
                 again = self._judge.check(candidate, explains=True)
                 if again and any(other.severity == finding.severity for other in again.findings):
                     finds[-1] = _find(candidate, clauses if candidate is smallest else texts, again, known)
                     return
+
+    def _may_matter(self, text: str) -> bool:
+        """Unless the edit that reads so passes by itself."""
+        edits = (edit for knob in self._plan.knobs for edit in knob.edits if edit.text == text)
+        return not any(edit in self._passed or self._screen.of((edit,)) == "sound" for edit in edits)
 
     def _known(self) -> set[object]:
         return {(*identity(finding), finding.severity) for find in self._report.finds for finding in find.findings}

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from .bench import Bench
-from .edits import Draft, Edit, Invalid, Kind, Knob, setting
-from .facts import Values, hold, is_mask, repaired, tensor_like
+from .edits import Draft, Edit, Example, Invalid, Kind, Knob, Variant, drafted, setting
+from .facts import Values, hold, is_mask, repaired, tensor_like, values_of
 from .places import Place
 from .resizing import partition
 from .ties import Ties
@@ -15,6 +15,7 @@ from .ties import Ties
 EXTREME = 100.3  # exp overflows float32 at 89, and a round number would lie on the edge of some grid
 MAX_TENSORS = 6  # of each kind
 MAX_LEVELS = 3  # in labels that are used as masks: positive, negative and ignored
+_REPEATS = "repeats a value"
 _BEYOND = "that is far beyond the example's values"
 _DEGENERATE = "code often leaves such a degenerate point out of its domain"
 
@@ -114,8 +115,25 @@ def _indices(place: Place) -> Iterator[Edit]:
         row = _rows(values)[0]
         row[position % len(row)] = row[(position - 1 if position else 1) % len(row)]
 
-    yield _edit("index", place, "repeats a value", repeat)
+    yield _edit("index", place, _REPEATS, repeat)
     yield _edit("index", place, "holds one value throughout", lambda values, _: values.fill(values.max()))
+
+
+def new_repeats(example: Example, variant: Variant) -> Iterator[str]:
+    """A clause for each tensor of indices that has come to repeat a value by growing."""
+    known = {edit.text for edit in variant}
+    for place, tensor in drafted(example, variant).changed.items():
+        if not place.is_tensor or tensor is None or (text := f"{place.name} {_REPEATS}") in known:
+            continue
+        before, after = example.values(place), values_of(tensor)
+        if before.dtype.kind == "i" and before.ndim == after.ndim and place.value.dtype.itemsize > 1:
+            grown = (axis for axis in range(before.ndim) if after.shape[axis] > before.shape[axis])
+            if any(_has_repeats(after, axis) and not _has_repeats(before, axis) for axis in grown):
+                yield text
+
+
+def _has_repeats(values: Values, axis: int) -> bool:
+    return bool((np.diff(np.sort(values, axis), axis=axis) == 0).any())
 
 
 def _markers(place: Place, bench: Bench, ties: Ties) -> Iterator[Edit]:
