@@ -203,3 +203,13 @@ def test_weights_whose_kernel_goes_by_an_attribute():
 @presumes
 def test_an_option_that_tells_torch_to_scale_a_gradient():
     return nn.Embedding(6, 3), (torch.tensor([1, 1, 4]),)
+
+
+@presumes
+def test_an_option_that_tells_torch_to_overwrite_a_weight():
+    return nn.functional.embedding, (torch.tensor([1, 1, 4]), leaf(6, 3))
+
+
+@presumes
+def test_a_mean_over_an_axis_that_is_never_empty():
+    return lambda x, w: x * (x.mean(-1, keepdim=True) * w).sigmoid(), (leaf(2, 3, 4), leaf(3, 1))

@@ -156,3 +156,23 @@ def test_a_kernels_last_block_and_a_tensor_left_behind_are_reached_on_the_simula
     assert needs(cases["case_faulty"]) == [("out-of-bounds", "fails when axis 0 of x is not a multiple of 16")]
     assert (cases["case_mended"]["verdict"], cases["case_mended"]["findings"]) == ("pass", [])
     assert needs(cases["case_option"]) == [("device-mismatch", "fails when shifted is True")]
+
+
+def test_a_crash_fails_on_an_empty_batch_and_only_warns_on_another_empty_axis(project):
+    cases = """
+        import ctypes
+        import torch
+
+        def unchecked(axis):
+            return (lambda x: 2 * x if x.shape[axis] else ctypes.string_at(0)), (torch.ones(4, 3, requires_grad=True),)
+
+        def case_rows():
+            return unchecked(0)
+
+        def case_columns():
+            return unchecked(1)
+    """
+    project.write("empty_cases.py", cases)
+    found = project.run("run", "empty_cases.py", "--search", "--format", "json").cases
+    severities = {name: [(f["code"], f["severity"]) for f in case["findings"]] for name, case in found.items()}
+    assert severities == {"case_rows": [("crash", "error")], "case_columns": [("crash", "warning")]}

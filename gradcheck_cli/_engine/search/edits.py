@@ -125,6 +125,7 @@ class Edit:
     value: Any = None  # what an option is set to
     thaws: Place | None = None  # what it makes require grad
     may_raise: bool = False  # backward need not take it at all, so long as it says so
+    may_crash: bool = False  # no caller would pass it, so native code may leave it unchecked
     pins: str = ""  # the knob that has to stay as it is
 
 

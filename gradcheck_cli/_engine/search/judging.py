@@ -9,6 +9,7 @@ from ..base.trees import TooDeep
 from ..examine.examiner import Examined
 from ..examine.loading import Unusable
 from ..findings import search as words
+from ..subject.observation import Observation
 from ..subject.subject import DeviceLost, OutOfTime, Raised, Subject
 from .bench import Bench
 from .edits import Edit, Invalid, Variant, setting
@@ -109,9 +110,8 @@ class Judge:
             return words.NEW_FORM
         if kinds & {"option", "grad"} and code in _BY_CHOICE:
             return words.CHOSEN
-        is_torchs = code == "wrong-gradient" and not (examined.seen.calls or examined.seen.unseen_functions)
-        if is_torchs and any(edit.kind == "option" and self._only_steers_gradient(edit) for edit in variant):
-            return words.CHOSEN
+        if doubt := self._torchs_own(variant, code, examined.seen):
+            return doubt
         if "option" in kinds and code == "wrong-gradient" and self._screen.is_stepped(variant):
             return words.SURROGATE
         if code == "non-finite" and any(edit.kind == "option" and type(edit.value) in (int, float) for edit in variant):
@@ -123,6 +123,16 @@ class Judge:
         if derived and kinds - {"grad"}:
             return words.derived(derived)
         return self._coincidence(variant)
+
+    def _torchs_own(self, variant: Variant, code: str, seen: Observation) -> str:
+        """With no hand-written backward, these are torch's ops doing as they are told."""
+        if seen.calls or seen.unseen_functions:
+            return ""
+        if code == "non-finite" and any(edit.size == 0 for edit in variant):  # as the mean of nothing is
+            return words.NEW_FORM
+        options = [edit for edit in variant if edit.kind in ("option", "supply")] if code == "wrong-gradient" else []
+        rewrites_input = len(seen.changes) > len(self._bench.first.seen.changes)  # as an embedding's max_norm does
+        return words.CHOSEN if any(rewrites_input or self._only_steers_gradient(edit) for edit in options) else ""
 
     def _only_steers_gradient(self, edit: Edit) -> bool:
         """As an embedding's `scale_grad_by_freq` does."""

@@ -1,5 +1,6 @@
 """A size of a case: the axes and numbers that move together, and the values that a new size gives them."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -59,7 +60,10 @@ class Size:
         return next(allowed for allowed in range(size, 2 * (size + self.value + self.step)) if self.allows(allowed))
 
     def to(self, size: int) -> Edit:
-        return Edit("size", self.name, f"{self.name} is {size}", lambda draft: self._apply(draft, size), size=size)
+        # A batch is empty now and then, and an image's height never.
+        is_batch = any(member.axis == 0 and member.place.role == "argument" for member in self.members)
+        apply, text = functools.partial(self._apply, size=size), f"{self.name} is {size}"
+        return Edit("size", self.name, text, apply, size=size, may_crash=size == 0 and not is_batch)
 
     def _apply(self, draft: Draft, size: int) -> None:
         lengths: dict[Place, dict[int, int]] = defaultdict(dict)

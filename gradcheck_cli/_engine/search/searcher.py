@@ -64,7 +64,10 @@ def _lost(bench: Bench) -> Iterator[Find]:
         if not key.startswith(PROBE):
             variant = bench.lost.get(key, ())
             texts = [edit.text for edit in variant] or [key]
-            finding = words.doubted(finding, words.TOO_LARGE) if finding.code == "out-of-memory" else finding
+            if finding.code == "out-of-memory":
+                finding = words.doubted(finding, words.TOO_LARGE)
+            elif any(edit.may_crash for edit in variant):
+                finding = words.doubted(finding, words.NEW_FORM)
             yield Find(variant, (bench.examiner.waived(words.of_variant(finding, texts, texts), bench.first.case),))
 
 
