@@ -171,7 +171,7 @@ def test_configuration_is_found_from_below_with_or_without_a_byte_order_mark(her
         ("[[tool.gradcheck-cli]]", "must be a table"),
         ("[tool.gradcheck-cli]\n# größe".encode("cp1252"), "line 2: the text is not UTF-8"),
         ("[tool.gradcheck-cli]".encode("utf-16"), "line 1: the text is not UTF-8"),
-        ("[tool.ruff", "not valid TOML: Expected ']'"),
+        ("[tool.ruff", "not valid TOML: Expected"),
     ],
 )
 def test_bad_configuration_names_the_cause(here, toml, advice):

@@ -24,7 +24,7 @@ from gradcheck_cli.ops import last_index_max_pool2d, psroi_pool, roi_pool
 
 @pytest.fixture(scope="module")
 def vision():
-    return pytest.importorskip("torchvision.ops", exc_type=ImportError)
+    return pytest.importorskip("torchvision.ops")
 
 
 @examples(100)

@@ -182,6 +182,11 @@ def node_kind(node: Node) -> str:
     return "" if function_of(node) else type(node).__name__.rstrip("0123456789").removesuffix("Backward")
 
 
+def builtin_name(node: Node) -> str:
+    """A Function has none: its own may be anything, and an older torch cannot read it once its graph is gone."""
+    return "" if function_of(node) else str(node.name())
+
+
 def output_shape(node: Node, number: int = 0) -> tuple[int, ...]:
     """Of a result of the node's op."""
     return tuple(node._input_metadata[number].shape)
@@ -366,7 +371,9 @@ def _raw_saved(node: Node) -> dict[str, Any]:
     for name in names:
         with contextlib.suppress(RuntimeError):  # a list of them that has been freed
             raws[name.removeprefix("_raw")] = getattr(node, name)
-    return {name: raw for name, raw in raws.items() if not isinstance(raw, tuple) and not raw.unpack_hook}
+    return {
+        name: raw for name, raw in raws.items() if not (isinstance(raw, tuple) or getattr(raw, "unpack_hook", None))
+    }
 
 
 def unpacking_error(node: Node) -> RuntimeError | None:
@@ -379,8 +386,8 @@ def unpacking_error(node: Node) -> RuntimeError | None:
 
 
 def saved_unchecked(node: Node) -> list[Tensor]:
-    """What a built-in node saved, even if it has been overwritten since."""
-    return [raw.data for raw in _raw_saved(node).values() if isinstance(raw.data, Tensor)]
+    """What a built-in node saved, even if it has been overwritten since. torch 2.9 does not show it."""
+    return [raw.data for raw in _raw_saved(node).values() if isinstance(getattr(raw, "data", None), Tensor)]
 
 
 def intercept_functions(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[[], None]:
@@ -430,7 +437,7 @@ def as_subclass(cls: type, value: Tensor) -> Tensor:
 
 def lacks_autograd_kernel(node: Node) -> bool:
     """Whether it is the node that torch makes for an operator with no formula, which warns and sends no gradient."""
-    return bool(node.name().endswith("NotImplemented"))
+    return builtin_name(node).endswith("NotImplemented")
 
 
 def recomputing_within(

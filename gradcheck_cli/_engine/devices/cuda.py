@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -63,7 +64,8 @@ def without_tf32() -> Iterator[None]:
     ]
     new = [owner.fp32_precision for owner in owners]
     matmul, cudnn = "highest", True
-    with contextlib.suppress(RuntimeError):
+    with contextlib.suppress(RuntimeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch 2.9 warns once of the old flags
         matmul = torch.get_float32_matmul_precision()
     with contextlib.suppress(RuntimeError):
         cudnn = backends.cudnn.allow_tf32

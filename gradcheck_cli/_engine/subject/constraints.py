@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base import op_names
+from ..base import op_names, torch_private
 from ..base.precision import Array
 from ..base.tensors import differing, is_inexact, laid_out_like, to_array
 from ..trace.facts import UPSTREAM_BIT
@@ -24,7 +24,8 @@ def input_bit(index: int) -> int:
 def constrained(subject: Subject, trace: Recorder, graph: BackwardPass | None, written: Collection[int]) -> Subject:
     """`written` are the inputs, all of them parameters, that the forward pass wrote to."""
     reaching = sources_of(op.operands[0] for op in trace.ops if op.name in op_names.SYMMETRIC and op.operands)
-    if not reaching and graph and any(node.name().startswith(op_names.SYMMETRIC_NODES) for node in graph.notes):
+    nodes = map(torch_private.builtin_name, graph.notes if graph else ())
+    if not reaching and any(name.startswith(op_names.SYMMETRIC_NODES) for name in nodes):
         reaching = -1  # the op is in TorchScript or C++, where the trace cannot tell which inputs reach it
     # Symmetrising an input that reaches no such op would hide a transposed gradient.
     symmetric = {i for i, value in enumerate(subject.inputs) if reaching & input_bit(i) and is_symmetric(value)}

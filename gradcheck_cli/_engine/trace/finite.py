@@ -178,5 +178,5 @@ class Taints:
         operand = _operand(
             [(tensor, made) for tensor in kept[:1]], gradient.to_dense() if gradient.is_sparse else gradient
         )
-        name = op.label if op else node.name()
+        name = op.label if op else torch_private.builtin_name(node) or type(node).__name__
         return Origin("backward", name, site_of(op), value, evidence, earlier[0].site if earlier else None, operand)

@@ -54,7 +54,7 @@ class OldWeights(OptimiserRule):
             age = steps.count - node.metadata.setdefault(_KEY, {}).setdefault(id(leaf), steps.count)
             if not age or (op := graph.op(node)) is None or op.call:
                 continue
-            is_cached = steps.in_autocast and node.name().startswith("ToCopy") and not graph.has_own_op(node)
+            is_cached = steps.in_autocast and torch_private.node_kind(node) == "ToCopy" and not graph.has_own_op(node)
             if (place := self._block if is_cached else op.site) in self._reported:
                 continue
             if is_cached:
