@@ -350,6 +350,11 @@ def function_of(node: Node) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+def _may_run_a_hook(raw: Any) -> bool:
+    """Whether unpacking what a node saved may. A list of tensors is not looked into."""
+    return isinstance(raw, tuple) or bool(getattr(raw, "unpack_hook", None))
+
+
 def saved_tensors(node: Node, *, unpacks: bool = True) -> dict[str, Tensor]:
     """What a built-in node saved and can still give back, by name. To unpack may run a checkpoint or a user's hook."""
     saved = {}
@@ -357,7 +362,7 @@ def saved_tensors(node: Node, *, unpacks: bool = True) -> dict[str, Tensor]:
         if name.startswith("_saved_"):
             with contextlib.suppress(RuntimeError):
                 raws = getattr(node, f"_raw{name}", None)
-                if not unpacks and (isinstance(raws, tuple) or getattr(raws, "unpack_hook", None)):
+                if not unpacks and _may_run_a_hook(raws):
                     continue
                 if isinstance(value := getattr(node, name), Tensor):
                     saved[name.removeprefix("_saved_")] = value.detach()
@@ -371,9 +376,7 @@ def _raw_saved(node: Node) -> dict[str, Any]:
     for name in names:
         with contextlib.suppress(RuntimeError):  # a list of them that has been freed
             raws[name.removeprefix("_raw")] = getattr(node, name)
-    return {
-        name: raw for name, raw in raws.items() if not (isinstance(raw, tuple) or getattr(raw, "unpack_hook", None))
-    }
+    return {name: raw for name, raw in raws.items() if not _may_run_a_hook(raw)}
 
 
 def unpacking_error(node: Node) -> RuntimeError | None:
