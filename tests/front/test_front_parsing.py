@@ -171,14 +171,15 @@ def test_configuration_is_found_from_below_with_or_without_a_byte_order_mark(her
         ("[[tool.gradcheck-cli]]", "must be a table"),
         ("[tool.gradcheck-cli]\n# größe".encode("cp1252"), "line 2: the text is not UTF-8"),
         ("[tool.gradcheck-cli]".encode("utf-16"), "line 1: the text is not UTF-8"),
-        ("[tool.ruff", "not valid TOML: Expected"),
+        ("[tool.ruff", "not valid TOML: Expected ']'"),
     ],
 )
 def test_bad_configuration_names_the_cause(here, toml, advice):
     here.write("pyproject.toml", toml)
     with pytest.raises(UsageError) as error:
         config.find(here.folder)
-    assert advice in str(error.value) and str(error.value).startswith("pyproject.toml")
+    message = str(error.value).replace('"]"', "']'")  # tomli 2.0.0 quotes it the other way
+    assert advice in message and message.startswith("pyproject.toml")
 
 
 SCALARS = st.booleans() | st.integers() | st.floats() | typed("cuda", ":", "1", "/", "graph-cut", "float", "json")
