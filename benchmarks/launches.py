@@ -72,7 +72,7 @@ def main(interpreter: str) -> None:
         times = []
         for _ in range(REPEATS):
             out, started = torch.zeros_like(a), time.process_time()
-            with kernels.keeping(kernels.Journal(watches=True)):
+            with kernels.keeping(kernels.KernelLog(watches=True)):
                 kernel[grid](a, b, out, size, BLOCK=block)
             times.append(time.process_time() - started)
         results[name] = {"seconds": min(times), "programs": math.prod(grid), "norm": out.norm().item()}

@@ -41,11 +41,11 @@ def pytest_configure(config: pytest.Config) -> None:
     if cases:
         from ._front.commands import pytest_items
 
-        config.pluginmanager.register(pytest_items.Plugin(config), "gradcheck-cases")
+        config.pluginmanager.register(pytest_items.CasesPlugin(config), "gradcheck-cases")
     if calls:
         from ._front.commands import pytest_calls
 
-        config.pluginmanager.register(pytest_calls.Plugin(config, _load_engine), "gradcheck-calls")
+        config.pluginmanager.register(pytest_calls.CallsPlugin(config, _load_engine), "gradcheck-calls")
 
 
 def _load_engine() -> ModuleType:

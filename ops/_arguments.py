@@ -7,7 +7,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-Pair: TypeAlias = tuple[int, int]
+IntPair: TypeAlias = tuple[int, int]
 PairLike: TypeAlias = int | Sequence[int]
 
 # As in torch's own pooling ops. The product of two sizes then fits in 64 bits.
@@ -52,7 +52,7 @@ def as_integer(name: str, value: object, minimum: int) -> int:
     return int(value)
 
 
-def as_pair(name: str, value: PairLike, minimum: int = 1) -> Pair:
+def as_pair(name: str, value: PairLike, minimum: int = 1) -> IntPair:
     """Read one integer for both axes, or a height and a width."""
     values = value if isinstance(value, Sequence) else (value,)
     if len(values) not in (1, 2):

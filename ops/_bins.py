@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from . import _backends
-from ._arguments import Pair, check_floating, check_has_pixels, check_real, check_tensor
+from ._arguments import IntPair, check_floating, check_has_pixels, check_real, check_tensor
 from ._layout import Bins, empty_bins
 from ._registry import check_operand, define
 
@@ -23,12 +23,12 @@ Rois: TypeAlias = Tensor | Sequence[Tensor]
 BINS = "Tensor images, Tensor rows, Tensor columns"  # in a schema
 
 
-def roi_bins(input: Tensor, rois: Rois, size: Pair, scale: float) -> Bins:
+def roi_bins(input: Tensor, rois: Rois, size: IntPair, scale: float) -> Bins:
     boxes = _checked_boxes(input, rois, scale)
     return Bins(*torch.ops.gradcheck_cli.roi_bins(boxes, input.shape, size, float(scale)))
 
 
-def psroi_bins(input: Tensor, rois: Rois, size: Pair, scale: float) -> Bins:
+def psroi_bins(input: Tensor, rois: Rois, size: IntPair, scale: float) -> Bins:
     boxes = _checked_boxes(input, rois, scale)
     return Bins(*torch.ops.gradcheck_cli.psroi_bins(boxes, input.shape, size, float(scale)))
 

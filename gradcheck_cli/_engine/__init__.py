@@ -7,15 +7,15 @@ import torch
 
 from .._model.records import CheckStatus, Outcome
 from . import devices
-from .base import intercept
-from .base.trees import map_tensors
-from .diagnose import stop_watching, watch, watch_child, watching
-from .examine.ranks import examine_on_rank
-from .findings.errors import load_failure
+from .hooks import intercept
+from .messages.errors import load_failure
 from .ranks import meeting
 from .ranks.link import Link
 from .search import SearchingSampler as CallSampler
 from .search import examine
+from .sources.case.ranks import examine_on_rank
+from .training import stop_watching, watch, watch_child, watching
+from .util.trees import map_tensors
 
 __all__ = [
     "CallSampler",

@@ -12,7 +12,7 @@ class UsageError(Exception):
 
 
 @dataclass(frozen=True)
-class Origin:
+class CaseOrigin:
     """Where a case comes from, so that a saved variant of it can import it."""
 
     module: str
@@ -36,7 +36,7 @@ class Settings:
     search: int = 0  # the most variants to try of a case that passes
     lost: tuple[tuple[str, Finding], ...] = ()  # each variant that ended an earlier process, and how
     is_wary: bool = False  # the search passes no tensors whose shapes may not match
-    origin: Origin | None = None
+    origin: CaseOrigin | None = None
     compile: str | None = None  # the backend to compare with eager mode
 
 

@@ -27,7 +27,7 @@ _LAUNCHER = "torch.multiprocessing.spawn"
 
 
 @dataclass(frozen=True)
-class Plan:
+class ChildPlan:
     folder: str
     script: str
     module: str | None
@@ -36,11 +36,11 @@ class Plan:
     heartbeat: Any  # a descriptor, or what multiprocessing makes of one
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Plan, (self.folder, self.script, self.module, self.settings, None, reduction.DupFd(self.heartbeat))
+        return ChildPlan, (self.folder, self.script, self.module, self.settings, None, reduction.DupFd(self.heartbeat))
 
 
 @contextlib.contextmanager
-def following(plan: Plan) -> Iterator[None]:
+def following(plan: ChildPlan) -> Iterator[None]:
     start, join, numbers = BaseProcess.start, BaseProcess.join, itertools.count()
     followed: dict[BaseProcess, int] = {}
     started, pid = time.monotonic(), os.getpid()
@@ -86,7 +86,7 @@ def _end(folder: str, followed: dict[BaseProcess, int], join: Callable[..., None
     followed.clear()
 
 
-def _run(plan: Plan, number: int, is_rank: bool, process: BaseProcess) -> None:
+def _run(plan: ChildPlan, number: int, is_rank: bool, process: BaseProcess) -> None:
     log = children.writer(plan.folder, number)
     log.send("started", pid=os.getpid())
     stacks.dump_on_exit(children.stack_descriptor(plan.folder, number))

@@ -15,7 +15,7 @@ import torch
 
 from .. import _engine
 from .._model.ranks import seed_of_rank
-from .._model.settings import Origin, Settings, UsageError
+from .._model.settings import CaseOrigin, Settings, UsageError
 from .._wire import launcher, stacks
 from .._wire.channel import Channel, Heartbeat
 from .._wire.messages import Message, to_finding, to_source, with_tuples
@@ -37,7 +37,7 @@ class Service:
         self._monitor, self._heartbeat = ChannelMonitor(channel, heartbeat), heartbeat
         self._torchrun_rank = launcher.torchrun_rank()  # under the user's own
         self._builders: dict[str, Callable[[], object]] = {}
-        self._origin: Origin | None = None
+        self._origin: CaseOrigin | None = None
         self._state = ProcessState()
         self._link: _engine.Link | None = None  # to the other ranks
 
@@ -98,7 +98,7 @@ class Service:
         except BaseException as error:
             return self._failure(error, source.path or source.label)
         self._builders = importing.builders(module, source)
-        self._origin = Origin(module.__name__, source.path and os.path.abspath(source.path), "", True)
+        self._origin = CaseOrigin(module.__name__, source.path and os.path.abspath(source.path), "", True)
         environment = self._kernels()
         self._state = ProcessState()
         places = {name: importing.defined_at(builder) for name, builder in self._builders.items()}
@@ -150,7 +150,7 @@ class Service:
     def _watch(self, command: Message) -> Message:
         script, module, folder = command["script"], command["module"], command["folder"]
         settings = replace(self._settings, seed=seed_of_rank(self._settings.seed, launcher.torchrun_rank() or 0))
-        plan = children.Plan(
+        plan = children.ChildPlan(
             folder, os.path.abspath(script), module, settings, self._monitor, self._heartbeat.descriptor
         )
         others = contextlib.nullcontext() if self._torchrun_rank is None else torchrun.ending_with_the_others()

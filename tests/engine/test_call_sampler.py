@@ -11,7 +11,7 @@ from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint
 
 from gradcheck_cli._engine import CallSampler
-from gradcheck_cli._engine.live.schedule import Allowance
+from gradcheck_cli._engine.sources.schedule import Allowance
 from gradcheck_cli._model.settings import Settings
 
 both_ways = pytest.mark.parametrize("factor", [1, 2], ids=["sound", "faulty"])

@@ -6,7 +6,7 @@ from gallery import assert_clean, assert_found, examine, fault, leaf, marked_lin
 from torch import Tensor, nn
 
 from gradcheck_cli import check
-from gradcheck_cli._engine.base.compiling import NOTE
+from gradcheck_cli._engine.hooks.compiling import NOTE
 
 
 def registered(name, compiler):

@@ -8,11 +8,12 @@ from gallery import leaf
 from test_devices import HAS_SIM, statuses
 
 from gradcheck_cli import check
-from gradcheck_cli._engine.base import source, torch_messages
+from gradcheck_cli._engine.call.layouts import INPUT_LAYOUTS
+from gradcheck_cli._engine.call.pointers import without_pointers
+from gradcheck_cli._engine.call.repeatable import Meter, Raised, RepeatableCall
+from gradcheck_cli._engine.compat import torch_messages
 from gradcheck_cli._engine.devices.cuda import without_tf32
-from gradcheck_cli._engine.subject.layouts import INPUT_LAYOUTS
-from gradcheck_cli._engine.subject.pointers import without_pointers
-from gradcheck_cli._engine.subject.subject import Meter, Raised, Subject
+from gradcheck_cli._engine.util import source
 
 needs_sim = pytest.mark.skipif(not HAS_SIM, reason="this torch cannot simulate a device")
 
@@ -280,7 +281,7 @@ def test_the_cpu_twin_keeps_its_addresses_from_the_devices_kernel():
     def launch(x):
         return source.here(), x.data_ptr(), x * 2
 
-    subject = Subject.of(launch, (leaf(3),), {}, Meter())
+    subject = RepeatableCall.of(launch, (leaf(3),), {}, Meter())
     assert without_pointers(subject, ()).evaluate().outputs
     with pytest.raises(Raised):
         without_pointers(subject, {launch(leaf(3))[0]}).evaluate()

@@ -10,13 +10,13 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler, StepLR
 from training_faults import SETUP
 
-from gradcheck_cli._engine.diagnose.gradient_hooks import GradientHooks
-from gradcheck_cli._engine.diagnose.rules import RULES
-from gradcheck_cli._engine.diagnose.runner import FINISHED, RuleRunner
-from gradcheck_cli._engine.diagnose.step_hooks import StepHooks
-from gradcheck_cli._engine.diagnose.watcher import Watcher
-from gradcheck_cli._engine.live.cancelling import Cancellations
-from gradcheck_cli._engine.live.sampler import Sampler
+from gradcheck_cli._engine.sources.program.cancelling import Cancellations
+from gradcheck_cli._engine.sources.program.sampler import Sampler
+from gradcheck_cli._engine.training.gradient_hooks import GradientHooks
+from gradcheck_cli._engine.training.rules import RULES
+from gradcheck_cli._engine.training.runner import FINISHED, RuleRunner
+from gradcheck_cli._engine.training.step_hooks import StepHooks
+from gradcheck_cli._engine.training.watcher import Watcher
 from gradcheck_cli._model.settings import Monitor, Settings
 
 
@@ -141,7 +141,7 @@ def test_our_own_error_comes_out_although_the_script_catches_it(diagnose, monkey
 def test_our_own_error_ends_the_command_with_status_4_and_the_report_so_far(project):
     plant = """
         update(F.cross_entropy(model(torch.randn(5, 4)).softmax(1), torch.randint(3, (5,))))
-        from gradcheck_cli._engine.diagnose.rules import RULES
+        from gradcheck_cli._engine.training.rules import RULES
         RULES[-1].on = lambda rule, event: 1 / 0
         """
     project.write("train.py", SETUP + textwrap.dedent(plant) + FORGIVING)

@@ -8,9 +8,8 @@ from training_faults import FAULTS
 from training_idioms import IDIOMS
 from training_scripts import assert_first_at
 
-from gradcheck_cli._engine.live import pace
-from gradcheck_cli._engine.live.pace import Pace
-from gradcheck_cli._engine.trace import tape
+from gradcheck_cli._engine.trace import pace, tape
+from gradcheck_cli._engine.trace.pace import TraceSchedule
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -47,8 +46,10 @@ LATE = {
 @pytest.fixture
 def skimmed(monkeypatch):
     """For each round, whether it was skimmed to its end."""
-    rounds, original = [], Pace.next_round
-    monkeypatch.setattr(Pace, "next_round", lambda self, steps: (rounds.append(self.skims), original(self, steps)))
+    rounds, original = [], TraceSchedule.next_round
+    monkeypatch.setattr(
+        TraceSchedule, "next_round", lambda self, steps: (rounds.append(self.skims), original(self, steps))
+    )
     return rounds
 
 
@@ -117,8 +118,8 @@ def hasty(monkeypatch):
         self.skims = self._rounds % 4 in (1, 2)
         self.is_whole = not self.skims
 
-    monkeypatch.setattr(Pace, "next_round", next_round)
-    monkeypatch.setattr(Pace, "wake", lambda self: None)
+    monkeypatch.setattr(TraceSchedule, "next_round", next_round)
+    monkeypatch.setattr(TraceSchedule, "wake", lambda self: None)
 
 
 @pytest.mark.parametrize("name", sorted(IDIOMS.keys() - {"workers"}))
@@ -135,7 +136,7 @@ def test_a_function_is_still_checked_in_skimmed_rounds(diagnose, monkeypatch):
 @settings(max_examples=20, deadline=None, derandomize=True)
 @given(rounds_per_step=st.integers(1, 40), sizes=st.integers(1, 5000))
 def test_the_traced_share_falls_however_the_loop_runs(rounds_per_step, sizes):
-    clock, traced = Pace(), []
+    clock, traced = TraceSchedule(), []
     for number in range(20_000):
         if ("linear", None, size := number * 7919 % sizes) not in clock.known:
             clock.meet("linear", None, size)

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradcheck_cli import Case, check
-from gradcheck_cli._engine.base.precision import epsilon
+from gradcheck_cli._engine.call.repeatable import Meter, RepeatableCall
 from gradcheck_cli._engine.numeric.probe import MARGIN, StepSizes, probe
 from gradcheck_cli._engine.numeric.stencil import OFFSETS, fit
 from gradcheck_cli._engine.numeric.vector import VectorFunction
-from gradcheck_cli._engine.subject.subject import Meter, Subject
+from gradcheck_cli._engine.util.precision import epsilon
 
 # Each function of positive x, with its backward in closed form.
 KNOWN = {
@@ -42,7 +42,7 @@ def problems(draw):
 @given(problems())
 def test_the_stated_bound_covers_the_true_error(problem):
     forward, backward, x, seed = problem
-    function, rng = VectorFunction(Subject.of(forward, (x,), {}, Meter())), np.random.default_rng(seed)
+    function, rng = VectorFunction(RepeatableCall.of(forward, (x,), {}, Meter())), np.random.default_rng(seed)
     with np.errstate(all="ignore"):
         sizes = StepSizes.of(function.precision)
         result = probe(function, function.direction(rng, [0]), function.random_upstream(rng), sizes)

@@ -5,7 +5,7 @@ import torch
 from gallery import assert_clean, examine, leaf, op, statuses, summary
 
 from gradcheck_cli import Case, check
-from gradcheck_cli._engine.subject import edits, hold
+from gradcheck_cli._engine.call import edits, hold
 from gradcheck_cli._engine.trace.graph import BackwardPass
 from gradcheck_cli._engine.trace.ledger import Ledger
 from gradcheck_cli._engine.trace.recorder import Recorder

@@ -13,8 +13,10 @@ from search_gallery import coverage, errors, op, searched
 from torch import nn
 
 from gradcheck_cli import Case, check
-from gradcheck_cli._engine.search import edits, facts, resizing, searcher, shrinking
-from gradcheck_cli._engine.search.pace import Pace
+from gradcheck_cli._engine.search import invariants as facts
+from gradcheck_cli._engine.search import mutations as edits
+from gradcheck_cli._engine.search import resizing, searcher, shrinking
+from gradcheck_cli._engine.search.budget import SearchBudget
 
 quickly = settings(max_examples=40, deadline=None, derandomize=True)
 
@@ -116,14 +118,14 @@ def test_a_backward_that_raises_on_an_empty_axis_is_a_warning():
 
 def test_running_out_of_time_ends_the_search_with_what_it_covered(monkeypatch):
     answers = iter([False] * 5)
-    monkeypatch.setattr(Pace, "is_short_of_time", lambda self: next(answers, True))
+    monkeypatch.setattr(SearchBudget, "is_short_of_time", lambda self: next(answers, True))
     result = searched(lambda: (torch.sin, (leaf(4, 3),)))
     assert result.verdict == "pass", summary(result)
     assert "of 5 tried" in coverage(result) and "the time limit ended it" in coverage(result)
 
 
 def test_a_size_that_would_take_too_long_is_left_out(monkeypatch):
-    pace, size = Pace(None, 100), resizing.Size("n", 4, ())
+    pace, size = SearchBudget(None, 100), resizing.Size("n", 4, ())
     for length, seconds in ((33, 0.05), (65, 0.8)):
         monkeypatch.setattr("time.process_time", iter([0, seconds]).__next__)
         with pace.timing((size.to(length),)):

@@ -245,9 +245,9 @@ def tuples_views_masks_and_pointer_casts():
 def outcome(function):
     """The compiler must accept each kernel too, or the trial would say nothing about Triton."""
     try:
-        with kernels.keeping(kernels.Journal(watches=True)) as journal:
+        with kernels.keeping(kernels.KernelLog(watches=True)) as kernel_log:
             function()
-        problems = [(launch.compile(False), launch.hazards) for launch in journal.launches.values()]
+        problems = [(launch.compile(False), launch.hazards) for launch in kernel_log.launches.values()]
         assert problems == [(None, {})], problems
     except Exception:
         return traceback.format_exc()

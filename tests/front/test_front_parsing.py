@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from gradcheck_cli._front.request import config, outputs, targets
-from gradcheck_cli._front.request.outputs import Output
+from gradcheck_cli._front.request.outputs import Destination
 from gradcheck_cli._front.supervise.capture import Capture
 from gradcheck_cli._model.options import PARSERS, parse_options
 from gradcheck_cli._model.settings import UsageError
@@ -104,7 +104,7 @@ def test_any_target_is_resolved_or_refused(shared_project, target):
 )
 def test_output_forms(here, specs, format, expected):
     planned = outputs.plan(specs, format, here.folder)
-    assert planned == [Output(format, path and str(here.folder / path)) for format, path in expected]
+    assert planned == [Destination(format, path and str(here.folder / path)) for format, path in expected]
     assert os.listdir(here.folder) == [".git"]
 
 

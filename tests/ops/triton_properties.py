@@ -28,8 +28,8 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from gradcheck_cli import _engine
-from gradcheck_cli._engine.base.torch_private import poisoned_memory
-from gradcheck_cli._engine.devices.kernels import Conditions, Journal, keeping
+from gradcheck_cli._engine.compat.torch_private import poisoned_memory
+from gradcheck_cli._engine.devices.kernels import Conditions, KernelLog, keeping
 from gradcheck_cli.cases import _references as references
 from gradcheck_cli.ops import kernel_path, last_index_max_pool2d, psroi_pool, roi_pool
 from gradcheck_cli.ops._backends import gpu
@@ -58,44 +58,44 @@ def moved(value):
 @contextlib.contextmanager
 def watched(repeatable=False, wide=False):
     """Small blocks, so that small inputs take several programs."""
-    journal = Journal(Conditions())
-    journal.watches = True
-    with pytest.MonkeyPatch.context() as patch, keeping(journal):
+    kernel_log = KernelLog(Conditions())
+    kernel_log.watches = True
+    with pytest.MonkeyPatch.context() as patch, keeping(kernel_log):
         patch.setattr(gpu, "BLOCK", 32)
         patch.setattr(gpu, "TILE", (2, 32))
         patch.setattr(gpu, "NARROW_LIMIT", 0 if wide else gpu.NARROW_LIMIT)
         with poisoned_memory() if repeatable else contextlib.nullcontext():
-            yield journal
-    assert [hazard for launch in journal.launches.values() for hazard in launch.hazards.values()] == []
+            yield kernel_log
+    assert [hazard for launch in kernel_log.launches.values() for hazard in launch.hazards.values()] == []
 
 
 def on_device(op, arguments, layout="contiguous"):
     return [each.cpu() for each in differentiate(op, list(map(moved, arguments)), upstream_layout=layout)]
 
 
-def assert_as_on_the_cpu(op, reference, arguments, manner, exact=True):
-    with watched(*manner[1:]):
-        actual = on_device(op, arguments, manner[0])
+def assert_as_on_the_cpu(op, reference, arguments, cause, exact=True):
+    with watched(*cause[1:]):
+        actual = on_device(op, arguments, cause[0])
     oracle = op if arguments[0].element_size() == 2 else reference
-    assert_same(actual, differentiate(oracle, arguments, upstream_layout=manner[0]), exact)
+    assert_same(actual, differentiate(oracle, arguments, upstream_layout=cause[0]), exact)
 
 
 @examples(40)
 @given(maxpool_arguments(dtypes=ALL_FLOATS), MANNERS)
-def test_maxpool_equals_its_reference(arguments, manner):
-    assert_as_on_the_cpu(last_index_max_pool2d, references.last_index_max_pool2d, arguments, manner)
+def test_maxpool_equals_its_reference(arguments, cause):
+    assert_as_on_the_cpu(last_index_max_pool2d, references.last_index_max_pool2d, arguments, cause)
 
 
 @examples(40)
 @given(roi_arguments(dtypes=ALL_FLOATS), MANNERS)
-def test_roi_equals_its_reference(arguments, manner):
-    assert_as_on_the_cpu(roi_pool, references.roi_pool, arguments, manner)
+def test_roi_equals_its_reference(arguments, cause):
+    assert_as_on_the_cpu(roi_pool, references.roi_pool, arguments, cause)
 
 
 @examples(40)
 @given(psroi_arguments(depth=3, dtypes=ALL_FLOATS), MANNERS)
-def test_psroi_equals_its_reference(arguments, manner):
-    assert_as_on_the_cpu(psroi_pool, references.psroi_pool, arguments, manner, exact=False)
+def test_psroi_equals_its_reference(arguments, cause):
+    assert_as_on_the_cpu(psroi_pool, references.psroi_pool, arguments, cause, exact=False)
 
 
 @examples(15)
@@ -214,7 +214,7 @@ def test_the_kernels_compile(architecture, dtype, repeatable, wide, monkeypatch)
     from gradcheck_cli._engine.devices.sim.triton import compiler
 
     monkeypatch.setattr(compiler, "TARGET", GPUTarget("cuda", architecture, 32))
-    with watched(repeatable, wide) as journal:
+    with watched(repeatable, wide) as kernel_log:
         for op, others in POOLS.items():
             on_device(op, (torch.randn(2, 4, 5, 6).to(dtype), *others))
-    assert [launch.compile(True) for launch in journal.launches.values()] == [None] * 8
+    assert [launch.compile(True) for launch in kernel_log.launches.values()] == [None] * 8

@@ -3,36 +3,40 @@
 import functools
 
 from ..._model.records import Finding
-from ..base import torch_private
-from ..base.precision import loose_tolerance
-from ..findings.effects import second_call_raises, unrepeatable
+from ..call.repeatable import Raised
+from ..call.targets import Target
+from ..call.traced_run import observe
+from ..compat import torch_private
+from ..explain.stores import at_its_store
+from ..messages.effects import second_call_raises, unrepeatable
 from ..numeric.closeness import Difference, first_difference
-from ..subject.observation import observe
-from ..subject.parts import Part
-from ..subject.subject import Raised
 from ..trace.first_difference import first_differing_op
 from ..trace.recorder import Recorder
+from ..util.precision import loose_tolerance
 from .protocol import CheckResult, Context, Fault, Found, Passed, Skipped
-from .stores import at_its_store
 
 
-def determinism(part: Part, context: Context) -> CheckResult:
-    seen = part.seen
+def determinism(target: Target, context: Context) -> CheckResult:
+    run = target.run
     if any(isinstance(result, Found) for _, result in context.on_calls):
         return Skipped("a call in it is not repeatable")
     try:
         with torch_private.poisoned_memory():
-            again = seen.subject.evaluate(seen.upstream)
+            again = run.subject.evaluate(run.upstream)
     except Raised as raised:
-        return Found.of(second_call_raises(part, raised.error))
-    if (difference := first_difference(seen, again, seen.evaluation, loose_tolerance(seen.coarsest))) is None:
+        return Found.of(second_call_raises(target, raised.error))
+    if (difference := first_difference(run, again, run.evaluation, loose_tolerance(run.lowest_precision))) is None:
         return Passed()
-    return Found((Fault(unrepeatable(part, difference, None), functools.partial(_explain, part, context, difference)),))
-
-
-def _explain(part: Part, context: Context, difference: Difference) -> Finding:
-    first, second = (
-        observe(part.seen.subject, context.rng("repeat"), Recorder(keep_values=True)).trace for _ in range(2)
+    return Found(
+        (Fault(unrepeatable(target, difference, None), functools.partial(_explain, target, context, difference)),)
     )
-    finding = unrepeatable(part, difference, first_differing_op(first, second, loose_tolerance(part.seen.coarsest)))
-    return at_its_store(finding, part.seen, difference)
+
+
+def _explain(target: Target, context: Context, difference: Difference) -> Finding:
+    first, second = (
+        observe(target.run.subject, context.rng("repeat"), Recorder(keep_values=True)).trace for _ in range(2)
+    )
+    finding = unrepeatable(
+        target, difference, first_differing_op(first, second, loose_tolerance(target.run.lowest_precision))
+    )
+    return at_its_store(finding, target.run, difference)

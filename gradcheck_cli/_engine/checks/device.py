@@ -7,12 +7,14 @@ import numpy as np
 import torch
 
 from ..._model.records import Comparison
-from ..base.precision import SIXTEEN_BITS, epsilon, loose_tolerance
-from ..base.tensors import position
-from ..findings.comparisons import diverges
+from ..call.pointers import without_pointers
+from ..call.repeatable import Evaluation, Raised, RepeatableCall
+from ..call.targets import Target
+from ..call.traced_run import TracedRun, observe
+from ..messages.comparisons import diverges
 from ..numeric.closeness import (
     Difference,
-    Pair,
+    TensorPair,
     finite,
     first_difference,
     gradient_pairs,
@@ -20,13 +22,11 @@ from ..numeric.closeness import (
     rms,
     same_shapes,
 )
-from ..numeric.widening import jittered, widen
-from ..subject.observation import Observation, observe
-from ..subject.parts import Part
-from ..subject.pointers import without_pointers
-from ..subject.subject import Evaluation, Raised, Subject
+from ..numeric.widening import perturbed, widen
 from ..trace.first_difference import first_differing_op
 from ..trace.recorder import Recorder
+from ..util.precision import SIXTEEN_BITS, epsilon, loose_tolerance
+from ..util.tensors import position
 from .protocol import CheckResult, Context, Fault, Found, Passed, Skipped
 
 FAR = 16.0  # times the error that the CPU and the dtype explain
@@ -34,62 +34,61 @@ FAR = 16.0  # times the error that the CPU and the dtype explain
 OTHER_FUNCTION = 0.1
 
 
-def device(part: Part, context: Context) -> CheckResult:
-    seen = part.seen
+def device(target: Target, context: Context) -> CheckResult:
+    run = target.run
     assert context.on_cpu is not None
-    on_cpu = replace(context.on_cpu, clones_arguments=seen.subject.clones_arguments, left_out=seen.subject.left_out)
-    if raw := {op.site for op in seen.trace.ops if op.name == "data_ptr"}:
+    on_cpu = replace(context.on_cpu, clones_arguments=run.subject.clones_arguments, left_out=run.subject.left_out)
+    if raw := {op.site for op in run.trace.ops if op.name == "data_ptr"}:
         on_cpu = without_pointers(on_cpu, raw)
     try:
-        cpu = on_cpu.evaluate(seen.upstream)
+        cpu = on_cpu.evaluate(run.upstream)
     except Raised:
         return Skipped("the code does not run on the CPU, so it was checked on the device alone")
-    difference = _divergence(seen, seen.evaluation, on_cpu, cpu)
-    if difference is not None and seen.forward.draws:
+    difference = _divergence(run, run.evaluation, on_cpu, cpu)
+    if difference is not None and run.forward.draws:
         return Skipped("the code draws random numbers, and the two devices have different streams")
-    pairs = _pairs(seen, seen.evaluation, cpu) if same_shapes(seen.evaluation, cpu) else []
+    pairs = _pairs(run, run.evaluation, cpu) if same_shapes(run.evaluation, cpu) else []
     table = Passed(comparisons=tuple(_row(pair) for pair in pairs if pair.ours.size))
     if difference is None:
         return table
-    if not _persists(seen, on_cpu, context.rng("device")):
+    if not _persists(run, on_cpu, context.rng("device")):
         return replace(table, notes=("the device and the CPU settle a tie differently, and agree at nearby points",))
     traces = (
-        observe(s, context.rng("device"), Recorder(keep_values=True), seen.upstream).trace
-        for s in (seen.subject, on_cpu)
+        observe(s, context.rng("device"), Recorder(keep_values=True), run.upstream).trace for s in (run.subject, on_cpu)
     )
-    op = first_differing_op(next(traces), next(traces), FAR * _rounding(seen))
-    return Found((Fault(diverges(part, context.device, difference, op)),), table)
+    op = first_differing_op(next(traces), next(traces), FAR * _rounding(run))
+    return Found((Fault(diverges(target, context.device, difference, op)),), table)
 
 
-def _pairs(seen: Observation, ours: Evaluation, theirs: Evaluation) -> list[Pair]:
-    return [*output_pairs(seen, ours, theirs), *gradient_pairs(seen, ours, theirs)]
+def _pairs(run: TracedRun, ours: Evaluation, theirs: Evaluation) -> list[TensorPair]:
+    return [*output_pairs(run, ours, theirs), *gradient_pairs(run, ours, theirs)]
 
 
-def _row(pair: Pair) -> Comparison:
+def _row(pair: TensorPair) -> Comparison:
     worst = int(np.argmax(pair.gaps))
     gap, largest = float(pair.gaps[worst]), float(np.abs(finite(pair.theirs)).max())
     role = "output" if pair.role == "output" else "gradient"
     return Comparison(role, pair.name, gap, gap / largest if largest else gap, tuple(position(worst, pair.shaped)))  # type: ignore[arg-type]
 
 
-def _rounding(seen: Observation) -> float:
+def _rounding(run: TracedRun) -> float:
     """Adding n terms one by one, as atomics do, costs about √n roundings. 16-bit sums are carried in float32."""
-    longest = max((math.prod(fact.shape) for op in seen.trace.ops for fact in op.operands), default=1)
-    carried = min(epsilon(seen.coarsest), epsilon(torch.float32))
-    return max(epsilon(seen.coarsest), carried * math.sqrt(longest) / 4, 1e-9) / 2
+    longest = max((math.prod(fact.shape) for op in run.trace.ops for fact in op.operands), default=1)
+    carried = min(epsilon(run.lowest_precision), epsilon(torch.float32))
+    return max(epsilon(run.lowest_precision), carried * math.sqrt(longest) / 4, 1e-9) / 2
 
 
-def _divergence(seen: Observation, ours: Evaluation, on_cpu: Subject, cpu: Evaluation) -> Difference | None:
-    tolerance = FAR * _rounding(seen) / (4 if epsilon(seen.coarsest) > 1e-4 else 1)
-    difference = first_difference(seen, ours, cpu, tolerance)
-    if same_shapes(ours, cpu) and _narrowest(seen) > epsilon(seen.subject.dtype):
-        return _beyond_its_casts(seen, ours, on_cpu, cpu)
-    if difference is None or not same_shapes(ours, cpu) or (wide := widen(seen, on_cpu)) is None:
+def _divergence(run: TracedRun, ours: Evaluation, on_cpu: RepeatableCall, cpu: Evaluation) -> Difference | None:
+    tolerance = FAR * _rounding(run) / (4 if epsilon(run.lowest_precision) > 1e-4 else 1)
+    difference = first_difference(run, ours, cpu, tolerance)
+    if same_shapes(ours, cpu) and _narrowest(run) > epsilon(run.subject.dtype):
+        return _beyond_its_casts(run, ours, on_cpu, cpu)
+    if difference is None or not same_shapes(ours, cpu) or (wide := widen(run, on_cpu)) is None:
         return difference
-    if any(rms(pair.gaps) > OTHER_FUNCTION * pair.scale for pair in output_pairs(seen, cpu, wide.evaluation)):
+    if any(rms(pair.gaps) > OTHER_FUNCTION * pair.scale for pair in output_pairs(run, cpu, wide.evaluation)):
         return difference
-    own = {(pair.role, pair.name): rms(pair.gaps) for pair in _pairs(seen, cpu, wide.evaluation)}
-    for pair, direct in zip(_pairs(seen, ours, wide.evaluation), _pairs(seen, ours, cpu), strict=False):
+    own = {(pair.role, pair.name): rms(pair.gaps) for pair in _pairs(run, cpu, wide.evaluation)}
+    for pair, direct in zip(_pairs(run, ours, wide.evaluation), _pairs(run, ours, cpu), strict=False):
         if pair.difference(tolerance, FAR * own.get((pair.role, pair.name), 0.0)) and (
             found := direct.difference(tolerance)
         ):
@@ -97,33 +96,33 @@ def _divergence(seen: Observation, ours: Evaluation, on_cpu: Subject, cpu: Evalu
     return None
 
 
-def _narrowest(seen: Observation) -> float:
+def _narrowest(run: TracedRun) -> float:
     """The coarsest rounding among the results of the device's ops."""
-    dtypes = {fact.dtype for op in seen.trace.ops for fact in op.results if fact.dtype in SIXTEEN_BITS}
+    dtypes = {fact.dtype for op in run.trace.ops for fact in op.results if fact.dtype in SIXTEEN_BITS}
     return max(map(epsilon, dtypes), default=0.0)
 
 
-def _beyond_its_casts(seen: Observation, ours: Evaluation, on_cpu: Subject, cpu: Evaluation) -> Difference | None:
+def _beyond_its_casts(run: TracedRun, ours: Evaluation, on_cpu: RepeatableCall, cpu: Evaluation) -> Difference | None:
     """Autocast narrows on the device alone, and flips a few ReLUs. It leaves float64 alone, where both must agree."""
-    unit = _narrowest(seen)
-    for pair in _pairs(seen, ours, cpu):
+    unit = _narrowest(run)
+    for pair in _pairs(run, ours, cpu):
         if pair.ours.size and rms(finite(pair.gaps)) > max(FAR * unit, 2 * math.sqrt(unit)) * pair.scale:
             return pair.difference(unit)
-    if (wide := widen(seen, on_cpu)) is None or (there := widen(seen, seen.subject)) is None:
+    if (wide := widen(run, on_cpu)) is None or (there := widen(run, run.subject)) is None:
         return None
-    narrow = _narrowest(observe(there.subject, np.random.default_rng(0), Recorder(samples=False), seen.upstream))
-    return None if narrow else first_difference(seen, there.evaluation, wide.evaluation, loose_tolerance(torch.float32))
+    narrow = _narrowest(observe(there.subject, np.random.default_rng(0), Recorder(samples=False), run.upstream))
+    return None if narrow else first_difference(run, there.evaluation, wide.evaluation, loose_tolerance(torch.float32))
 
 
-def _persists(seen: Observation, on_cpu: Subject, rng: np.random.Generator) -> bool:
+def _persists(run: TracedRun, on_cpu: RepeatableCall, rng: np.random.Generator) -> bool:
     """Which of two equal values wins is not specified. A real divergence is there at nearby points too."""
     for _ in range(3):
-        nearby = jittered(on_cpu, rng, max(16 * epsilon(seen.coarsest), 2**-8), zeros_too=True)
-        there = seen.subject.with_inputs(
-            [value.to(own.device) for value, own in zip(nearby.inputs, seen.subject.inputs, strict=True)]
+        nearby = perturbed(on_cpu, rng, max(16 * epsilon(run.lowest_precision), 2**-8), zeros_too=True)
+        there = run.subject.with_inputs(
+            [value.to(own.device) for value, own in zip(nearby.inputs, run.subject.inputs, strict=True)]
         )
         try:
-            if _divergence(seen, there.evaluate(seen.upstream), nearby, nearby.evaluate(seen.upstream)) is None:
+            if _divergence(run, there.evaluate(run.upstream), nearby, nearby.evaluate(run.upstream)) is None:
                 return False
         except Raised:
             break

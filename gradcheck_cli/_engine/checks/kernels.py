@@ -5,15 +5,15 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ..._model.records import Finding
-from ..base.precision import TOLERANCE
-from ..devices.kernels import Conditions, Journal, Launch
+from ..call.repeatable import Raised
+from ..call.targets import Target
+from ..call.traced_run import TracedRun
+from ..devices.kernels import Conditions, KernelLaunch, KernelLog
 from ..devices.sim import Unsimulated
-from ..findings.kernels import blank_finding, hazard_finding, masked_finding, rejected_finding
+from ..messages.kernels import blank_finding, hazard_finding, masked_finding, rejected_finding
 from ..numeric.closeness import Difference, first_difference
-from ..subject.observation import Observation
-from ..subject.parts import Part
-from ..subject.subject import Raised
-from .protocol import CheckResult, Context, Found, Passed, Skipped, Unsure
+from ..util.precision import TOLERANCE
+from .protocol import CheckResult, Context, Found, Inconclusive, Passed, Skipped
 
 T = TypeVar("T")
 
@@ -21,26 +21,26 @@ MAX_ASSEMBLED = 12  # specialisations in a case, at up to seconds each. The rest
 
 
 def has_launched(context: Context) -> bool:
-    return bool(context.whole.seen.journal.launches)
+    return bool(context.whole.run.kernel_log.launches)
 
 
-def kernels(part: Part, context: Context) -> CheckResult:
-    seen = part.seen
-    if not seen.journal.launches:
+def kernels(target: Target, context: Context) -> CheckResult:
+    run = target.run
+    if not run.kernel_log.launches:
         return Skipped("no kernel was launched")
-    launches = list(seen.journal.launches.values())
-    assembled = MAX_ASSEMBLED if part is context.whole else 0
+    launches = list(run.kernel_log.launches.values())
+    assembled = MAX_ASSEMBLED if target is context.whole else 0
     try:
-        findings = list(rejections(launches, assembled, seen.subject.meter.monitor.alive)) or memory_findings(seen)
+        findings = list(rejections(launches, assembled, run.subject.meter.monitor.alive)) or memory_findings(run)
     except Unsimulated as error:
-        return Unsure(str(error))
+        return Inconclusive(str(error))
     note = f"of {len(launches)} kernel specialisations, {assembled} were compiled in full, and the rest to Triton's IR"
     ran = f"these Triton kernels were interpreted and compiled: {', '.join(sorted({one.kernel for one in launches}))}"
     passed = Passed(notes=(ran, *[note] * (assembled < len(launches))) if assembled else ())
     return replace(Found.of(*findings), otherwise=passed) if findings else passed
 
 
-def rejections(launches: Iterable[Launch], assembled: int, alive: Callable[[], None]) -> Iterator[Finding]:
+def rejections(launches: Iterable[KernelLaunch], assembled: int, alive: Callable[[], None]) -> Iterator[Finding]:
     """The first `assembled` are compiled to machine code."""
     for number, launch in enumerate(launches):
         rejection = launch.compile(number < assembled)
@@ -49,31 +49,31 @@ def rejections(launches: Iterable[Launch], assembled: int, alive: Callable[[], N
             yield rejected_finding(launch, rejection)
 
 
-def hazards(journal: Journal) -> list[Finding]:
+def hazards(kernel_log: KernelLog) -> list[Finding]:
     """A stray access comes first, since it can be what races."""
-    found = [(launch, hazard) for launch in journal.launches.values() for hazard in launch.hazards.values()]
+    found = [(launch, hazard) for launch in kernel_log.launches.values() for hazard in launch.hazards.values()]
     return [hazard_finding(*pair) for pair in [pair for pair in found if pair[1].other is None] or found]
 
 
-def memory_findings(seen: Observation) -> list[Finding]:
-    return hazards(seen.journal) or list(_blanks(seen)) or list(_masked_lanes(seen))
+def memory_findings(run: TracedRun) -> list[Finding]:
+    return hazards(run.kernel_log) or list(_blanks(run)) or list(_masked_lanes(run))
 
 
-def _blanks(seen: Observation) -> Iterator[Finding]:
-    blanks, own = seen.journal.blanks, seen.subject.conditions
-    for key, difference in _culprits(seen, list(blanks), lambda keys: replace(own, filled_buffers=keys)):
+def _blanks(run: TracedRun) -> Iterator[Finding]:
+    blanks, own = run.kernel_log.blanks, run.subject.conditions
+    for key, difference in _culprits(run, list(blanks), lambda keys: replace(own, filled_buffers=keys)):
         yield blank_finding(*blanks[key], difference)
 
 
-def _masked_lanes(seen: Observation) -> Iterator[Finding]:
-    loads = {site: launch for launch in seen.journal.launches.values() for site in launch.masked}
-    own = seen.subject.conditions
-    for site, difference in _culprits(seen, list(loads), lambda sites: replace(own, filled_lanes=sites)):
+def _masked_lanes(run: TracedRun) -> Iterator[Finding]:
+    loads = {site: launch for launch in run.kernel_log.launches.values() for site in launch.masked}
+    own = run.subject.conditions
+    for site, difference in _culprits(run, list(loads), lambda sites: replace(own, filled_lanes=sites)):
         yield masked_finding(loads[site], *loads[site].masked[site], difference)
 
 
 def _culprits(
-    seen: Observation, suspects: list[T], filling: Callable[[frozenset[T]], Conditions]
+    run: TracedRun, suspects: list[T], filling: Callable[[frozenset[T]], Conditions]
 ) -> Iterator[tuple[T, Difference]]:
     """An undefined value is a fault only if the results depend on it.
 
@@ -81,16 +81,16 @@ def _culprits(
     """
     if not suspects:
         return
-    everything, tolerance = frozenset(suspects), TOLERANCE[seen.coarsest]
+    everything, tolerance = frozenset(suspects), TOLERANCE[run.lowest_precision]
     try:
-        filled = seen.subject.under(filling(everything)).evaluate(seen.upstream)
-        if first_difference(seen, seen.evaluation, filled, tolerance) is None:
+        filled = run.subject.under(filling(everything)).evaluate(run.upstream)
+        if first_difference(run, run.evaluation, filled, tolerance) is None:
             return
-        if first_difference(seen, seen.subject.under(filling(everything)).evaluate(seen.upstream), filled, tolerance):
+        if first_difference(run, run.subject.under(filling(everything)).evaluate(run.upstream), filled, tolerance):
             return  # it differs from call to call anyway
         for suspect in suspects:
-            left = seen.subject.under(filling(everything - {suspect})).evaluate(seen.upstream)
-            if difference := first_difference(seen, left, filled, tolerance):
+            left = run.subject.under(filling(everything - {suspect})).evaluate(run.upstream)
+            if difference := first_difference(run, left, filled, tolerance):
                 yield suspect, difference
     except Raised:
         return

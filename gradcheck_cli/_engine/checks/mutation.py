@@ -7,25 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.precision import loose_tolerance
-from ..base.tensors import laid_out_like, plain
-from ..findings.effects import mutation_finding
-from ..findings.labels import writer_of
+from ..call.repeatable import Evaluation, Raised, RepeatableCall
+from ..call.targets import Target
+from ..call.traced_run import Modification, TracedRun, observe
+from ..messages.effects import mutation_finding
+from ..messages.labels import writer_of
 from ..numeric.closeness import first_difference
 from ..numeric.widening import shifted
-from ..subject.observation import Change, Observation, observe
-from ..subject.parts import Part
-from ..subject.subject import Evaluation, Raised, Subject
 from ..trace.recorder import Recorder
+from ..util.precision import loose_tolerance
+from ..util.tensors import laid_out_like, plain
 from .protocol import CheckResult, Context, Found, Passed
 
 
-def mutation(part: Part, context: Context) -> CheckResult:
-    changes = [change for change in part.seen.changes if not _is_meant(part.seen, change)]
-    if part.call and all(change.slot for change in changes):
-        changes += _under_other_strides(part, context)
-    findings = [mutation_finding(part, change) for change in changes]
-    if not part.call:
+def mutation(target: Target, context: Context) -> CheckResult:
+    changes = [change for change in target.run.changes if not _is_meant(target.run, change)]
+    if target.call and all(change.slot for change in changes):
+        changes += _under_other_strides(target, context)
+    findings = [mutation_finding(target, change) for change in changes]
+    if not target.call:
         # A write that the trace cannot see is in a kernel, and the call of that kernel has answered for it.
         known = {
             fault.finding.code for _, result in context.on_calls if isinstance(result, Found) for fault in result.faults
@@ -35,21 +35,21 @@ def mutation(part: Part, context: Context) -> CheckResult:
     return Found.of(*findings) if findings else Passed()
 
 
-def _under_other_strides(part: Part, context: Context) -> Iterator[Change]:
+def _under_other_strides(target: Target, context: Context) -> Iterator[Modification]:
     """`contiguous()` copies an upstream gradient of most layouts, and hands one over as it is."""
-    seen = part.seen
-    tried = {tuple(tensor.stride() for tensor in seen.upstream)}
-    like_outputs = [laid_out_like(o, u, u.dtype) for o, u in zip(seen.evaluation.outputs, seen.upstream, strict=True)]
-    for upstream in ([tensor.contiguous() for tensor in seen.upstream], like_outputs):
+    run = target.run
+    tried = {tuple(tensor.stride() for tensor in run.upstream)}
+    like_outputs = [laid_out_like(o, u, u.dtype) for o, u in zip(run.evaluation.outputs, run.upstream, strict=True)]
+    for upstream in ([tensor.contiguous() for tensor in run.upstream], like_outputs):
         if (strides := tuple(tensor.stride() for tensor in upstream)) not in tried:
             tried.add(strides)
-            again = observe(seen.subject, context.rng("mutation"), Recorder(samples=False), upstream)
+            again = observe(run.subject, context.rng("mutation"), Recorder(samples=False), upstream)
             if changes := [change for change in again.changes if change.slot is None]:
                 yield from changes
                 return
 
 
-def _is_meant(seen: Observation, change: Change) -> bool:
+def _is_meant(run: TracedRun, change: Modification) -> bool:
     if change.slot is None:
         return False
     if change.returned and change.announced and change.write and change.write.call:  # declared with mark_dirty
@@ -59,19 +59,19 @@ def _is_meant(seen: Observation, change: Change) -> bool:
     if change.slot.differentiable or change.in_backward:
         return False
     try:
-        return _is_statistic(seen, change)
+        return _is_statistic(run, change)
     except Raised:
         return False
 
 
-def _is_statistic(seen: Observation, change: Change) -> bool:
+def _is_statistic(run: TracedRun, change: Modification) -> bool:
     """Whether it behaves as a moving average of the inputs, or as a tally that the results do not depend on."""
-    subject, before = seen.subject, change.before
+    subject, before = run.subject, change.before
     index = subject.slots.index(change.slot)  # type: ignore[arg-type]
     if before.dtype == torch.bool or before.is_complex():
         return False
 
-    def after(subject: Subject, start: Tensor) -> tuple[Tensor, Evaluation]:
+    def after(subject: RepeatableCall, start: Tensor) -> tuple[Tensor, Evaluation]:
         with replace(
             subject, values=(*subject.values[:index], start, *subject.values[index + 1 :])
         ).entered() as invocation:
@@ -84,9 +84,13 @@ def _is_statistic(seen: Observation, change: Change) -> bool:
     kept = (up - base) / shift  # the share of its old value that it keeps
     rng = np.random.default_rng(0)
     follows = not base.equal(after(subject.with_inputs([shifted(value, rng) for value in subject.inputs]), before)[0])
-    if follows and 0 < kept.min() <= kept.max() < 1 and kept.max() - kept.min() <= loose_tolerance(seen.coarsest):
+    if (
+        follows
+        and 0 < kept.min() <= kept.max() < 1
+        and kept.max() - kept.min() <= loose_tolerance(run.lowest_precision)
+    ):
         return True
-    if first_difference(seen, results_up, results, 0.0):
+    if first_difference(run, results_up, results, 0.0):
         return False
-    accumulates = bool(((kept - 1).abs() <= loose_tolerance(seen.coarsest)).all())
+    accumulates = bool(((kept - 1).abs() <= loose_tolerance(run.lowest_precision)).all())
     return accumulates or (follows and not after(subject, before - shift)[0].equal(up))

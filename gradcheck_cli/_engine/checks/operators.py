@@ -8,23 +8,26 @@ import torch
 from torch.utils._pytree import tree_map
 
 from ..._model.records import Finding
-from ..base import callbacks, compiling, operators, source, torch_private
-from ..base.tensors import duplicate
-from ..base.trees import map_tensors
-from ..devices import backend_of
-from ..findings.operators import Misdescribed, breaks_schema, fake_differs, fake_raises
-from ..subject.operators import (
-    Layout,
+from ..call.operators import (
     OperatorCall,
     Placeholder,
     Results,
+    TensorMeta,
     Write,
     has_changed,
     operator_calls,
     results_of,
 )
-from ..subject.parts import Part
-from ..subject.subject import Meter, Raised
+from ..call.repeatable import Meter, Raised
+from ..call.targets import Target
+from ..compat import torch_private
+from ..compat.torch_messages import is_users_own
+from ..devices import backend_of
+from ..hooks import compiling, operators
+from ..messages.operators import Misdescribed, breaks_schema, fake_differs, fake_raises
+from ..util import callbacks, source
+from ..util.tensors import duplicate
+from ..util.trees import map_tensors
 from .protocol import CheckResult, Context, Fault, Found, Passed, Skipped
 
 _UNSEEN = Skipped("no custom op reached a kernel of its own with dense tensors")
@@ -32,24 +35,24 @@ _META = torch.device("meta")
 
 
 def has_operators(context: Context) -> bool:
-    return context.whole.seen.trace.ruled.has_operators
+    return context.whole.run.trace.ruled.has_operators
 
 
-def _calls(part: Part, context: Context) -> list[OperatorCall]:
+def _calls(target: Target, context: Context) -> list[OperatorCall]:
     if operator_calls not in context.cache:
         try:
-            context.cache[operator_calls] = operator_calls(part.seen.subject, part.seen.upstream)
+            context.cache[operator_calls] = operator_calls(target.run.subject, target.run.upstream)
         except Raised:  # some code refuses to run under a dispatch mode, and has then nothing to show
             context.cache[operator_calls] = []
     calls: list[OperatorCall] = context.cache[operator_calls]
     return calls
 
 
-def schema(part: Part, context: Context) -> CheckResult:
-    if not (calls := _calls(part, context)):
+def schema(target: Target, context: Context) -> CheckResult:
+    if not (calls := _calls(target, context)):
         return _UNSEEN
     first = {call.operator: call for call in reversed(calls) if call.breach}
-    faults = tuple(Fault(_breach(call, part.seen.subject.meter)) for call in reversed(first.values()))
+    faults = tuple(Fault(_breach(call, target.run.subject.meter)) for call in reversed(first.values()))
     return Found(faults) if faults else Passed()
 
 
@@ -67,8 +70,8 @@ def _breach(call: OperatorCall, meter: Meter) -> Finding:
     return breaks_schema(call, next(iter(lines), None))
 
 
-def fake(part: Part, context: Context) -> CheckResult:
-    calls = [call for call in _calls(part, context) if operators.has_fake(call.operator)]
+def fake(target: Target, context: Context) -> CheckResult:
+    calls = [call for call in _calls(target, context) if operators.has_fake(call.operator)]
     if not calls:
         return Skipped("no custom op has a fake kernel")
     findings: dict[object, Finding] = {}
@@ -100,7 +103,7 @@ def _check_fake(call: OperatorCall) -> Finding | None:
 
 def is_refusal(error: BaseException) -> bool:
     """A rule may say that it does not cover a call. It then claims nothing."""
-    return isinstance(error, NotImplementedError) and source.is_users_own(error)
+    return isinstance(error, NotImplementedError) and is_users_own(error)
 
 
 def _stand_in(device: torch.device) -> torch.device:
@@ -133,7 +136,9 @@ def _differences(
             yield from _layout_differences(name, ours, theirs, place(ours.device))
 
 
-def _layout_differences(name: str, real: Layout, predicted: Layout, device: torch.device) -> Iterator[Misdescribed]:
+def _layout_differences(
+    name: str, real: TensorMeta, predicted: TensorMeta, device: torch.device
+) -> Iterator[Misdescribed]:
     sizes = zip(real.shape, predicted.shape, strict=False)
     if len(real.shape) != len(predicted.shape) or any(theirs not in (None, ours) for ours, theirs in sizes):
         yield Misdescribed(name, "shape", real.shape, predicted.shape)

@@ -7,11 +7,12 @@ from typing import Any, Literal
 import numpy as np
 
 from ..._model.records import Comparison, Finding
-from ..base.randomness import probe_generator
-from ..findings.trials import Trial
-from ..subject.hold import Held
-from ..subject.parts import Calls, Part
-from ..subject.subject import Subject
+from ..call.hold import Constant
+from ..call.repeatable import RepeatableCall
+from ..call.targets import Calls, Target
+from ..explain.protocol import Remedy
+from ..messages.trials import Trial
+from ..util.randomness import probe_generator
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Fault:
 
     finding: Finding
     explain: Callable[[], Finding] | None = None  # keeps the code, the severity and the names
-    hold: tuple[Held, ...] = ()  # what to keep constant, to check the rest around it
+    hold: tuple[Constant, ...] = ()  # what to keep constant, to check the rest around it
     aspect: str = ""  # tells it from another fault of the same code on the same line
 
     @property
@@ -48,7 +49,7 @@ class Skipped:
 
 
 @dataclass(frozen=True)
-class Unsure:
+class Inconclusive:
     reason: str  # and what to change
 
 
@@ -62,45 +63,42 @@ class Found:
         return cls(tuple(map(Fault, findings)))
 
 
-CheckResult = Passed | Skipped | Unsure | Found
+CheckResult = Passed | Skipped | Inconclusive | Found
 
 
-Remedy = Callable[[Subject], Subject]
-
-
-def _no_trial(part: Part, finding: Finding, remedy: Remedy) -> Trial:
+def _no_trial(target: Target, finding: Finding, remedy: Remedy) -> Trial:
     return Trial(None, False)
 
 
 @dataclass(frozen=True)
 class Context:
-    whole: Part
+    whole: Target
     calls: Calls
     seed: int
     order: int = 1
     reference: Callable[..., Any] | None = None
-    on_cpu: Subject | None = None  # the same case, when it runs on another device
+    on_cpu: RepeatableCall | None = None  # the same case, when it runs on another device
     device: str = "cpu"
     compile: str | None = None  # the backend to compare with eager mode
     # The runner fills in the rest.
-    holds: frozenset[Held] = frozenset()
-    earlier: tuple[tuple[Part, str], ...] = ()  # each error so far, waived or not: its part and its code
-    on_calls: tuple[tuple[Part, CheckResult], ...] = ()  # how this check ended on the calls
+    holds: frozenset[Constant] = frozenset()
+    earlier: tuple[tuple[Target, str], ...] = ()  # each error so far, waived or not: its part and its code
+    on_calls: tuple[tuple[Target, CheckResult], ...] = ()  # how this check ended on the calls
     has_failed: bool = False  # whether one of them failed it
-    trial: Callable[[Part, Finding, Remedy], Trial] = _no_trial  # applies a remedy for a finding, and checks again
+    trial: Callable[[Target, Finding, Remedy], Trial] = _no_trial  # applies a remedy for a finding, and checks again
     cache: dict[Any, Any] = field(default_factory=dict)
 
     def rng(self, purpose: str) -> np.random.Generator:
         return probe_generator(self.seed, purpose)
 
-    def has_drawn(self, part: Part, *codes: str) -> bool:
-        return any(other is part and code in codes for other, code in self.earlier)
+    def has_drawn(self, target: Target, *codes: str) -> bool:
+        return any(other is target and code in codes for other, code in self.earlier)
 
 
 @dataclass(frozen=True)
 class CheckSpec:
     name: str
-    run: Callable[[Part, Context], CheckResult]
+    run: Callable[[Target, Context], CheckResult]
     on: Literal["whole", "calls", "both"]
     live: bool = False  # it is safe inside a running program
     foundation: bool = False  # a part that fails it leaves later checks nothing to measure

@@ -10,28 +10,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.precision import TOLERANCE, loose_tolerance
-from ..base.tensors import duplicate, is_dense, is_inexact, plain, to_array
-from ..base.trees import named_leaves
-from ..findings.comparisons import other_gradient, other_output, other_structure, reference_raises
-from ..numeric.closeness import Difference, Pair, first_difference, gradient_pairs, output_pairs, same_shapes
+from ..call.repeatable import Evaluation, Raised, RepeatableCall
+from ..call.rewrites import inlined
+from ..call.targets import Target
+from ..call.traced_run import TracedRun
+from ..explain.stores import at_its_store
+from ..messages.comparisons import other_gradient, other_output, other_structure, reference_raises
+from ..numeric.closeness import Difference, TensorPair, first_difference, gradient_pairs, output_pairs, same_shapes
 from ..numeric.widening import widen
-from ..subject.observation import Observation
-from ..subject.parts import Part
-from ..subject.rewrites import inlined
-from ..subject.subject import Evaluation, Raised, Subject
 from ..trace.facts import Call
+from ..util.precision import TOLERANCE, loose_tolerance
+from ..util.tensors import duplicate, is_dense, is_inexact, plain, to_array
+from ..util.trees import named_leaves
 from .protocol import CheckResult, Context, Found, Passed, Skipped
-from .stores import at_its_store
 
-Pairs = Callable[[Observation, Evaluation, Evaluation], Iterator[Pair]]
+Pairing = Callable[[TracedRun, Evaluation, Evaluation], Iterator[TensorPair]]
 OWN_ERROR = 8.0  # times the reference's own rounding error is allowed on top of the dtype's tolerance
 CONDITIONING = 1e-2  # the relative gap that is put down to rounding, if it vanishes in float64
 
 
 @dataclass(frozen=True)
 class _Answer:
-    subject: Subject
+    subject: RepeatableCall
     evaluation: Evaluation
     tensors: list[tuple[str, Tensor]]  # of every dtype
     differentiable: bool
@@ -42,38 +42,38 @@ def _as_tensors(returned: Any) -> list[tuple[str, Tensor]]:
     return [(name, torch.as_tensor(leaf)) for name, leaf in leaves if isinstance(leaf, Tensor | np.ndarray | np.number)]
 
 
-def _ask(subject: Subject, seen: Observation) -> _Answer:
+def _ask(subject: RepeatableCall, run: TracedRun) -> _Answer:
     with subject.entered() as invocation:
         outputs = invocation.forward()
         single = isinstance(invocation.returned, numbers.Real)
         tensors = _as_tensors(np.float64(invocation.returned) if single else invocation.returned)
         values = [plain(value).clone() for value in outputs or [tensor for _, tensor in tensors if is_inexact(tensor)]]
-        gradients = invocation.backward(outputs, list(map(duplicate, seen.upstream)))
+        gradients = invocation.backward(outputs, list(map(duplicate, run.upstream)))
         return _Answer(subject, Evaluation(values, gradients), tensors, any(output.requires_grad for output in outputs))
 
 
-def _answer(seen: Observation, context: Context) -> _Answer:
+def _answer(run: TracedRun, context: Context) -> _Answer:
     """A reference may be written for the CPU alone, or in NumPy."""
     assert context.reference is not None
-    subjects = [subject.calling(context.reference) for subject in (seen.subject, context.on_cpu) if subject is not None]
+    subjects = [subject.calling(context.reference) for subject in (run.subject, context.on_cpu) if subject is not None]
     errors = []
     for subject in [*subjects, subjects[-1].within(torch.no_grad)]:
         try:
-            return _ask(replace(subject, left_out=seen.subject.left_out), seen)
+            return _ask(replace(subject, left_out=run.subject.left_out), run)
         except Raised as raised:
             errors.append(raised)
     raise errors[0]
 
 
-def _difference(seen: Observation, answer: _Answer, pairs: Pairs) -> Difference | None:
-    tolerance = TOLERANCE[seen.coarsest]
-    suspects = [pair for pair in pairs(seen, seen.evaluation, answer.evaluation) if pair.difference(tolerance)]
+def _difference(run: TracedRun, answer: _Answer, pairs: Pairing) -> Difference | None:
+    tolerance = TOLERANCE[run.lowest_precision]
+    suspects = [pair for pair in pairs(run, run.evaluation, answer.evaluation) if pair.difference(tolerance)]
     own_error, vanishes, loose = {}, set(), max(CONDITIONING, 4 * tolerance)
-    if suspects and (exact := widen(seen, answer.subject)) is not None:
-        for pair in pairs(seen, answer.evaluation, exact.evaluation):
+    if suspects and (exact := widen(run, answer.subject)) is not None:
+        for pair in pairs(run, answer.evaluation, exact.evaluation):
             own_error[pair.name] = OWN_ERROR * float(np.nan_to_num(pair.gaps, posinf=0).max(initial=0))
-        if (ours := widen(seen, seen.subject)) is not None:
-            wide_pairs = pairs(seen, ours.evaluation, exact.evaluation)
+        if (ours := widen(run, run.subject)) is not None:
+            wide_pairs = pairs(run, ours.evaluation, exact.evaluation)
             vanishes = {pair.name for pair in wide_pairs if not pair.difference(TOLERANCE[torch.float64])}
     for pair in suspects:
         slack = min(own_error.get(pair.name, 0.0), loose * pair.scale)
@@ -82,59 +82,59 @@ def _difference(seen: Observation, answer: _Answer, pairs: Pairs) -> Difference 
     return None
 
 
-def reference_output(part: Part, context: Context) -> CheckResult:
-    seen = part.seen
+def reference_output(target: Target, context: Context) -> CheckResult:
+    run = target.run
     if context.reference is None:
         return Skipped("none given")
     try:
-        answer = _answer(seen, context)
+        answer = _answer(run, context)
     except Raised as raised:
         return Found.of(reference_raises(raised.error))
     ours, theirs = (
-        [t for _, t in tensors if is_dense(t)] for tensors in (_as_tensors(seen.forward.returned), answer.tensors)
+        [t for _, t in tensors if is_dense(t)] for tensors in (_as_tensors(run.forward.returned), answer.tensors)
     )
-    if [t.shape for t in ours] != [t.shape for t in theirs] or not same_shapes(seen.evaluation, answer.evaluation):
-        return Found.of(other_structure(part, ours, theirs))
+    if [t.shape for t in ours] != [t.shape for t in theirs] or not same_shapes(run.evaluation, answer.evaluation):
+        return Found.of(other_structure(target, ours, theirs))
     exact = (
-        Pair("output", name, a, to_array(a), to_array(b), 0.0).difference(0.0)
-        for (name, a), (_, b) in zip(_as_tensors(seen.forward.returned), answer.tensors, strict=False)
+        TensorPair("output", name, a, to_array(a), to_array(b), 0.0).difference(0.0)
+        for (name, a), (_, b) in zip(_as_tensors(run.forward.returned), answer.tensors, strict=False)
         if not is_inexact(a) and is_dense(a)
     )
-    if (difference := _difference(seen, answer, output_pairs) or next(filter(None, exact), None)) is None:
+    if (difference := _difference(run, answer, output_pairs) or next(filter(None, exact), None)) is None:
         return Passed()
-    pairs = (pair for pair in output_pairs(seen, seen.evaluation, answer.evaluation) if pair.name == difference.name)
-    finding = other_output(part, difference, reordered=any(map(_is_reordered, pairs)))
-    return Found.of(at_its_store(finding, seen, difference))
+    pairs = (pair for pair in output_pairs(run, run.evaluation, answer.evaluation) if pair.name == difference.name)
+    finding = other_output(target, difference, reordered=any(map(_is_reordered, pairs)))
+    return Found.of(at_its_store(finding, run, difference))
 
 
-def _is_reordered(pair: Pair) -> bool:
+def _is_reordered(pair: TensorPair) -> bool:
     return pair.ours.size > 1 and not replace(pair, ours=np.sort(pair.ours), theirs=np.sort(pair.theirs)).difference(
         1e-4
     )
 
 
-def reference_gradient(part: Part, context: Context) -> CheckResult:
-    seen = part.seen
-    if context.has_drawn(part, "wrong-output", "load-error"):
+def reference_gradient(target: Target, context: Context) -> CheckResult:
+    run = target.run
+    if context.has_drawn(target, "wrong-output", "load-error"):
         return Skipped("the reference computes something else")
-    answer = _answer(seen, context)
+    answer = _answer(run, context)
     if not answer.differentiable:
         return Skipped("the reference is not differentiable")
     # A reference that is a module of its own has its own parameters.
-    kinds = [slot.kind for slot in seen.subject.slots if slot.differentiable]
-    triples = zip(kinds, seen.evaluation.gradients, answer.evaluation.gradients, strict=True)
+    kinds = [slot.kind for slot in run.subject.slots if slot.differentiable]
+    triples = zip(kinds, run.evaluation.gradients, answer.evaluation.gradients, strict=True)
     gradients = [ours if theirs is None and kind == "parameter" else theirs for kind, ours, theirs in triples]
     answer = replace(answer, evaluation=Evaluation(answer.evaluation.outputs, gradients))
-    if (difference := _difference(seen, answer, gradient_pairs)) is None:
+    if (difference := _difference(run, answer, gradient_pairs)) is None:
         return Passed()
-    return Found.of(other_gradient(part, difference, part.call or _responsible(seen, answer)))
+    return Found.of(other_gradient(target, difference, target.call or _responsible(run, answer)))
 
 
-def _responsible(seen: Observation, answer: _Answer) -> Call | None:
+def _responsible(run: TracedRun, answer: _Answer) -> Call | None:
     """The Function whose backward makes the difference: with autograd's derivative in its place, there is none."""
-    for call in {call.callee.identity: call for call in seen.calls}.values():
+    for call in {call.callee.identity: call for call in run.calls}.values():
         with contextlib.suppress(Raised):
-            run = inlined(seen.subject, call.callee.identity).evaluate(seen.upstream)
-            if not first_difference(seen, run, answer.evaluation, loose_tolerance(seen.coarsest)):
+            evaluated = inlined(run.subject, call.callee.identity).evaluate(run.upstream)
+            if not first_difference(run, evaluated, answer.evaluation, loose_tolerance(run.lowest_precision)):
                 return call
     return None

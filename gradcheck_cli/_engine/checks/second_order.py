@@ -10,39 +10,39 @@ from torch import Tensor
 
 from ..._model.records import Finding
 from .. import devices
-from ..base import torch_messages, torch_private
-from ..base.torch_messages import says
-from ..findings.errors import summary
-from ..findings.gradient import with_figures
-from ..findings.second_order import infinite_curvature, not_twice_differentiable, wrong_second_order
+from ..call.hold import ConstantOp, held
+from ..call.repeatable import Raised, floating_outputs
+from ..call.targets import Target
+from ..call.traced_run import random_upstream
+from ..compat import torch_messages, torch_private
+from ..compat.torch_messages import says
+from ..explain.advice import try_autograd
+from ..messages.errors import summary
+from ..messages.gradient import with_figures
+from ..messages.second_order import infinite_curvature, not_twice_differentiable, wrong_second_order
 from ..numeric.closeness import largest_rms
 from ..numeric.discrepancy import from_differences, upstream_scale
 from ..numeric.locate import find_input, locate
 from ..numeric.survey import Agreement, Mismatch
-from ..subject.hold import HeldOp, held
-from ..subject.observation import random_upstream
-from ..subject.parts import Part
-from ..subject.subject import Raised, floating_outputs
 from ..trace.finite import is_bad
-from .advice import try_autograd
 from .gradient.measuring import measure_gradient, passed
 from .gradient.whole import rest_is_torchs
-from .protocol import CheckResult, Context, Fault, Found, Passed, Skipped, Unsure
+from .protocol import CheckResult, Context, Fault, Found, Inconclusive, Passed, Skipped
 
 # A gradient can be a tiny difference of large terms, as in a saturated softmax, and then shows none of their rounding.
 CANCELLATION = 1e-11  # of those terms
 
 
-def second_order(part: Part, context: Context) -> CheckResult:
+def second_order(target: Target, context: Context) -> CheckResult:
     if context.order < 2:
         return Skipped("not asked for")
-    if not part.seen.is_differentiable:
+    if not target.run.is_differentiable:
         return Skipped("no output requires grad")
-    result = _check(part, context)
-    if not isinstance(result, Found) or part.call:
+    result = _check(target, context)
+    if not isinstance(result, Found) or target.call:
         return result
     calls = (
-        alone for alone in context.calls.chosen() if alone.call and HeldOp.of_call(alone.call) not in context.holds
+        alone for alone in context.calls.chosen() if alone.call and ConstantOp.of_call(alone.call) not in context.holds
     )
     faults = tuple(
         fault for alone in calls if isinstance(found := _check(alone, context), Found) for fault in found.faults
@@ -68,19 +68,19 @@ def _gradients(chosen: Sequence[int], returned: Any, leaves: Sequence[Tensor]) -
     ]
 
 
-def backward_of(part: Part, context: Context) -> Part:
+def backward_of(target: Target, context: Context) -> Target:
     """The map from a part's inputs and upstream gradients to its gradients."""
-    seen, subject = part.seen, held(part.seen.subject, context.holds, part.identity)
-    chosen = [i for i, output in enumerate(seen.forward.outputs) if output.tracked and i not in subject.left_out]
-    upstream = {"upstream" if len(chosen) == 1 else f"upstream[{i}]": seen.upstream[i].contiguous() for i in chosen}
-    terms = largest_rms(seen.evaluation.outputs) * largest_rms(seen.upstream) / max(largest_rms(subject.inputs), 1.0)
+    run, subject = target.run, held(target.run.subject, context.holds, target.identity)
+    chosen = [i for i, output in enumerate(run.forward.outputs) if output.tracked and i not in subject.left_out]
+    upstream = {"upstream" if len(chosen) == 1 else f"upstream[{i}]": run.upstream[i].contiguous() for i in chosen}
+    terms = largest_rms(run.evaluation.outputs) * largest_rms(run.upstream) / max(largest_rms(subject.inputs), 1.0)
     second = replace(subject.transformed(functools.partial(_gradients, chosen), upstream), noise=CANCELLATION * terms)
     weights = random_upstream(subject.inputs, context.rng("second-order"))
-    outputs = tuple(replace(seen.forward.outputs[chosen[0]], name=name) for name in subject.names)
-    forward, backward = replace(seen.forward, outputs=outputs), replace(seen.backward, upstream=weights)
-    return Part(
+    outputs = tuple(replace(run.forward.outputs[chosen[0]], name=name) for name in subject.names)
+    forward, backward = replace(run.forward, outputs=outputs), replace(run.backward, upstream=weights)
+    return Target(
         replace(
-            seen,
+            run,
             subject=second,
             evaluation=second.with_fresh_holds().evaluate(weights),
             forward=forward,
@@ -89,36 +89,36 @@ def backward_of(part: Part, context: Context) -> Part:
     )
 
 
-def _check(part: Part, context: Context) -> CheckResult:
-    hold = (HeldOp.of_call(part.call),) if part.call and part is not context.whole else ()
+def _check(target: Target, context: Context) -> CheckResult:
+    hold = (ConstantOp.of_call(target.call),) if target.call and target is not context.whole else ()
     try:
-        second = backward_of(part, context)
+        second = backward_of(target, context)
     except Raised as raised:
-        if reason := devices.backend_of(part.seen.subject.inputs[0].device).refusal(raised.error):
-            return Unsure(reason)
-        if not part.call and torch_messages.says(raised.error, torch_messages.NO_DERIVATIVE):
+        if reason := devices.backend_of(target.run.subject.inputs[0].device).refusal(raised.error):
+            return Inconclusive(reason)
+        if not target.call and torch_messages.says(raised.error, torch_messages.NO_DERIVATIVE):
             fused = says(raised.error, torch_messages.FUSED_ATTENTION)
             instead = "call it under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)" if fused else "use order 1"
-            return Unsure(f"torch has no second derivative here ({summary(raised.error)}); {instead}")
-        return Found((Fault(not_twice_differentiable(part, raised.error), hold=hold),))
-    for name, gradient in zip(second.seen.subject.names, second.seen.evaluation.gradients, strict=True):
+            return Inconclusive(f"torch has no second derivative here ({summary(raised.error)}); {instead}")
+        return Found((Fault(not_twice_differentiable(target, raised.error), hold=hold),))
+    for name, gradient in zip(second.run.subject.names, second.run.evaluation.gradients, strict=True):
         if is_bad(gradient):
-            return Found.of(infinite_curvature(part, name))
-    judged = measure_gradient(second, second.seen.subject, context.rng("second-order probes"))
+            return Found.of(infinite_curvature(target, name))
+    judged = measure_gradient(second, second.run.subject, context.rng("second-order probes"))
     if isinstance(judged.judgement, Mismatch):
         mismatch, (index, along_it) = judged.judgement, find_input(judged.judgement)
-        finding = wrong_second_order(part, mismatch.function.subject.names[index])
+        finding = wrong_second_order(target, mismatch.function.subject.names[index])
 
         def explain() -> Finding:
             culprit = locate(mismatch, index, along_it)
             found = with_figures(
                 finding, from_differences(mismatch, culprit, upstream_scale(culprit), None, judged.floor)
             )
-            return try_autograd(found, part, context, part.call) if part.call else found
+            return try_autograd(found, target, context, target.call) if target.call else found
 
         return Found((Fault(finding, explain, hold),))
     if isinstance(judged.judgement, Agreement):
         return replace(passed(judged, second), notes=())
-    if not part.seen.calls and rest_is_torchs(part.seen):
+    if not target.run.calls and rest_is_torchs(target.run):
         return Passed(notes=("finite differences cannot resolve the second derivative, which is all torch's own",))
-    return Unsure(f"for the second derivative, {judged.judgement.reason}")
+    return Inconclusive(f"for the second derivative, {judged.judgement.reason}")

@@ -3,48 +3,48 @@
 from torch import Tensor
 
 from ..._model.records import Finding
-from ..base import torch_private
-from ..base.precision import loose_tolerance
-from ..base.randomness import RandomState
-from ..base.tensors import cloned, duplicate, of_class, plain
-from ..findings.effects import corrupted, second_backward_differs
-from ..findings.errors import summary
+from ..call.inventory import Slot
+from ..call.repeatable import Evaluation, Raised, RepeatableCall
+from ..call.targets import Target
+from ..compat import torch_private
+from ..messages.effects import corrupted, second_backward_differs
+from ..messages.errors import summary
 from ..numeric.closeness import first_difference
-from ..subject.inventory import Slot
-from ..subject.parts import Part
-from ..subject.subject import Evaluation, Raised, Subject
+from ..util.precision import loose_tolerance
+from ..util.randomness import RandomState
+from ..util.tensors import cloned, duplicate, of_class, plain
 from .protocol import CheckResult, Context, Found, Passed, Skipped
 
 
-def shared_state(part: Part, context: Context) -> CheckResult:
-    if not part.call and not part.seen.unseen_functions:
+def shared_state(target: Target, context: Context) -> CheckResult:
+    if not target.call and not target.run.unseen_functions:
         return Skipped("there is no hand-written backward")
     # A backward that works in place on its input has been reported for that, and cannot run twice.
-    overwrites = any(change.slot and change.slot.differentiable for change in part.seen.changes)
-    finding = _after_another_forward(part) or (None if overwrites else _second_backward(part))
+    overwrites = any(change.slot and change.slot.differentiable for change in target.run.changes)
+    finding = _after_another_forward(target) or (None if overwrites else _second_backward(target))
     return Found.of(finding) if finding else Passed()
 
 
-def _second_backward(part: Part) -> Finding | None:
+def _second_backward(target: Target) -> Finding | None:
     """With retain_graph, backward runs twice on one forward. Raising then is torch's own, loud, way to refuse."""
-    seen = part.seen
-    if seen.backward.draws:
+    run = target.run
+    if run.backward.draws:
         return None
-    with seen.subject.entered() as invocation:
+    with run.subject.entered() as invocation:
         try:
             outputs = invocation.forward()
             for _ in range(2):
                 for leaf in invocation.leaves:
                     leaf.grad = None
-                gradients = invocation.backward(outputs, list(map(duplicate, seen.upstream)))
+                gradients = invocation.backward(outputs, list(map(duplicate, run.upstream)))
         except Raised:
             return None
-    again = Evaluation(seen.evaluation.outputs, gradients)
-    difference = first_difference(seen, again, seen.evaluation, loose_tolerance(seen.coarsest))
-    return second_backward_differs(part, difference) if difference else None
+    again = Evaluation(run.evaluation.outputs, gradients)
+    difference = first_difference(run, again, run.evaluation, loose_tolerance(run.lowest_precision))
+    return second_backward_differs(target, difference) if difference else None
 
 
-def _others(subject: Subject, passed: list[Tensor], outputs: list[Tensor], shuffle: bool) -> list[Tensor]:
+def _others(subject: RepeatableCall, passed: list[Tensor], outputs: list[Tensor], shuffle: bool) -> list[Tensor]:
     """Other values for the differentiable arguments, from the same range, and a new buffer for an `out` argument."""
     returned = set(map(torch_private.storage_key, outputs))
 
@@ -61,23 +61,23 @@ def _others(subject: Subject, passed: list[Tensor], outputs: list[Tensor], shuff
     return list(map(argument, subject.slots, subject.values, passed))
 
 
-def _after_another_forward(part: Part) -> Finding | None:
-    seen = part.seen
+def _after_another_forward(target: Target) -> Finding | None:
+    run = target.run
     for shuffle in (True, False):
-        with seen.subject.entered() as invocation:
+        with run.subject.entered() as invocation:
             try:
                 outputs = invocation.forward()
                 # A backward that draws afresh is wrong without a second forward too, and is reported as that.
-                generators = RandomState(seen.subject.inventory.generators, (v.device for v in seen.subject.values))
-                invocation.forward(_others(seen.subject, invocation.passed, outputs, shuffle))
+                generators = RandomState(run.subject.inventory.generators, (v.device for v in run.subject.values))
+                invocation.forward(_others(run.subject, invocation.passed, outputs, shuffle))
                 generators.restore()
             except Raised:  # those values are outside its domain
                 continue
             values = [plain(output).clone() for output in outputs]
             try:
-                run = Evaluation(values, invocation.backward(outputs, list(map(duplicate, seen.upstream))))
+                evaluated = Evaluation(values, invocation.backward(outputs, list(map(duplicate, run.upstream))))
             except Raised as raised:
-                return corrupted(part, "backward", {"error": summary(raised.error)})
-        difference = first_difference(seen, run, seen.evaluation, loose_tolerance(seen.coarsest))
-        return corrupted(part, difference.role, difference.evidence("interleaved", "alone")) if difference else None
+                return corrupted(target, "backward", {"error": summary(raised.error)})
+        difference = first_difference(run, evaluated, run.evaluation, loose_tolerance(run.lowest_precision))
+        return corrupted(target, difference.role, difference.evidence("interleaved", "alone")) if difference else None
     return None

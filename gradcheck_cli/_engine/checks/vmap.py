@@ -7,45 +7,45 @@ import torch
 from torch import Tensor
 
 from ..._model.records import Finding
-from ..base import callbacks
-from ..base.source import Site
-from ..base.tensors import is_inexact
-from ..findings.rules import Mapped, vmap_differs, vmap_raises, vmap_reshapes
+from ..call.batching import Batching, Variety, batched, batchings, mappable, samples_of
+from ..call.repeatable import Raised, RepeatableCall
+from ..call.targets import Target
+from ..call.traced_run import TracedRun, observe
+from ..messages.transforms import Mapped, vmap_differs, vmap_raises, vmap_reshapes
 from ..numeric.departure import departure, exact_difference
-from ..subject.batching import Batching, Variety, batched, batchings, mappable, samples_of
-from ..subject.observation import Observation, observe
-from ..subject.parts import Part
-from ..subject.subject import Raised, Subject
 from ..trace.finite import is_bad
 from ..trace.recorder import Recorder
-from ..trace.ruled import defines_vmap
+from ..trace.transforms import defines_vmap
+from ..util import callbacks
+from ..util.source import Site
+from ..util.tensors import is_inexact
 from .protocol import CheckResult, Context, Found, Passed, Skipped
-from .ruled import check_ruled, declines
+from .transforms import check_ruled, declines
 
 _VARIETIES: tuple[Variety, ...] = ("elements", "scale", "none")
 
 
 def has_vmap(context: Context) -> bool:
-    return bool(context.whole.seen.trace.ruled.having(defines_vmap))
+    return bool(context.whole.run.trace.ruled.having(defines_vmap))
 
 
-def vmap(part: Part, context: Context) -> CheckResult:
+def vmap(target: Target, context: Context) -> CheckResult:
     return check_ruled(context, defines_vmap, _check, "vmap rule")
 
 
-def _check(part: Part, context: Context) -> CheckResult:
-    assert part.call is not None
-    subject, cls = part.seen.subject, part.call.callee.cls
+def _check(target: Target, context: Context) -> CheckResult:
+    assert target.call is not None
+    subject, cls = target.run.subject, target.call.callee.cls
     if cls and cls.setup_context is torch.autograd.Function.setup_context:
         return Skipped("torch.vmap refuses a Function that has no setup_context")
-    changed = [change.slot for change in part.seen.changes if not change.in_backward]
+    changed = [change.slot for change in target.run.changes if not change.in_backward]
     written = [i for i in mappable(subject) if subject.slots[i] in changed]
     choices = [samples_of(subject, context.rng("vmap"), variety) for variety in _VARIETIES]
     results = [Skipped("the call has no positional tensor to map")]
     warning, checked = None, False
     # torch itself counts a gradient once for each sample, in a generated rule whose mapped argument reaches no output.
     for batching in batchings(subject, written, apart=not (cls and cls.generate_vmap_rule)):
-        result = _compare(part, context, batching, choices, written)
+        result = _compare(target, context, batching, choices, written)
         if isinstance(result, Finding) and result.severity == "error":
             return Found.of(result)
         warning = warning or (result if isinstance(result, Finding) else None)
@@ -55,60 +55,60 @@ def _check(part: Part, context: Context) -> CheckResult:
 
 
 def _compare(
-    part: Part,
+    target: Target,
     context: Context,
     batching: Batching,
     choices: Sequence[Mapping[int, Sequence[Tensor]]],
     written: Sequence[int],
 ) -> Finding | Skipped | None:
-    was_finite = not any(map(is_bad, part.seen.evaluation.outputs))
+    was_finite = not any(map(is_bad, target.run.evaluation.outputs))
     for samples in choices:
-        loop, mapped = batched(part, samples, batching, written)
-        seen = observe(loop, context.rng("vmap upstream"), Recorder(samples=False))
-        runs = not seen.raised or (seen.raised.in_backward and part.seen.raised)
-        if runs and not (was_finite and any(map(is_bad, seen.evaluation.outputs))):
-            seen = _named_as_returned(seen)
-            return _against_loop(part, context, batching, seen, replace(mapped, left_out=seen.subject.left_out))
+        loop, mapped = batched(target, samples, batching, written)
+        run = observe(loop, context.rng("vmap upstream"), Recorder(samples=False))
+        runs = not run.raised or (run.raised.in_backward and target.run.raised)
+        if runs and not (was_finite and any(map(is_bad, run.evaluation.outputs))):
+            run = _named_as_returned(run)
+            return _against_loop(target, context, batching, run, replace(mapped, left_out=run.subject.left_out))
     return Skipped("a loop over the samples does not run")
 
 
 def _against_loop(
-    part: Part, context: Context, batching: Batching, seen: Observation, mapped: Subject
+    target: Target, context: Context, batching: Batching, run: TracedRun, mapped: RepeatableCall
 ) -> Finding | Skipped | None:
     lines: list[Site] = []
     try:
         with mapped.entered() as invocation, callbacks.watching() as lines:
             invocation.forward()
-        where = Mapped(part, batching.describe(mapped), next(iter(lines), None))
-        ours, theirs = (_tensors(returned) for returned in (invocation.returned, seen.forward.returned))
+        where = Mapped(target, batching.describe(mapped), next(iter(lines), None))
+        ours, theirs = (_tensors(returned) for returned in (invocation.returned, run.forward.returned))
         if [(n, t.shape, t.dtype) for n, t in ours] != [(n, t.shape, t.dtype) for n, t in theirs]:
             return vmap_reshapes(where, ours, theirs)
-        difference = departure(seen, seen.subject, mapped, context.rng("vmap points"))
+        difference = departure(run, run.subject, mapped, context.rng("vmap points"))
     except Raised as raised:
         if declines(raised.error):
             return Skipped(f"it declines this call with {type(raised.error).__name__}")
-        where = Mapped(part, batching.describe(mapped), next(iter(lines), None))
-        return vmap_raises(where, raised, is_usual=_is_usual(part, batching))
+        where = Mapped(target, batching.describe(mapped), next(iter(lines), None))
+        return vmap_raises(where, raised, is_usual=_is_usual(target, batching))
     difference = difference or exact_difference(
-        *([(n, t) for n, t in run if not is_inexact(t)] for run in (ours, theirs))
+        *([(n, t) for n, t in evaluated if not is_inexact(t)] for evaluated in (ours, theirs))
     )
-    if difference and part.seen.forward.draws:
+    if difference and target.run.forward.draws:
         return Skipped("it draws other random numbers than a loop does")
     return vmap_differs(where, difference) if difference else None
 
 
-def _named_as_returned(seen: Observation) -> Observation:
-    names = [name for name, tensor in seen.forward.returned.items() if is_inexact(tensor)]
-    outputs = tuple(replace(output, name=name) for output, name in zip(seen.forward.outputs, names, strict=True))
-    return replace(seen, forward=replace(seen.forward, outputs=outputs))
+def _named_as_returned(run: TracedRun) -> TracedRun:
+    names = [name for name, tensor in run.forward.returned.items() if is_inexact(tensor)]
+    outputs = tuple(replace(output, name=name) for output, name in zip(run.forward.outputs, names, strict=True))
+    return replace(run, forward=replace(run.forward, outputs=outputs))
 
 
 def _tensors(returned: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
     return [(name, tensor.detach()) for name, tensor in returned.items()]
 
 
-def _is_usual(part: Part, batching: Batching) -> bool:
+def _is_usual(target: Target, batching: Batching) -> bool:
     """Whether it maps only what is differentiated."""
-    slots = part.seen.subject.slots
-    moving = {i for i in mappable(part.seen.subject) if slots[i].differentiable}
+    slots = target.run.subject.slots
+    moving = {i for i in mappable(target.run.subject) if slots[i].differentiable}
     return not moving or batching.dims.keys() <= moving

@@ -3,7 +3,7 @@
 import torch
 
 from ..._model.settings import UsageError
-from ..base.torch_private import is_wrapper
+from ..compat.torch_private import is_wrapper
 from .backend import Backend
 from .cpu import CPU
 from .cuda import CUDA

@@ -6,7 +6,7 @@ import traceback
 
 import torch
 
-from ..base import torch_messages
+from ..compat import torch_messages
 from .backend import Backend
 from .cuda import without_tf32
 

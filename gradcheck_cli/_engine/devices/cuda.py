@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..._model.settings import UsageError
-from ..base.torch_private import flags_unfrozen
+from ..compat.torch_private import flags_unfrozen
 from .backend import USE_SIM, Backend
 
 _TRITON_DOT = "TRITON_F32_DEFAULT"  # the precision of a `tl.dot` that names none

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from ..base.source import Site
+from ..util.source import Site
 
 FILLER = 3.0  # stands in for undefined values: it is neutral to no sum, product or maximum, and overflows nothing
 
@@ -30,7 +30,7 @@ class Hazard(NamedTuple):
     other: Access | None = None
 
 
-class Blank(NamedTuple):
+class UninitialisedRead(NamedTuple):
     """A buffer with elements that nothing had written when a kernel loaded them, or when it ended."""
 
     argument: str
@@ -61,7 +61,7 @@ class Tuning(NamedTuple):
 
 
 @dataclass(eq=False)
-class Launch:
+class KernelLaunch:
     """All the launches of one specialisation of a kernel, in one pass."""
 
     kernel: str
@@ -79,7 +79,7 @@ class Launch:
 class Rejected(RuntimeError):
     """A kernel does not compile."""
 
-    def __init__(self, launch: Launch, rejection: Rejection) -> None:
+    def __init__(self, launch: KernelLaunch, rejection: Rejection) -> None:
         super().__init__(f"{launch.kernel} does not compile: {rejection.reason}")
         self.launch, self.rejection = launch, rejection
 
@@ -96,14 +96,14 @@ class Conditions:
 
 
 @dataclass(eq=False)
-class Journal:
+class KernelLog:
     conditions: Conditions = Conditions()
     is_exact: bool = False  # the case was widened, so kernels compute in float64 whatever dtype they ask for
     watches: bool = False  # if not, nothing is recorded, and only bounds are checked
     in_backward: bool = False
-    launches: dict[Hashable, Launch] = field(default_factory=dict)
-    blanks: dict[Hashable, tuple[Launch, Blank]] = field(default_factory=dict)
-    nonfinite: tuple[Launch, NonFinite] | None = None  # the first NaN stored, or failing that the last infinity
+    launches: dict[Hashable, KernelLaunch] = field(default_factory=dict)
+    blanks: dict[Hashable, tuple[KernelLaunch, UninitialisedRead]] = field(default_factory=dict)
+    nonfinite: tuple[KernelLaunch, NonFinite] | None = None  # the first NaN stored, or failing that the last infinity
     tuned: set[Hashable] = field(default_factory=set)  # the keys whose trial runs have been made
 
     def dtypes(self, *, backward: bool = True) -> set[torch.dtype]:
@@ -112,17 +112,17 @@ class Journal:
         return {dtype for launch in launches for dtype in launch.narrowings}
 
 
-_journals = [Journal()]
+_journals = [KernelLog()]
 
 
-def current() -> Journal:
+def current() -> KernelLog:
     return _journals[-1]
 
 
 @contextlib.contextmanager
-def keeping(journal: Journal) -> Iterator[Journal]:
-    _journals.append(journal)
+def keeping(kernel_log: KernelLog) -> Iterator[KernelLog]:
+    _journals.append(kernel_log)
     try:
-        yield journal
+        yield kernel_log
     finally:
-        _journals.remove(journal)
+        _journals.remove(kernel_log)

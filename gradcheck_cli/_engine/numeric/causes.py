@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..base.precision import Array, dot, norm
-from ..base.tensors import from_array, to_array
-from ..subject.subject import OutOfTime, Raised
+from ..call.repeatable import OutOfTime, Raised
+from ..util.precision import Array, dot, norm
+from ..util.tensors import from_array, to_array
 from .closeness import rms
 from .locate import Culprit
 from .oracle import Disagreement
@@ -73,7 +73,7 @@ def _holds_afresh(
 ) -> bool:
     """The upstream gradient that exposed a fault may be zero at most outputs, and then says nothing about those."""
     if _may_be_chance(cause, function):
-        function = function.nudged(rng, 0.25, side=np.ones_like(function.point)) or function
+        function = function.perturbed(rng, 0.25, side=np.ones_like(function.point)) or function
     upstream, span = function.random_upstream(rng), function.spans[index]
     # With the gradient's own signs, the elements cannot cancel each other.
     direction = function.direction(rng, [index], along=function.gradient(upstream))
@@ -172,7 +172,7 @@ def _fits(candidate: Array, span: slice, probes: list[Probe]) -> bool:
 
 def _same_factor_elsewhere(mismatch: Mismatch, aligned: Probe, factor: float, rng: np.random.Generator) -> bool:
     """One number is always some multiple of another, so a single element needs a second point."""
-    other = mismatch.function.nudged(rng, 0.25)
+    other = mismatch.function.perturbed(rng, 0.25)
     if other is None:
         return False
     result = probe(other, aligned.direction, other.random_upstream(rng), replace(mismatch.sizes))

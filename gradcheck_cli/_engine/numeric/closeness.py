@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.precision import Array, norm
-from ..base.tensors import element, position, to_array
-from ..subject.observation import Observation
-from ..subject.subject import Evaluation
+from ..call.repeatable import Evaluation
+from ..call.traced_run import TracedRun
+from ..util.precision import Array, norm
+from ..util.tensors import element, position, to_array
 
 FLOOR_SHARE = 0.03  # of the largest gradient: the least that a smaller one is measured against
 CANCELLED = 1e-6  # float64's rounding of terms that cancel is a billionth of float32's
@@ -38,7 +38,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Pair:
+class TensorPair:
     """One output or gradient of two runs."""
 
     role: str
@@ -75,26 +75,26 @@ def rms(values: Array) -> float:
     return norm(finite(values)) / math.sqrt(values.size) if values.size else 0.0
 
 
-def output_pairs(seen: Observation, ours: Evaluation, theirs: Evaluation) -> Iterator[Pair]:
+def output_pairs(run: TracedRun, ours: Evaluation, theirs: Evaluation) -> Iterator[TensorPair]:
     floor = 0.01 * largest_rms(theirs.outputs)
-    for output, a, b in zip(seen.forward.outputs, ours.outputs, theirs.outputs, strict=False):
-        yield Pair(
+    for output, a, b in zip(run.forward.outputs, ours.outputs, theirs.outputs, strict=False):
+        yield TensorPair(
             "output", output.name, a, to_array(a), to_array(b.to(torch.complex128) if a.is_complex() else b), floor
         )
 
 
-def gradient_pairs(seen: Observation, ours: Evaluation, theirs: Evaluation) -> Iterator[Pair]:
+def gradient_pairs(run: TracedRun, ours: Evaluation, theirs: Evaluation) -> Iterator[TensorPair]:
     """A gradient whose true value is zero is all rounding, so it is measured against the others and the outputs."""
-    inputs = seen.subject.inputs
-    upstream, largest = largest_rms(seen.upstream), largest_rms(theirs.gradients)
+    inputs = run.subject.inputs
+    upstream, largest = largest_rms(run.upstream), largest_rms(theirs.gradients)
     reach = largest_rms(ours.outputs) * upstream / (largest_rms(inputs) or 1.0)
     floor = max(FLOOR_SHARE * largest, FLOOR_SHARE * reach / max(1.0, _most(inputs) / max(_most(ours.outputs), 1)))
     if largest < CANCELLED * largest_rms(ours.gradients):  # all that is left is the upstream's scale
         floor = max(floor, FLOOR_SHARE * upstream)
-    for name, value, a, b in zip(seen.subject.names, inputs, ours.gradients, theirs.gradients, strict=False):
+    for name, value, a, b in zip(run.subject.names, inputs, ours.gradients, theirs.gradients, strict=False):
         if a is not None or b is not None:
             first, second = (to_array(torch.zeros_like(value) if g is None else g) for g in (a, b))
-            yield Pair("gradient", name, value, first, second, floor)
+            yield TensorPair("gradient", name, value, first, second, floor)
 
 
 def largest_rms(tensors: Sequence[Tensor | None]) -> float:
@@ -111,9 +111,9 @@ def same_shapes(ours: Evaluation, theirs: Evaluation) -> bool:
     return [output.shape for output in ours.outputs] == [output.shape for output in theirs.outputs]
 
 
-def first_difference(seen: Observation, ours: Evaluation, theirs: Evaluation, tolerance: float) -> Difference | None:
+def first_difference(run: TracedRun, ours: Evaluation, theirs: Evaluation, tolerance: float) -> Difference | None:
     if not same_shapes(ours, theirs):
-        sizes = (float(sum(output.numel() for output in run.outputs)) for run in (ours, theirs))
+        sizes = (float(sum(output.numel() for output in evaluated.outputs)) for evaluated in (ours, theirs))
         return Difference("output", "the number of output elements", [], next(sizes), next(sizes), 1, 1)
     pairs = zip((*ours.outputs, *ours.gradients), (*theirs.outputs, *theirs.gradients), strict=False)
     if all(
@@ -122,7 +122,7 @@ def first_difference(seen: Observation, ours: Evaluation, theirs: Evaluation, to
     ):
         return None
     for pairs_of in (output_pairs, gradient_pairs):
-        for pair in pairs_of(seen, ours, theirs):
+        for pair in pairs_of(run, ours, theirs):
             if difference := pair.difference(tolerance):
                 return difference
     return None

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..base.precision import Array, dot, norm, typical
-from ..base.tensors import position
-from ..subject.subject import OutOfTime
+from ..call.repeatable import OutOfTime
+from ..util.precision import Array, dot, norm, typical
+from ..util.tensors import position
 from .locate import Culprit, unit_direction
 from .oracle import Disagreement
 from .probe import MARGIN, central

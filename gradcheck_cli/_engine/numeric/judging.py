@@ -7,80 +7,87 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from ..base import op_names
-from ..base.precision import TOLERANCE, dot, epsilon, is_floating, narrowest
-from ..base.tensors import fits
-from ..subject.observation import Observation
-from ..subject.parts import Part
-from ..subject.subject import Raised, Subject
+from ..call.repeatable import Raised, RepeatableCall
+from ..call.targets import Target
+from ..call.traced_run import TracedRun
+from ..compat import op_names
+from ..util.precision import TOLERANCE, dot, epsilon, is_floating, narrowest
+from ..util.tensors import fits
 from .closeness import same_shapes
-from .survey import Agreement, Doubt, Judgement, Mismatch
+from .survey import Agreement, Judgement, Mismatch, Unresolved
 from .vector import VectorFunction
 from .verify import verify
-from .widening import PrecisionGap, find_precision_gap, jittered, same_outputs, widen
+from .widening import PrecisionGap, find_precision_gap, perturbed, same_outputs, widen
 
 
 @dataclass(frozen=True)
-class Judged:
+class Measurement:
     judgement: Judgement
-    subject: Subject  # what was differenced
-    coarsest: torch.dtype  # the narrowest dtype that its values passed through
+    subject: RepeatableCall  # what was differenced
+    lowest_precision: torch.dtype  # the narrowest dtype that its values passed through
     gap: PrecisionGap | None = None
     working: torch.dtype = torch.float64  # the narrowest that either pass computed from
     floor: float = 0.0  # the relative gap that was tolerated
     solver_gap: float = 0.0  # what an iteration's tolerance adds to that, whatever the oracle
 
 
-def judge(part: Part, subject: Subject, rng: np.random.Generator, floor: float = 0.0) -> Judged:
+def judge(target: Target, subject: RepeatableCall, rng: np.random.Generator, floor: float = 0.0) -> Measurement:
     """`subject` is the part's own, perhaps with some values held."""
-    seen = part.seen
+    run = target.run
 
-    def differenced(run: Observation, chosen: Subject, native: Subject | None = None, floor: float = floor) -> Judged:
-        resolutions = _resolutions(run, rng)
+    def differenced(
+        evaluated: TracedRun, chosen: RepeatableCall, native: RepeatableCall | None = None, floor: float = floor
+    ) -> Measurement:
+        resolutions = _resolutions(evaluated, rng)
         try:
             found = verify(
-                VectorFunction(chosen, native), rng, resolutions, seen.upstream if part.call else None, floor
+                VectorFunction(chosen, native), rng, resolutions, run.upstream if target.call else None, floor
             )
         except Raised as raised:
-            found = Doubt(
+            found = Unresolved(
                 f"the code raised {type(raised.error).__name__} for a probe; give it inputs well inside its domain"
             )
-        return Judged(
-            found, chosen, narrowest([run.coarsest, *resolutions]), None, run.working_dtype(backward=True), floor
+        return Measurement(
+            found,
+            chosen,
+            narrowest([evaluated.lowest_precision, *resolutions]),
+            None,
+            evaluated.working_dtype(backward=True),
+            floor,
         )
 
-    if (run := widen(seen, seen.subject)) is None:
-        return differenced(seen, subject)
-    same = same_outputs(seen, run.subject, run.evaluation, rng)
-    widened = functools.partial(Subject.widened, real=run.subject.dtype)
-    other_draws = seen.forward.draws and not same
+    if (evaluated := widen(run, run.subject)) is None:
+        return differenced(run, subject)
+    same = same_outputs(run, evaluated.subject, evaluated.evaluation, rng)
+    widened = functools.partial(RepeatableCall.upcast_inputs, real=evaluated.subject.dtype)
+    other_draws = run.forward.draws and not same
     gap = (
         None
         if other_draws
-        else find_precision_gap(seen, widened, rng, alone=part.call is not None, exact=run.evaluation)
+        else find_precision_gap(run, widened, rng, alone=target.call is not None, exact=evaluated.evaluation)
     )
-    wide = differenced(run, widened(subject))
+    wide = differenced(evaluated, widened(subject))
     if isinstance(wide.judgement, Mismatch) and same and not _shows_natively(wide.judgement, subject):
         # The wide backward takes a branch that the user never runs, so only its forward is kept.
-        mixed = differenced(run, wide.subject, subject, max(floor, TOLERANCE[seen.coarsest]))
-        if not isinstance(mixed.judgement, Doubt):
+        mixed = differenced(evaluated, wide.subject, subject, max(floor, TOLERANCE[run.lowest_precision]))
+        if not isinstance(mixed.judgement, Unresolved):
             return mixed
-        return differenced(seen, subject)
-    if isinstance(wide.judgement, Agreement) and not other_draws and (same or not _may_branch(seen, run)):
+        return differenced(run, subject)
+    if isinstance(wide.judgement, Agreement) and not other_draws and (same or not _may_branch(run, evaluated)):
         return replace(wide, gap=gap)
     if isinstance(wide.judgement, Mismatch) and (other_draws or (same and gap is None)):
         return wide
     # The wide run computes something else, or says nothing.
-    native = differenced(seen, subject)
-    if isinstance(native.judgement, Doubt) or (gap and getattr(native.judgement, "nearby", False)):
+    native = differenced(run, subject)
+    if isinstance(native.judgement, Unresolved) or (gap and getattr(native.judgement, "nearby", False)):
         if isinstance(wide.judgement, Agreement):
             return replace(wide, gap=gap)
-        if isinstance(wide.judgement, Doubt) or same:
+        if isinstance(wide.judgement, Unresolved) or same:
             return wide
     return native
 
 
-def _resolutions(run: Observation, rng: np.random.Generator) -> list[torch.dtype]:
+def _resolutions(run: TracedRun, rng: np.random.Generator) -> list[torch.dtype]:
     """For each output, the dtype whose rounding it carries."""
     working, outputs = run.working_dtype(backward=False), run.evaluation.outputs
     traced = [narrowest([working, output.dtype]) for output in outputs]
@@ -88,7 +95,7 @@ def _resolutions(run: Observation, rng: np.random.Generator) -> list[torch.dtype
         return traced
     # Inside NumPy or a compiled kernel, narrowing shows only in the values, and only if the inputs use all their bits.
     with contextlib.suppress(Raised):
-        if same_shapes(generic := jittered(run.subject, rng, 2.0**-7).evaluate(), run.evaluation):
+        if same_shapes(generic := perturbed(run.subject, rng, 2.0**-7).evaluate(), run.evaluation):
             return [
                 narrowest([dtype, _apparent_dtype(output)])
                 for output, dtype in zip(generic.outputs, traced, strict=True)
@@ -105,7 +112,7 @@ def _apparent_dtype(output: torch.Tensor) -> torch.dtype:
     )
 
 
-def _shows_natively(mismatch: Mismatch, native: Subject) -> bool:
+def _shows_natively(mismatch: Mismatch, native: RepeatableCall) -> bool:
     """A gap no wider than the narrow dtype's rounding can close by chance, but not for every upstream gradient."""
     failed = mismatch.probe
     # The weights of the outputs can lie beyond the range of a narrow dtype.
@@ -120,16 +127,16 @@ def _shows_natively(mismatch: Mismatch, native: Subject) -> bool:
         return True
 
 
-def _may_branch(seen: Observation, wide: Observation) -> bool:
+def _may_branch(run: TracedRun, wide: TracedRun) -> bool:
     """Whether a wider dtype can make it another function, and not just a more exact one. An overflow is no branch."""
-    if seen.trace.overflow:
+    if run.trace.overflow:
         return False
-    if seen.trace.numbers != wide.trace.numbers:  # as with an epsilon from torch.finfo
+    if run.trace.numbers != wide.trace.numbers:  # as with an epsilon from torch.finfo
         return True
     return any(
         op.name in op_names.DISCRETISING
         or op.name in op_names.ESCAPES
         or op_names.is_custom_op(op.name)
         or (any(is_floating(f.dtype) for f in op.operands) and not all(is_floating(f.dtype) for f in op.results))
-        for op in seen.trace.ops
+        for op in run.trace.ops
     )

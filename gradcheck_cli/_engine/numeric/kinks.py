@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..base.precision import Array, dot, epsilon, norm, signs
-from ..subject.subject import Subject
+from ..call.repeatable import RepeatableCall
+from ..util.precision import Array, dot, epsilon, norm, signs
 from .closeness import rms
 from .probe import MARGIN, StepSizes
 from .vector import VectorFunction
@@ -32,7 +32,7 @@ class Outside:
 
 
 def outside_the_slopes(
-    function: VectorFunction, sizes: StepSizes, rng: np.random.Generator, exact: Subject | None
+    function: VectorFunction, sizes: StepSizes, rng: np.random.Generator, exact: RepeatableCall | None
 ) -> Outside | None:
     """`exact` is autograd's derivative of the same code. What torch itself gives at a kink is never a fault."""
     upstream = function.rounded(np.abs(function.random_upstream(rng)))
@@ -76,7 +76,7 @@ def _suspects(
     around = []
     for _ in range(NEIGHBOURS):
         side = signs(rng, gradient.size)
-        for nearby in (function.nudged(rng, nudge_distance(sizes), side=way) for way in (side, -side)):
+        for nearby in (function.perturbed(rng, nudge_distance(sizes), side=way) for way in (side, -side)):
             if nearby is not None and nearby.centre.size == upstream.size:
                 around.append(nearby.gradient(upstream))
     if not around:

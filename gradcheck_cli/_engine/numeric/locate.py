@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..base.precision import Array, dot, typical
-from ..subject.subject import OutOfTime
+from ..call.repeatable import OutOfTime
+from ..util.precision import Array, dot, typical
 from .probe import Probe, along, central, compare, measure
 from .survey import Mismatch
 

@@ -6,28 +6,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from ..base import op_names
-from ..base.precision import (
-    DIFFERENCING,
-    HARMLESS,
-    TOLERANCE,
-    Array,
-    dot,
-    epsilon,
-    loose_tolerance,
-    norm,
-    smallest,
-)
-from ..base.tensors import from_array, to_array
-from ..subject.observation import Observation, observe
-from ..subject.parts import Part
-from ..subject.rewrites import inlined, promoted
-from ..subject.subject import Evaluation, Raised, Subject
+from ..call.repeatable import Evaluation, Raised, RepeatableCall
+from ..call.rewrites import inlined, upcast_ops
+from ..call.targets import Target
+from ..call.traced_run import TracedRun, observe
+from ..compat import op_names
 from ..trace.facts import Cut, is_foreign
 from ..trace.finite import is_bad
 from ..trace.recorder import Recorder
+from ..util.precision import DIFFERENCING, HARMLESS, TOLERANCE, Array, dot, epsilon, loose_tolerance, norm, smallest
+from ..util.tensors import from_array, to_array
 from .closeness import output_pairs, rms, same_shapes
-from .judging import Judged
+from .judging import Measurement
 from .probe import MARGIN, StepSizes, probe
 from .survey import Agreement, Mismatch
 from .vector import VectorFunction
@@ -36,31 +26,31 @@ TIE_TRIALS = 6  # in 16 bits, one tie in eight survives a nudge
 OWN_ERROR = 8.0  # a backward may be this much less accurate than autograd's in the same dtype
 
 
-def is_unbroken(seen: Observation, meant: Collection[Cut] = ()) -> bool:
+def is_unbroken(run: TracedRun, meant: Collection[Cut] = ()) -> bool:
     """Whether autograd saw all that the outputs were computed from, and has torch's own derivative for all of it."""
-    trace = seen.trace
-    if seen.raised or seen.unseen_functions or any(not cut.manner.by_design and cut not in meant for cut in trace.cuts):
+    trace = run.trace
+    if run.raised or run.unseen_functions or any(not cut.cause.by_design and cut not in meant for cut in trace.cuts):
         return False
     if any(op_names.is_custom_op(op.name) and op.call is None and op.is_recorded for op in trace.ops):
         return False
-    if any(not launch.in_backward for launch in seen.journal.launches.values()):
+    if any(not launch.in_backward for launch in run.kernel_log.launches.values()):
         return False
     # What a compiled kernel returns comes from no traced op, and what it fills is still marked as never written.
     facts = (
         *(fact for op in trace.ops if op.is_recorded for fact in op.operands),
-        *(o.fact for o in seen.forward.outputs),
+        *(o.fact for o in run.forward.outputs),
     )
     return not any(map(is_foreign, facts))
 
 
 @dataclass(frozen=True)
 class Oracle:
-    exact: Subject  # forward inlined, and in float64 if it allows that
-    native: Subject  # forward inlined, as it is
-    under_test: Subject  # the hand-written backward, in float64 if it allows that
+    exact: RepeatableCall  # forward inlined, and in float64 if it allows that
+    native: RepeatableCall  # forward inlined, as it is
+    under_test: RepeatableCall  # the hand-written backward, in float64 if it allows that
     tolerance: float  # relative to an element's size plus its tensor's
     is_promoted: bool  # both are in float64
-    coarsest: torch.dtype
+    lowest_precision: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -85,49 +75,53 @@ class Disagreement:
         return norm((self.gradient - self.expected)[span]) / max(norm(self.gradient[span]), norm(self.expected[span]))
 
 
-def find_oracle(part: Part, judged: Judged) -> Oracle | None:
+def find_oracle(target: Target, judged: Measurement) -> Oracle | None:
     """None unless the trace shows an unbroken graph through forward, which gives the outputs that the call gives."""
-    seen, subject = part.seen, judged.subject
-    native = inlined(subject, part.identity)
-    run = observe(native, np.random.default_rng(0), Recorder(samples=False), seen.upstream)
-    if not is_unbroken(run) or any(op.call for op in run.trace.ops) or run.subject.left_out - subject.left_out:
+    run, subject = target.run, judged.subject
+    native = inlined(subject, target.identity)
+    evaluated = observe(native, np.random.default_rng(0), Recorder(samples=False), run.upstream)
+    if (
+        not is_unbroken(evaluated)
+        or any(op.call for op in evaluated.trace.ops)
+        or evaluated.subject.left_out - subject.left_out
+    ):
         return None
-    if not run.is_differentiable or any(map(is_bad, run.evaluation.gradients)):
+    if not evaluated.is_differentiable or any(map(is_bad, evaluated.evaluation.gradients)):
         return None
-    if not _computes(seen, run.evaluation, subject.evaluate()):
+    if not _computes(run, evaluated.evaluation, subject.evaluate()):
         return None
     exact, under_test = (
-        _if_it_runs(seen, one) for one in (inlined(promoted(subject), part.identity), promoted(subject))
+        _if_it_runs(run, one) for one in (inlined(upcast_ops(subject), target.identity), upcast_ops(subject))
     )
-    if seen.forward.draws:  # another dtype draws other numbers
+    if run.forward.draws:  # another dtype draws other numbers
         exact = None
     is_promoted = exact is not None and under_test is not None
     # Even a promoted gradient is rounded once, to its input's dtype.
-    own = 2 * epsilon(subject.dtype) if is_promoted else TOLERANCE[judged.coarsest]
-    tolerance = max(own, TOLERANCE[torch.float64], HARMLESS[seen.coarsest], judged.solver_gap)
+    own = 2 * epsilon(subject.dtype) if is_promoted else TOLERANCE[judged.lowest_precision]
+    tolerance = max(own, TOLERANCE[torch.float64], HARMLESS[run.lowest_precision], judged.solver_gap)
     return Oracle(
         exact or native,
         native,
         under_test if is_promoted and under_test else subject,
         tolerance,
         is_promoted,
-        judged.coarsest,
+        judged.lowest_precision,
     )
 
 
-def _computes(seen: Observation, run: Evaluation, real: Evaluation) -> bool:
-    if not same_shapes(run, real):
+def _computes(run: TracedRun, evaluated: Evaluation, real: Evaluation) -> bool:
+    if not same_shapes(evaluated, real):
         return False
-    pairs = output_pairs(seen, run, real)
-    return all(rms(pair.gaps) <= 4 * loose_tolerance(seen.coarsest) * pair.scale for pair in pairs)
+    pairs = output_pairs(run, evaluated, real)
+    return all(rms(pair.gaps) <= 4 * loose_tolerance(run.lowest_precision) * pair.scale for pair in pairs)
 
 
-def _if_it_runs(seen: Observation, subject: Subject) -> Subject | None:
+def _if_it_runs(run: TracedRun, subject: RepeatableCall) -> RepeatableCall | None:
     try:
-        run = subject.evaluate(seen.upstream)
+        evaluated = subject.evaluate(run.upstream)
     except Raised:
         return None
-    return subject if same_shapes(run, seen.evaluation) and not any(map(is_bad, run.gradients)) else None
+    return subject if same_shapes(evaluated, run.evaluation) and not any(map(is_bad, evaluated.gradients)) else None
 
 
 def limits(oracle: Oracle, function: VectorFunction, upstream: Array, expected: Array) -> Array:
@@ -135,7 +129,7 @@ def limits(oracle: Oracle, function: VectorFunction, upstream: Array, expected: 
     noise = (
         np.zeros_like(expected) if oracle.is_promoted else np.abs(function.gradient(upstream, oracle.native) - expected)
     )
-    unit = 1e-12 if oracle.is_promoted else epsilon(oracle.coarsest)
+    unit = 1e-12 if oracle.is_promoted else epsilon(oracle.lowest_precision)
     limit = np.empty_like(expected)
     for i, (span, value) in enumerate(zip(function.spans, function.inputs, strict=True)):
         size = rms(expected[span])
@@ -165,7 +159,7 @@ def _projected(function: VectorFunction, gradient: Array) -> Array:
     return gradient
 
 
-def consult(oracle: Oracle, judged: Judged, rng: np.random.Generator) -> Agreement | Disagreement | None:
+def consult(oracle: Oracle, judged: Measurement, rng: np.random.Generator) -> Agreement | Disagreement | None:
     """All outputs together, and then each alone. None if the oracle cannot be trusted here."""
     sizes = getattr(judged.judgement, "sizes", None)
     sensitivities, nearby = [], False
@@ -186,7 +180,7 @@ def consult(oracle: Oracle, judged: Judged, rng: np.random.Generator) -> Agreeme
     sensitivity = max(sensitivities, default=None)
     return (
         None
-        if sensitivity and sensitivity > 2 * DIFFERENCING[oracle.coarsest].loosest
+        if sensitivity and sensitivity > 2 * DIFFERENCING[oracle.lowest_precision].loosest
         else Agreement(sensitivity, nearby=nearby, by_autograd=True)
     )
 
@@ -202,9 +196,9 @@ def _sensitivities(found: Disagreement) -> list[float]:
 def _lasting(oracle: Oracle, found: Disagreement, rng: np.random.Generator) -> Disagreement | None:
     """At a tie or a kink both are right. Those move away with a nudge, while a fault stays at its element."""
     function, wrong = found.function, found.wrong
-    distance = max(8 * epsilon(oracle.coarsest), 2.0**-10)
-    for _ in range(TIE_TRIALS if epsilon(oracle.coarsest) > 1e-4 else 2):
-        nearby = function.nudged(rng, distance) if wrong.any() else None
+    distance = max(8 * epsilon(oracle.lowest_precision), 2.0**-10)
+    for _ in range(TIE_TRIALS if epsilon(oracle.lowest_precision) > 1e-4 else 2):
+        nearby = function.perturbed(rng, distance) if wrong.any() else None
         if nearby is None or nearby.centre.size != found.upstream.size:
             return None
         wrong &= _compare(oracle, nearby, found.upstream).wrong

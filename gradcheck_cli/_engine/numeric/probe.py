@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..base.precision import Array, Differencing, dot, norm, typical
+from ..util.precision import Array, Differencing, dot, norm, typical
 from .stencil import Slopes, merge
 from .vector import VectorFunction
 

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..base.precision import Array, epsilon
-from ..base.tensors import from_array, is_dense, is_inexact, to_array
+from ..util.precision import Array, epsilon
+from ..util.tensors import from_array, is_dense, is_inexact, to_array
 from .discrepancy import Discrepancy
 
 MIN_ELEMENTS = 4  # fewer fit anything

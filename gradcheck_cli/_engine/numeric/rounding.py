@@ -5,14 +5,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 
-from ..base import op_names
-from ..base.precision import epsilon, matching
-from ..base.source import Site
-from ..base.tensors import is_inexact, to_array
-from ..subject.observation import Observation, observe
-from ..subject.subject import Evaluation, Raised
-from ..trace.facts import Fact
+from ..call.repeatable import Evaluation, Raised
+from ..call.traced_run import TracedRun, observe
+from ..compat import op_names
+from ..trace.facts import TensorInfo
 from ..trace.recorder import Recorder
+from ..util.precision import epsilon, matching
+from ..util.source import Site
+from ..util.tensors import is_inexact, to_array
 from .closeness import gradient_pairs, rms
 from .widening import PrecisionGap
 
@@ -26,32 +26,32 @@ class Loss(NamedTuple):
     site: Site | None = None
 
 
-def find_loss(seen: Observation, gap: PrecisionGap) -> Loss | None:
-    if overflow := seen.trace.overflow:
+def find_loss(run: TracedRun, gap: PrecisionGap) -> Loss | None:
+    if overflow := run.trace.overflow:
         return Loss("overflow", overflow.op, overflow.site)
     rng = np.random.default_rng(0)
     ours, exact = (
-        observe(s, rng, Recorder(keep_values=True, samples=False), seen.upstream) for s in (seen.subject, gap.wide)
+        observe(s, rng, Recorder(keep_values=True, samples=False), run.upstream) for s in (run.subject, gap.wide)
     )
     if ours.raised or exact.raised:
         return None
     return (
         Loss("gradient underflow")
-        if _scaling_mends(seen, exact.evaluation, gap)
+        if _scaling_mends(run, exact.evaluation, gap)
         else _first_loss(ours.trace, exact.trace)
     )
 
 
-def _scaling_mends(seen: Observation, exact: Evaluation, gap: PrecisionGap) -> bool:
+def _scaling_mends(run: TracedRun, exact: Evaluation, gap: PrecisionGap) -> bool:
     try:
-        scaled = seen.subject.evaluate([tensor * LOSS_SCALE for tensor in seen.upstream])
+        scaled = run.subject.evaluate([tensor * LOSS_SCALE for tensor in run.upstream])
     except Raised:
         return False
     gradients = [
         None if g is None else g.to(matching(g.dtype, torch.float64)) / LOSS_SCALE
         for g in (g if g is None else g.cpu() for g in scaled.gradients)
     ]
-    pairs = gradient_pairs(seen, Evaluation(scaled.outputs, gradients), exact)
+    pairs = gradient_pairs(run, Evaluation(scaled.outputs, gradients), exact)
     return any(
         pair.name == gap.difference.name
         and rms(pair.gaps) < gap.error * pair.scale / 8
@@ -61,7 +61,7 @@ def _scaling_mends(seen: Observation, exact: Evaluation, gap: PrecisionGap) -> b
 
 
 def _first_loss(ours: Recorder, exact: Recorder) -> Loss | None:
-    errors: dict[Fact, float] = {}
+    errors: dict[TensorInfo, float] = {}
     for op, twin in zip(ours.ops, exact.ops, strict=False):
         value, right = ours.values.get(op.serial), exact.values.get(twin.serial)
         if (op.name, op.site) != (twin.name, twin.site):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..base.precision import Array, dot, norm, typical
+from ..util.precision import Array, dot, norm, typical
 
 OFFSETS = (-4, -3, -2, -1, 1, 2, 3, 4)  # in steps; the ninth sample is the centre
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from ..base.precision import DIFFERENCING, Array, dot, dtype_name, epsilon, norm
-from ..subject.subject import Raised
+from ..call.repeatable import Raised
+from ..util.precision import DIFFERENCING, Array, dot, dtype_name, epsilon, norm
 from .probe import Probe, StepSizes, probe, reweighed, unmeasured
 from .vector import VectorFunction
 
@@ -38,11 +38,11 @@ class Mismatch:
 
 
 @dataclass(frozen=True)
-class Doubt:
+class Unresolved:
     reason: str
 
 
-Judgement = Agreement | Mismatch | Doubt
+Judgement = Agreement | Mismatch | Unresolved
 
 
 def _holds_along_the_step(function: VectorFunction, failed: Probe) -> bool:
@@ -65,11 +65,11 @@ class Survey:
     """What the probes so far have covered."""
 
     def __init__(
-        self, function: VectorFunction, rng: np.random.Generator, sizes: StepSizes, coarsest: torch.dtype
+        self, function: VectorFunction, rng: np.random.Generator, sizes: StepSizes, lowest_precision: torch.dtype
     ) -> None:
-        """`coarsest` is the narrowest dtype that the values pass through."""
-        self.rng, self.sizes, self._coarsest = rng, sizes, coarsest
-        self._loosest = max(DIFFERENCING[coarsest].loosest, function.precision.loosest, 8 * sizes.floor)
+        """`lowest_precision` is the narrowest dtype that the values pass through."""
+        self.rng, self.sizes, self._coarsest = rng, sizes, lowest_precision
+        self._loosest = max(DIFFERENCING[lowest_precision].loosest, function.precision.loosest, 8 * sizes.floor)
         count = len(function.inputs)
         self.blind = function.live.copy()  # the outputs that no probe has measured
         self._sensitivity = np.full(count, np.inf)  # to a wrong factor in each input's gradient
@@ -195,18 +195,18 @@ class Survey:
             if aligned:
                 self._silent[i] = share <= min(0.05 * result.bound, sent * max(rounding, 1e-3 * self._strongest))
 
-    def conclusion(self, function: VectorFunction) -> Agreement | Doubt:
+    def conclusion(self, function: VectorFunction) -> Agreement | Unresolved:
         if self.blind.size == function.centre.size:
             for span in function.output_spans:
                 if self.blind[span].sum() > BLIND_SHARE * (span.stop - span.start):
-                    return Doubt(
+                    return Unresolved(
                         "the output is not smooth at any step tried, here or at nearby points; "
                         "choose inputs away from kinks, jumps and the edge of the domain, or give a reference"
                     )
         unjudged, wide = self._unjudged(function), self._coarsest == torch.float64
         faint = [i for i in unjudged if wide and self._resolution[i] <= NEGLIGIBLE * self._strongest]
         if weak := [i for i in unjudged if i not in faint]:
-            return Doubt(self._too_noisy(function.subject.names[weak[0]], self._sensitivity[weak[0]]))
+            return Unresolved(self._too_noisy(function.subject.names[weak[0]], self._sensitivity[weak[0]]))
         notes = [
             f"the gradient of {function.subject.names[i]} is vanishingly small, and was checked only against the others"
             for i in faint[:1]

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..base import torch_messages
-from ..base.precision import TOLERANCE, Array, dot, norm, signs, typical
-from ..base.tensors import from_array, laid_out_like, plain
-from ..subject.subject import Raised
+from ..call.repeatable import Raised
+from ..compat import torch_messages
+from ..util.precision import TOLERANCE, Array, dot, norm, signs, typical
+from ..util.tensors import from_array, laid_out_like, plain
 from .probe import MARGIN, StepSizes, measure, unmeasured, weigh
 from .stencil import Slopes
 from .survey import BLIND_SHARE, MAX_APART
@@ -33,7 +33,7 @@ class WrongTangent:
     wrong: Array
 
 
-class Unresolved(Exception):
+class UnresolvedTangent(Exception):
     """Neither oracle can tell."""
 
 
@@ -98,7 +98,7 @@ def _with_duals(
 @dataclass(frozen=True)
 class TangentJudge:
     rng: np.random.Generator
-    coarsest: torch.dtype  # the narrowest dtype that the values pass through
+    lowest_precision: torch.dtype  # the narrowest dtype that the values pass through
     floor: float  # the relative gap that is no fault
     has_backward: bool  # which has been checked, or whose fault is waived
 
@@ -106,7 +106,7 @@ class TangentJudge:
         """A rule is right if it is backward's transpose, which covers a surrogate, or if it gives the slopes."""
         direction = function.direction(self.rng, moved)
         tangent = push_forward(function, direction)
-        if self._transposes_backward(function, direction, tangent, max(self.floor, TOLERANCE[self.coarsest])):
+        if self._transposes_backward(function, direction, tangent, max(self.floor, TOLERANCE[self.lowest_precision])):
             return None
         sizes = replace(StepSizes.of(function.precision), floor=max(function.precision.floor, self.floor))
         slopes = measure(function, direction, sizes)
@@ -122,10 +122,12 @@ class TangentJudge:
     def _nearby(self, here: WrongTangent, direction: Array, sizes: StepSizes) -> WrongTangent | None:
         found = []
         for _ in range(NEARBY_POINTS):
-            function = here.function.nudged(self.rng, nudge_distance(sizes), direction) or here.function
+            function = here.function.perturbed(self.rng, nudge_distance(sizes), direction) or here.function
             tangent, slopes = push_forward(function, direction), measure(function, direction, sizes)
             wrong = self._wrong(function, tangent, slopes, sizes)
-            if self._transposes_backward(function, direction, tangent, 4 * max(self.floor, TOLERANCE[self.coarsest])):
+            if self._transposes_backward(
+                function, direction, tangent, 4 * max(self.floor, TOLERANCE[self.lowest_precision])
+            ):
                 return None
             if wrong.any():
                 if self._other_steps_agree(function, direction, tangent, sizes, wrong):
@@ -136,7 +138,7 @@ class TangentJudge:
             elif self.has_backward and not self._transposes_backward(function, direction, tangent, _gross(self)):
                 found.append(WrongTangent(function, here.moved, tangent, None, wrong))
             else:
-                raise Unresolved
+                raise UnresolvedTangent
         return here if here.wrong.any() else found[0]
 
     def _transposes_backward(self, function: VectorFunction, direction: Array, tangent: Array, slack: float) -> bool:
@@ -189,7 +191,7 @@ class TangentJudge:
 
 
 def _gross(judge: TangentJudge) -> float:
-    return max(16 * judge.floor, 4 * TOLERANCE[judge.coarsest], 1e-2)
+    return max(16 * judge.floor, 4 * TOLERANCE[judge.lowest_precision], 1e-2)
 
 
 def _pulled_back(function: VectorFunction, direction: Array, upstream: Array) -> Array | None:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.precision import DIFFERENCING, Array, epsilon, signs, smallest, typical
-from ..base.tensors import from_array, laid_out_like, real_size, to_array
-from ..subject.subject import Raised, Subject
+from ..call.repeatable import Raised, RepeatableCall
+from ..util.precision import DIFFERENCING, Array, epsilon, signs, smallest, typical
+from ..util.tensors import from_array, laid_out_like, real_size, to_array
 from .stencil import OFFSETS, Slopes, fit
 
 MAX_OUTPUTS_APART = 16
@@ -27,7 +27,7 @@ def flatten(tensors: Sequence[Tensor]) -> Array:
 
 
 class VectorFunction:
-    def __init__(self, subject: Subject, native: Subject | None = None) -> None:
+    def __init__(self, subject: RepeatableCall, native: RepeatableCall | None = None) -> None:
         """With `native`, backward runs in the dtypes of that subject, and only the differences are in this one."""
         self.native = native
         self.source, self.subject = subject, subject.with_fresh_holds()
@@ -94,7 +94,7 @@ class VectorFunction:
     def rounded(self, upstream: Array) -> Array:
         return self.flat_upstream(self.upstream_tensors(upstream))
 
-    def gradient(self, upstream: Array, by: Subject | None = None) -> Array:
+    def gradient(self, upstream: Array, by: RepeatableCall | None = None) -> Array:
         """`by` is another way to run the same call. It is moved to this point."""
         subject = self.subject
         if (other := by or self.native) is not None:
@@ -184,7 +184,7 @@ class VectorFunction:
             direction[self.spans[i]] = to_array(lower + lower.mH + diagonal)
         return direction
 
-    def nudged(
+    def perturbed(
         self, rng: np.random.Generator, distance: float, along: Array | None = None, side: Array | None = None
     ) -> "VectorFunction | None":
         """A nearby point that is off every kink and tie, and still inside the domain.

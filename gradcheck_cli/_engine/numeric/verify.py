@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.precision import DIFFERENCING, dot, epsilon, narrowest, norm
-from ..subject.subject import Raised
+from ..call.repeatable import Raised
+from ..util.precision import DIFFERENCING, dot, epsilon, narrowest, norm
 from .probe import MARGIN, StepSizes, central, compare, probe, weighed
-from .survey import Agreement, Doubt, Judgement, Mismatch, Survey
+from .survey import Agreement, Judgement, Mismatch, Survey, Unresolved
 from .vector import VectorFunction
 
 MAX_NUDGES = 3
@@ -51,7 +51,7 @@ def verify(
         if isinstance(result, Mismatch):
             return replace(result, apart=_is_right_with_the_others(function, result, rng))
         results.append(result)
-    doubt = next((result for result in results if isinstance(result, Doubt)), None)
+    doubt = next((result for result in results if isinstance(result, Unresolved)), None)
     return doubt or _combined([result for result in results if isinstance(result, Agreement)] or [joint])  # type: ignore[list-item]
 
 
@@ -84,14 +84,14 @@ def _verify(
 ) -> Judgement:
     if not original.movable or not original.live.any():
         return Agreement(None, ("there are no finite elements to differentiate",), exact=True)
-    coarsest = narrowest(resolutions[i] for i in original.kept)
+    lowest_precision = narrowest(resolutions[i] for i in original.kept)
     sizes = StepSizes.of(original.precision)
     sizes.floor = max(sizes.floor, floor)
-    if epsilon(coarsest) > epsilon(original.subject.dtype):  # a fine step would not move such an output
-        sizes.best = max(step for step in sizes.steps if step <= DIFFERENCING[coarsest].start + 2)
+    if epsilon(lowest_precision) > epsilon(original.subject.dtype):  # a fine step would not move such an output
+        sizes.best = max(step for step in sizes.steps if step <= DIFFERENCING[lowest_precision].start + 2)
     first = None if upstream is None else original.flat_upstream(upstream)
     first = first if first is not None and first.any() and np.isfinite(first).all() else None
-    function, survey, notes, nudges = original, Survey(original, rng, sizes, coarsest), [], 0
+    function, survey, notes, nudges = original, Survey(original, rng, sizes, lowest_precision), [], 0
     while True:
         mismatch = survey.run(function, first if function is original else None)
         mismatch = mismatch or (survey.run_apart(function) if function is original else None)
@@ -101,29 +101,33 @@ def _verify(
                 notes.append(
                     f"the forward pass is irregular at other scales, so steps near {2.0**-other.best:.0e} were used"
                 )
-                survey = Survey(function, rng, other, coarsest)
+                survey = Survey(function, rng, other, lowest_precision)
                 continue
-            nearby = function.nudged(rng, nudge_distance(survey.sizes), mismatch.probe.direction)
+            nearby = function.perturbed(rng, nudge_distance(survey.sizes), mismatch.probe.direction)
             if nearby is None or _persists(mismatch, nearby, rng):
-                return Doubt(_ROUNDED) if _is_own_rounding(mismatch, nearby or function, rng) else mismatch
+                return Unresolved(_ROUNDED) if _is_own_rounding(mismatch, nearby or function, rng) else mismatch
             least = max(2.0**-10, 16 * epsilon(function.subject.dtype))
             if any(
                 _wrong_only_here(mismatch, rng, far) for far in dict.fromkeys((least, nudge_distance(survey.sizes)))
             ):
                 return replace(mismatch, only_here=True)
-            survey = Survey(nearby, rng, survey.sizes, coarsest)
+            survey = Survey(nearby, rng, survey.sizes, lowest_precision)
         conclusion = survey.conclusion(function)
         covered = isinstance(conclusion, Agreement) and (nudges > 0 or survey.blind.mean() < 1e-3)
-        noisy = isinstance(conclusion, Doubt) and nudges > 0 and not survey.blind.any()  # another point will not help
+        noisy = (
+            isinstance(conclusion, Unresolved) and nudges > 0 and not survey.blind.any()
+        )  # another point will not help
         if mismatch is None and (covered or noisy or nudges == MAX_NUDGES):
             break
         if nudges == MAX_NUDGES:
-            return Doubt(_MIXED)
+            return Unresolved(_MIXED)
         nudges += 1
-        if (nearby := nearby or original.nudged(rng, nudge_distance(survey.sizes) if nudges == 1 else 2.0**-4)) is None:
+        if (
+            nearby := nearby or original.perturbed(rng, nudge_distance(survey.sizes) if nudges == 1 else 2.0**-4)
+        ) is None:
             break
         function = nearby
-    if isinstance(conclusion, Doubt):
+    if isinstance(conclusion, Unresolved):
         return conclusion
     if function is not original and (mismatch := _on_the_other_side(original, function, survey.sizes, rng)):
         return mismatch
@@ -136,12 +140,12 @@ def _on_the_other_side(
 ) -> Mismatch | None:
     """A kink has two sides, and backward may be right on only one."""
     side = np.nan_to_num(np.sign(original.point - checked.point))
-    if (other := original.nudged(rng, nudge_distance(sizes), side=side)) is None:
+    if (other := original.perturbed(rng, nudge_distance(sizes), side=side)) is None:
         return None
     result = probe(other, other.direction(rng, other.movable), other.random_upstream(rng), sizes := replace(sizes))
     if not result.mismatch or _other_steps(mismatch := Mismatch(other, result, sizes), rng):
         return None
-    again = original.nudged(rng, nudge_distance(sizes), side=side)
+    again = original.perturbed(rng, nudge_distance(sizes), side=side)
     real = again is not None and _persists(mismatch, again, rng) and not _is_own_rounding(mismatch, again, rng)
     return mismatch if real else None
 
@@ -199,7 +203,7 @@ def _wrong_only_here(mismatch: Mismatch, rng: np.random.Generator, distance: flo
     """
     failed, first = mismatch.probe, None
     for _ in range(TIE_TRIALS):
-        nearby = mismatch.function.nudged(rng, distance, failed.direction)
+        nearby = mismatch.function.perturbed(rng, distance, failed.direction)
         if nearby is None or nearby.centre.size != failed.upstream.size:
             return False
         terms = nearby.gradient(failed.upstream) * failed.direction
@@ -221,7 +225,7 @@ def _is_own_rounding(mismatch: Mismatch, generic: VectorFunction, rng: np.random
         return False
     here = dot(generic.gradient(failed.upstream), failed.direction)
     for _ in range(2):
-        other = generic.nudged(rng, 2 * epsilon(function.subject.dtype), failed.direction)
+        other = generic.perturbed(rng, 2 * epsilon(function.subject.dtype), failed.direction)
         if other is None or other.centre.size != failed.upstream.size:
             break
         if abs(dot(other.gradient(failed.upstream), failed.direction) - here) > failed.gap / 4:

@@ -5,22 +5,22 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..._model.records import Finding
+from ..call.constraints import input_bit
+from ..call.hold import Constant, ConstantInput, ConstantOp, held
+from ..call.repeatable import Meter, Raised
+from ..call.targets import Calls, Target
 from ..checks import CHECKS
 from ..checks.protocol import Context
 from ..checks.runner import run_checks
-from ..findings import ranks as wording
-from ..findings.graph import lost_through
-from ..subject.constraints import input_bit
-from ..subject.hold import Held, HeldInput, HeldOp, held
-from ..subject.parts import Calls, Part
-from ..subject.subject import Meter, Raised
+from ..messages import ranks as wording
+from ..messages.graph import lost_through
 from ..trace.facts import Op, Sample
 from ..trace.flow import sources_of
-from .calls import Together, finding_for, judge_call
+from .calls import DistributedCall, finding_for, judge_call
 from .link import Link
 from .lockstep import Collective, alone, in_step
 from .measuring import Ruling, measure
-from .share import Share, alike, own_upstream
+from .view import RankView, alike, own_upstream
 
 MAX_CUT_TRIALS = 8
 
@@ -30,22 +30,22 @@ class Reached:
     """A hand-written call that backward reached on every rank."""
 
     sample: Sample
-    alone: Part | None  # if it needs no other rank
-    together: Together | None
+    alone: Target | None  # if it needs no other rank
+    together: DistributedCall | None
 
 
 @dataclass(frozen=True)
 class Blame:
     finding: Finding  # the same on every rank
-    holds: tuple[Held, ...] | None  # what this rank keeps constant to check the rest, if that can be done
+    holds: tuple[Constant, ...] | None  # what this rank keeps constant to check the rest, if that can be done
 
 
 class Inquiry:
-    def __init__(self, share: Share, launched: Sequence[Collective], meter: Meter, seed: int) -> None:
+    def __init__(self, share: RankView, launched: Sequence[Collective], meter: Meter, seed: int) -> None:
         self._share, self._launched, self._meter, self._seed = share, launched, meter, seed
-        self._link, self._part = share.link, Part(share.seen)
+        self._link, self._part = share.link, Target(share.run)
 
-    def blame(self, ruling: Ruling, calls: Sequence[Reached], holds: set[Held]) -> Blame:
+    def blame(self, ruling: Ruling, calls: Sequence[Reached], holds: set[Constant]) -> Blame:
         if ruling.finding is None:
             finding = wording.outputs_apart(self._part, ruling.name, ruling.rank, ruling.apart or 0.0)
             return Blame(as_on(self._link, ruling.rank, finding), None)
@@ -56,10 +56,10 @@ class Inquiry:
             return replace(blame, finding=wording.passes_if_declared(blame.finding, names))
         return blame
 
-    def wrong_call(self, calls: Sequence[Reached], holds: set[Held], whole: Ruling | None = None) -> Blame | None:
+    def wrong_call(self, calls: Sequence[Reached], holds: set[Constant], whole: Ruling | None = None) -> Blame | None:
         """The first that backward reaches: those after it get an upstream gradient that is wrong already."""
         for call in calls:
-            hold = HeldOp.of_call(call.sample.call)
+            hold = ConstantOp.of_call(call.sample.call)
             if any(self._link.exchange(hold in holds).values()):
                 continue
             if call.together:
@@ -73,30 +73,30 @@ class Inquiry:
                 return Blame(found[0], (hold,))
         return None
 
-    def _wrong_alone(self, part: Part) -> Finding | None:
+    def _wrong_alone(self, target: Target) -> Finding | None:
         specs = [spec for spec in CHECKS if spec.name == "gradient"]
         with alone():
-            tally = run_checks(specs, Context(part, Calls(part, self._seed), self._seed), lambda finding: finding)
+            tally = run_checks(specs, Context(target, Calls(target, self._seed), self._seed), lambda finding: finding)
         errors = (finding for finding in tally.findings if finding.severity == "error")
         return next((wording.on_rank(finding, self._link.rank) for finding in errors), None)
 
     def _only_hands_on(self, call: Reached) -> bool:
         """Whether it is the identity on a value that all ranks hold, and leaves each with a gradient of its own."""
-        seen = call.alone.seen if call.alone else None
-        same = alike(self._link, {"value": seen.subject.inputs, "gradient": seen.evaluation.gradients} if seen else {})
-        pairs = zip(seen.subject.inputs, seen.evaluation.outputs, strict=False) if seen else ()
+        run = call.alone.run if call.alone else None
+        same = alike(self._link, {"value": run.subject.inputs, "gradient": run.evaluation.gradients} if run else {})
+        pairs = zip(run.subject.inputs, run.evaluation.outputs, strict=False) if run else ()
         return set(same) == {"value"} and all(a.shape == b.shape and a.equal(b.to(a)) for a, b in pairs)
 
-    def _cut(self, ruling: Ruling, holds: set[Held]) -> Blame | None:
+    def _cut(self, ruling: Ruling, holds: set[Constant]) -> Blame | None:
         """The cuts that must be held constant for the gap to close."""
         own = [
-            cut for cut in self._share.seen.trace.cuts if HeldOp.of_cut(cut) not in holds and not cut.manner.by_design
+            cut for cut in self._share.run.trace.cuts if ConstantOp.of_cut(cut) not in holds and not cut.cause.by_design
         ]
         lines = {f"{cut.site} {cut.op}": cut for cut in own}
         guilty = list(dict.fromkeys(line for some in self._link.exchange(list(lines)).values() for line in some))
 
         def closes(chosen: Sequence[str]) -> bool:
-            more = {HeldOp.of_cut(lines[line]) for line in chosen if line in lines}
+            more = {ConstantOp.of_cut(lines[line]) for line in chosen if line in lines}
             share = replace(self._share, subject=held(self._share.subject, holds | more))
             return measure(share, self._meter, self._seed, explains=False).status.status == "pass"
 
@@ -108,7 +108,7 @@ class Inquiry:
         cuts = [lines[line] for line in guilty if line in lines]
         finding = lost_through(cuts, self._part, ruling.name, partly=True) if cuts else None
         found = self._link.exchange(finding and wording.on_rank(finding, self._link.rank))
-        return Blame(found[ruling.rank] or next(filter(None, found.values())), tuple(map(HeldOp.of_cut, cuts)))
+        return Blame(found[ruling.rank] or next(filter(None, found.values())), tuple(map(ConstantOp.of_cut, cuts)))
 
     def _advised(self, ruling: Ruling) -> Finding:
         assert ruling.finding is not None
@@ -126,14 +126,14 @@ class Inquiry:
         else:
             finding = wording.in_whole(finding, self._part, mentions)
         names = self._share.subject.names
-        holds = (HeldInput(None, names.index(ruling.name)),) if ruling.name in names else ()
+        holds = (ConstantInput(None, names.index(ruling.name)),) if ruling.name in names else ()
         return Blame(as_on(self._link, ruling.rank, finding), holds)
 
     def _where_ranks_part(self, name: str) -> Op | None:
         """The first op at which a value computed from that shared input meets one of this rank's own."""
         bits = {one: input_bit(i) for i, one in enumerate(self._share.subject.names)}
         own = sum(bit for one, bit in bits.items() if len(self._share.holders(one)) == 1)
-        ops = [op for op in self._share.seen.trace.ops if op.is_recorded]
+        ops = [op for op in self._share.run.trace.ops if op.is_recorded]
         for op in ops:
             shared = (f for f in op.operands if f.lineage.sources & bits.get(name, 0) and not f.lineage.sources & own)
             if any(shared) and sources_of(op.operands) & own:
@@ -164,13 +164,13 @@ class Inquiry:
         yield from map(list, filter(None, dict.fromkeys(agreed)))
 
 
-def undeclared_outputs(share: Share) -> list[str]:
+def undeclared_outputs(share: RankView) -> list[str]:
     """Those that are the same on every rank."""
-    pairs = enumerate(zip(share.outputs, share.seen.evaluation.outputs, strict=True))
+    pairs = enumerate(zip(share.outputs, share.run.evaluation.outputs, strict=True))
     return _undeclared(share, {name: [value] for i, (name, value) in pairs if i not in share.subject.left_out})
 
 
-def _undeclared(share: Share, named: dict[str, list[Any]]) -> list[str]:
+def _undeclared(share: RankView, named: dict[str, list[Any]]) -> list[str]:
     same = alike(share.link, named)
     return [name for name, holders in same.items() if holders == share.link.members and name not in share.shared]
 

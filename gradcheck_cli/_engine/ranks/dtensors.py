@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base import source
-from ..base.distributed import is_dtensor, mesh_ranks
-from ..base.trees import map_tensors
+from ..call.inventory import Slot
+from ..call.repeatable import RepeatableCall, floating_outputs
 from ..devices import is_foreign
-from ..subject.inventory import Slot
-from ..subject.subject import Subject, floating_outputs
+from ..hooks.distributed import is_dtensor, mesh_ranks
+from ..util import source
+from ..util.trees import map_tensors
 
 Holders = tuple[int, ...]  # the ranks that hold one value
 
 
 @dataclass(frozen=True, eq=False)
-class Unwrapped(Subject):
+class Unwrapped(RepeatableCall):
     """Its first argument holds plain tensors, from which each call makes the DTensors. It returns plain tensors too."""
 
     wrapped: tuple[Slot, ...] = ()
@@ -44,7 +44,7 @@ class Unwrapped(Subject):
         return (inputs | self.meshes).get(name)
 
 
-def unwrapped(subject: Subject) -> Unwrapped:
+def unwrapped(subject: RepeatableCall) -> Unwrapped:
     """Every rank of a mesh must call this together."""
     inventory, values, wrapped, stand_ins = copy.copy(subject.inventory), list(subject.values), [], []
     inventory.slots, inventory.bindings = list(subject.slots), list(inventory.bindings)

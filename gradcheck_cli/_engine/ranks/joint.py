@@ -8,18 +8,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..base import intercept, torch_private
-from ..base.bugs import OWN_CODE
-from ..base.precision import dtype_name, narrowest
-from ..base.randomness import probe_generator
-from ..base.tensors import laid_out_like
-from ..subject.observation import Observation, observe
-from ..subject.subject import Meter, Raised, Subject
+from ..call.repeatable import Meter, Raised, RepeatableCall
+from ..call.traced_run import TracedRun, observe
+from ..compat import torch_private
+from ..compat.bugs import OWN_CODE
+from ..hooks import intercept
 from ..trace.recorder import Recorder
+from ..util.precision import dtype_name, narrowest
+from ..util.randomness import probe_generator
+from ..util.tensors import laid_out_like
 from .dtensors import Holders
 from .link import sendable
 from .lockstep import in_step
-from .share import Share
+from .view import RankView
 
 T = TypeVar("T")
 SUMMED = -1  # in place of a rank: the gradient of a shared input is the sum of its holders'
@@ -66,7 +67,7 @@ class Outline:
     frozen: tuple[tuple[int, Tensor], ...]
 
 
-def lead(share: Share, meter: Meter, work: Callable[["Joint"], T]) -> T:
+def lead(share: RankView, meter: Meter, work: Callable[["Joint"], T]) -> T:
     """Every rank calls this. The first one does the work while the others serve it, and all get its result."""
     link, subject = share.link, share.subject.with_fresh_holds()
     leader, share = link.members[0], replace(share, subject=subject)
@@ -87,21 +88,21 @@ def lead(share: Share, meter: Meter, work: Callable[["Joint"], T]) -> T:
     return result
 
 
-def _obey(share: Share, order: Order) -> Reply:
-    subject = share.subject.widened(getattr(torch, order.widened)) if order.widened else share.subject
+def _obey(share: RankView, order: Order) -> Reply:
+    subject = share.subject.upcast_inputs(getattr(torch, order.widened)) if order.widened else share.subject
     subject = subject.with_inputs([laid_out_like(a, b) for a, b in zip(subject.inputs, order.inputs, strict=True)])
     with in_step(share.link):
         try:
             if not order.traced:
-                run = subject.evaluate(order.upstream)
-                return Reply(tuple(run.outputs), tuple(run.gradients))
-            seen = observe(subject, probe_generator(0, "dtypes"), Recorder(samples=False))
-            if seen.raised:
-                raise seen.raised
+                evaluated = subject.evaluate(order.upstream)
+                return Reply(tuple(evaluated.outputs), tuple(evaluated.gradients))
+            run = observe(subject, probe_generator(0, "dtypes"), Recorder(samples=False))
+            if run.raised:
+                raise run.raised
         except Raised as raised:
             return Reply(error=f"{type(raised.error).__name__} on rank {share.link.rank}")
-    dtypes = seen.coarsest, seen.working_dtype(backward=False), seen.working_dtype(backward=True)
-    return Reply(tuple(seen.evaluation.outputs), dtypes=tuple(map(dtype_name, dtypes)))
+    dtypes = run.lowest_precision, run.working_dtype(backward=False), run.working_dtype(backward=True)
+    return Reply(tuple(run.evaluation.outputs), dtypes=tuple(map(dtype_name, dtypes)))
 
 
 class RankRaised(RuntimeError):
@@ -109,7 +110,7 @@ class RankRaised(RuntimeError):
 
 
 class Joint:
-    def __init__(self, share: Share, outlines: dict[int, Outline], meter: Meter) -> None:
+    def __init__(self, share: RankView, outlines: dict[int, Outline], meter: Meter) -> None:
         self._share, self._outlines, self._meter = share, outlines, meter
         self.leader = share.link.rank
         self._values: dict[Piece, Tensor] = {}
@@ -126,16 +127,16 @@ class Joint:
 
     def function(self, view: int) -> Callable[..., Any]:
         """`view` is the rank whose gradient counts for an input that it shares."""
-        return lambda **inputs: _Call.apply(self, view, *inputs.values())
+        return lambda **inputs: _JointFunction.apply(self, view, *inputs.values())
 
-    def observed(self, view: int, seed: int) -> Observation:
+    def observed(self, view: int, seed: int) -> TracedRun:
         named = {self.label(piece): value.clone().requires_grad_() for piece, value in self._values.items()}
-        subject = Subject.of(self.function(view), (), named, self._meter)
-        seen = observe(subject, probe_generator(seed, "ranks"), Recorder(samples=False))
+        subject = RepeatableCall.of(self.function(view), (), named, self._meter)
+        run = observe(subject, probe_generator(seed, "ranks"), Recorder(samples=False))
         places = [(one, [self.inputs.index(piece) for piece in one.inputs]) for one in self._outlines.values()]
         symmetric = frozenset(place[i] for one, place in places for i in one.symmetric)
         frozen = {place[i]: mask.numpy() for one, place in places for i, mask in one.frozen}
-        return replace(seen, subject=replace(seen.subject, symmetric=symmetric, frozen=frozen))
+        return replace(run, subject=replace(run.subject, symmetric=symmetric, frozen=frozen))
 
     def copies(self, piece: Piece, *, gradient: bool) -> dict[int, Tensor]:
         """Each holder's own, in the latest call: of an output, or of the gradient of an input."""
@@ -164,9 +165,9 @@ class Joint:
 
     def show_dtypes(self, inputs: Sequence[Tensor], *, backward: bool) -> None:
         """The leader's trace sees none of the ranks' ops, so it is shown a value that passes through their dtypes."""
-        coarsest, *working = self._narrow[self._widened(inputs)]
+        lowest_precision, *working = self._narrow[self._widened(inputs)]
         value = inputs[0].flatten()[:0].abs()
-        value.to(coarsest), value.to(working[backward]).neg()
+        value.to(lowest_precision), value.to(working[backward]).neg()
 
     def _widened(self, inputs: Sequence[Tensor]) -> str | None:
         pairs = zip(inputs, self._values.values(), strict=True)
@@ -204,7 +205,7 @@ def _out_of_the_leaders_call() -> Iterator[None]:
         yield
 
 
-class _Call(torch.autograd.Function):
+class _JointFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, joint: Joint, view: int, *inputs: Tensor) -> Any:
         ctx.joint, ctx.view = joint, view

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..._model.records import CheckStatus, Finding, Location, Picture
-from ..base import torch_private
-from ..base.precision import dtype_name
+from ..compat import torch_private
+from ..util.precision import dtype_name
 
 T = TypeVar("T")
 CHUNK_BYTES = 2**22  # a TCPStore takes 8 MiB at most

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..._model.ranks import ARRIVED_BY
-from ..base import distributed, intercept, torch_private
-from ..base.distributed import Launch
-from ..base.source import Site
-from ..base.tensors import describe, is_dense
-from ..findings.ranks import Mention, laid_out_otherwise
-from ..trace.facts import Origin
+from ..compat import torch_private
+from ..hooks import distributed, intercept
+from ..hooks.distributed import CollectiveCall
+from ..messages.ranks import Mention, laid_out_otherwise
+from ..trace.facts import NonFiniteOrigin
 from ..trace.finite import is_bad
 from ..trace.recorder import Recorder
 from ..trace.tracer import Tracer
+from ..util.source import Site
+from ..util.tensors import describe, is_dense
 from .link import Link, sendable
 
 IN_PAIRS = ("send", "recv")  # these do not involve their whole group
@@ -50,7 +51,7 @@ class Collective:
         return Mention(self.name, self.site, self.in_backward, self.tensors)
 
     @classmethod
-    def of(cls, launch: Launch, trace: Tracer | None, in_backward: bool) -> "Collective":
+    def of(cls, launch: CollectiveCall, trace: Tracer | None, in_backward: bool) -> "Collective":
         codes = (frame.f_code for frame, _ in traceback.walk_stack(None)) if trace else ()
         tracked = any(tensor.requires_grad for tensor in launch.given)
         return cls(
@@ -74,7 +75,7 @@ class Collective:
 
 
 @dataclass
-class Stretch:
+class SyncRegion:
     """What one rank launched between two points where all of them meet."""
 
     launched: list[Collective] = field(default_factory=list)
@@ -82,10 +83,10 @@ class Stretch:
     ended: set[int] = field(default_factory=set)  # the others who are known to have reached the end
 
 
-def note_writes(trace: Tracer, launch: Launch) -> None:
+def note_writes(trace: Tracer, launch: CollectiveCall) -> None:
     """No op shows what a collective writes. A NaN in that is another rank's, unless this one gave it one."""
     taints, evidence = trace.ledger.taints, {"input": "another rank", ARRIVED_BY: launch.name}
-    op, arrival = trace.new_op(launch.name, ()), Origin("input", launch.name, launch.site, "NaN", evidence)
+    op, arrival = trace.new_op(launch.name, ()), NonFiniteOrigin("input", launch.name, launch.site, "NaN", evidence)
     made_here = (taints.of(tensor) for tensor in launch.given if is_bad(tensor))
     own = next((one for one in made_here if one and one.kind not in ("mask", "uninitialised")), None)
     for key in map(torch_private.storage_key, launch.written):
@@ -94,11 +95,11 @@ def note_writes(trace: Tracer, launch: Launch) -> None:
 
 
 @contextlib.contextmanager
-def in_step(link: Link) -> Iterator[Stretch]:
+def in_step(link: Link) -> Iterator[SyncRegion]:
     """Every member enters this together, and leaves it together."""
-    stretch, outer = Stretch(), distributed.backward_pass()
+    stretch, outer = SyncRegion(), distributed.backward_pass()
 
-    def hear(launch: Launch) -> None:
+    def hear(launch: CollectiveCall) -> None:
         trace = next((mode for mode in reversed(intercept.ambient) if isinstance(mode, Recorder)), None)
         collective = Collective.of(launch, trace, distributed.backward_pass() != outer)
         if stretch.refused or not _meet(link, stretch, collective):
@@ -118,7 +119,7 @@ def in_step(link: Link) -> Iterator[Stretch]:
                 pass
 
 
-def _meet(link: Link, stretch: Stretch, collective: Collective) -> bool:
+def _meet(link: Link, stretch: SyncRegion, collective: Collective) -> bool:
     others = [rank for rank in collective.ranks if rank != link.rank]
     if not set(others) <= set(link.members):
         return False
@@ -136,11 +137,11 @@ def _meet(link: Link, stretch: Stretch, collective: Collective) -> bool:
 
 
 @contextlib.contextmanager
-def alone() -> Iterator[list[Launch]]:
+def alone() -> Iterator[list[CollectiveCall]]:
     """For work that only this rank does. Each collective is refused, and listed."""
-    attempts: list[Launch] = []
+    attempts: list[CollectiveCall] = []
 
-    def refuse(launch: Launch) -> None:
+    def refuse(launch: CollectiveCall) -> None:
         if len(launch.ranks) > 1:
             attempts.append(launch)
             raise OutOfStep(f"the other ranks do not reach this {launch.name}")

@@ -7,22 +7,22 @@ import numpy as np
 from torch import Tensor
 
 from ..._model.records import CheckStatus, Finding
-from ..base.precision import HARMLESS, TOLERANCE, loose_tolerance
-from ..base.randomness import probe_generator
-from ..base.tensors import to_array
+from ..call.repeatable import Meter, OutOfTime, Raised
+from ..call.targets import Target
 from ..checks.gradient.measuring import measure_gradient, passed
-from ..findings.gradient import disagrees, with_figures, worked_out
+from ..messages.gradient import disagrees, with_figures, worked_out
 from ..numeric.causes import find_cause
 from ..numeric.closeness import rms
 from ..numeric.discrepancy import from_differences, upstream_scale
 from ..numeric.locate import find_input, locate
 from ..numeric.probe import MARGIN
-from ..numeric.survey import Doubt, Mismatch
-from ..subject.parts import Part
-from ..subject.subject import Meter, OutOfTime, Raised
+from ..numeric.survey import Mismatch, Unresolved
+from ..util.precision import HARMLESS, TOLERANCE, loose_tolerance
+from ..util.randomness import probe_generator
+from ..util.tensors import to_array
 from .joint import SUMMED, Joint, lead
 from .link import sendable
-from .share import Share
+from .view import RankView
 
 MAX_VIEWS = 3  # of the ranks whose gradients for a shared input differ
 
@@ -54,7 +54,7 @@ def unsure(reason: str) -> Ruling:
     return Ruling(CheckStatus("gradient", "inconclusive", reason))
 
 
-def measure(share: Share, meter: Meter, seed: int, *, explains: bool = True) -> Ruling:
+def measure(share: RankView, meter: Meter, seed: int, *, explains: bool = True) -> Ruling:
     """Every rank calls this together."""
     return lead(share, meter, functools.partial(_within_limits, seed=seed, explains=explains))
 
@@ -71,23 +71,23 @@ def _within_limits(joint: Joint, seed: int, explains: bool) -> Ruling:
 def _measure(joint: Joint, seed: int, explains: bool) -> Ruling:
     if not joint.outputs or not joint.inputs:
         return Ruling(CheckStatus("gradient", "skipped", "nothing in it is differentiable"))
-    if (seen := joint.observed(joint.leader, seed)).raised:
-        raise seen.raised
+    if (run := joint.observed(joint.leader, seed)).raised:
+        raise run.raised
     for piece in joint.outputs:
-        for rank, gap in _gaps(joint.copies(piece, gradient=False), loose_tolerance(seen.coarsest)).items():
+        for rank, gap in _gaps(joint.copies(piece, gradient=False), loose_tolerance(run.lowest_precision)).items():
             return Ruling(_WRONG, name=piece.name, rank=rank, apart=gap)
     gradients = (joint.copies(piece, gradient=True) for piece in joint.inputs)
-    views = sorted({rank for copies in gradients for rank in _gaps(copies, TOLERANCE[seen.coarsest])})
+    views = sorted({rank for copies in gradients for rank in _gaps(copies, TOLERANCE[run.lowest_precision])})
     rulings = []
     for view in (joint.leader, *views[: MAX_VIEWS - 1]):
-        part = Part(seen if view == joint.leader else joint.observed(view, seed))
-        judged = measure_gradient(part, part.seen.subject, rng := probe_generator(seed, "gradient"))
+        target = Target(run if view == joint.leader else joint.observed(view, seed))
+        judged = measure_gradient(target, target.run.subject, rng := probe_generator(seed, "gradient"))
         if isinstance(judged.judgement, Mismatch):
-            ruling = _wrong(joint, part, judged.judgement, view, rng if explains else None)
+            ruling = _wrong(joint, target, judged.judgement, view, rng if explains else None)
             return replace(ruling, gradients_differ=bool(views))
-        if isinstance(judged.judgement, Doubt):
+        if isinstance(judged.judgement, Unresolved):
             return unsure(judged.judgement.reason)
-        result = passed(judged, part)
+        result = passed(judged, target)
         rulings.append(Ruling(CheckStatus("gradient", "pass", None, result.dtype, result.sensitivity), result.notes))
     return max(rulings, key=lambda ruling: ruling.status.sensitivity or 0.0)
 
@@ -103,7 +103,7 @@ def _gaps(copies: dict[int, Tensor], tolerance: float) -> dict[int, float]:
     return {rank: gap for rank, gap in gaps.items() if gap > tolerance}
 
 
-def _wrong(joint: Joint, part: Part, mismatch: Mismatch, view: int, rng: np.random.Generator | None) -> Ruling:
+def _wrong(joint: Joint, target: Target, mismatch: Mismatch, view: int, rng: np.random.Generator | None) -> Ruling:
     if rng is None:
         return Ruling(_WRONG)
     index, along_it = find_input(mismatch)
@@ -113,9 +113,9 @@ def _wrong(joint: Joint, part: Part, mismatch: Mismatch, view: int, rng: np.rand
     try:
         culprit = locate(mismatch, index, along_it)
         cause = find_cause(mismatch, culprit, None, rng, assigns=False)
-        tolerance = max(8 * mismatch.sizes.floor, HARMLESS[part.seen.coarsest])
+        tolerance = max(8 * mismatch.sizes.floor, HARMLESS[target.run.lowest_precision])
         found = from_differences(mismatch, culprit, upstream_scale(culprit), None, tolerance)
-        finding = worked_out(with_figures(finding, found), part, found, cause, None, apart=False)
+        finding = worked_out(with_figures(finding, found), target, found, cause, None, apart=False)
         ruling = replace(ruling, factor=cause.factor if cause and cause.name == "scaled" else None)
         if len(piece.holders) > 1:
             summed = mismatch.function.gradient(

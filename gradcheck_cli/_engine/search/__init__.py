@@ -5,7 +5,7 @@ from typing import Any
 
 from ..._model.records import Outcome
 from ..._model.settings import Monitor, Settings
-from ..examine import build_and_check
+from ..sources.case import build_and_check
 from .calls import SearchingSampler
 from .outcome import searched
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 from ..._model.case import Case
 from ..._model.records import Outcome
 from ..._model.settings import Monitor
-from ..base.trees import named_leaves, tensors_in
-from ..examine import build_and_check
-from ..live.call_sampler import CallSampler
-from ..live.isolation import repeating, unobserved
-from ..subject.subject import Meter
+from ..call.repeatable import Meter
+from ..sources.case import build_and_check
+from ..sources.isolation import repeating, unobserved
+from ..sources.tests.sampler import CallSampler
 from ..trace.facts import Sample
+from ..util.trees import named_leaves, tensors_in
 from .outcome import searched
 
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from .bench import Bench
-from .edits import Draft, Edit, Invalid, Knob
-from .facts import Values, tensor_like
+from .invariants import Values, tensor_like
+from .mutations import Dimension, Draft, Invalid, Mutation
 from .resizing import Member, Size
+from .variants import VariantRunner
 
 LEAST_RANK = 3
 Spread = Callable[[Values, int], Values]
@@ -18,12 +18,12 @@ _SPREADS: dict[str, Spread] = {
 }
 
 
-def group_knobs(bench: Bench, sizes: Sequence[Size]) -> Iterator[Knob]:
+def group_knobs(bench: VariantRunner, sizes: Sequence[Size]) -> Iterator[Dimension]:
     """A size that equals another in the example is left out, if forward lets the two part anyway."""
     for size in () if bench.is_wary else sizes:
         is_split = any(set(other.members) < set(size.members) for other in sizes)
         if size.value > 1 and not is_split and len(size.members) > 1 and all(map(_may_group, size.members)):
-            yield Knob(f"groups along {size.name}", list(_grouped(bench, size)))
+            yield Dimension(f"groups along {size.name}", list(_grouped(bench, size)))
 
 
 def _may_group(member: Member) -> bool:
@@ -33,7 +33,7 @@ def _may_group(member: Member) -> bool:
     return bool(place.value.dim() >= LEAST_RANK and axis < place.value.dim() - 1)
 
 
-def _grouped(bench: Bench, size: Size) -> Iterator[Edit]:
+def _grouped(bench: VariantRunner, size: Size) -> Iterator[Mutation]:
     """Forward must treat the shorter tensors as if each of their slices were there twice."""
     members = size.members
     for short in dict.fromkeys((members[1:], members[:-1], members[-2:], members[-1:])):
@@ -42,7 +42,7 @@ def _grouped(bench: Bench, size: Size) -> Iterator[Edit]:
         grown = replace(size, members=long).to(2 * size.value)
         axes = (f"axis {member.axis} of {member.place.name}" for member in (long[0], short[0]))
         text = " is twice ".join(axes) + "".join(f" and of {member.place.name}" for member in short[1:])
-        edit = Edit("broadcast", f"groups along {size.name}", text, _alone(grown, members))
+        edit = Mutation("broadcast", f"groups along {size.name}", text, _alone(grown, members))
         if (outputs := bench.forward(edit)) is None:
             continue
         for name, spread in _SPREADS.items():
@@ -52,7 +52,7 @@ def _grouped(bench: Bench, size: Size) -> Iterator[Edit]:
                 break
 
 
-def _alone(resizing: Edit, members: Sequence[Member]) -> Callable[[Draft], None]:
+def _alone(resizing: Mutation, members: Sequence[Member]) -> Callable[[Draft], None]:
     """A new size is worked out from the example, so it would undo any earlier change to those tensors."""
 
     def apply(draft: Draft) -> None:
@@ -63,7 +63,7 @@ def _alone(resizing: Edit, members: Sequence[Member]) -> Callable[[Draft], None]
     return apply
 
 
-def _spreading(edit: Edit, short: Sequence[Member], spread: Spread) -> Callable[[Draft], None]:
+def _spreading(edit: Mutation, short: Sequence[Member], spread: Spread) -> Callable[[Draft], None]:
     def apply(draft: Draft) -> None:
         edit.apply(draft)
         for member in short:

@@ -6,8 +6,8 @@ import linecache
 from collections.abc import Iterator
 
 from ..._model.frames import is_machinery
-from ..base import source
-from ..examine.examiner import Examined
+from ..sources.case.examiner import Examined
+from ..util import source
 
 MAX_FILES = 8
 BLOCKS = range(8, 4097)
@@ -19,10 +19,10 @@ class Hints:
         own = source.returns_at(first.case.fn)
         sites = [
             own,
-            *(op.site for op in first.seen.trace.ops),
-            *(source.returns_at(c.backward) for c in first.seen.calls),
+            *(op.site for op in first.run.trace.ops),
+            *(source.returns_at(c.backward) for c in first.run.calls),
         ]
-        sites += [launch.site for launch in first.seen.journal.launches.values()]
+        sites += [launch.site for launch in first.run.kernel_log.launches.values()]
         self._lines = {(site.file, site.line) for site in sites if site}
         self._strings: list[tuple[str, list[str]]] = []
         self._axes: dict[tuple[str, int], list[str]] = {}

@@ -4,17 +4,17 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from ..._model.records import Finding
-from ..base import source
-from ..base.trees import TooDeep
-from ..examine.examiner import Examined
-from ..examine.loading import Unusable
-from ..findings import search as words
-from ..subject.observation import Observation
-from ..subject.subject import DeviceLost, OutOfTime, Raised, Subject
-from .bench import Bench
-from .edits import Edit, Invalid, Variant, setting
-from .ladder import Plan
+from ..call.repeatable import DeviceLost, OutOfTime, Raised, RepeatableCall
+from ..call.traced_run import TracedRun
+from ..compat.torch_messages import is_users_own
+from ..messages import search as words
+from ..sources.case.examiner import Examined
+from ..sources.case.loading import Unusable
+from ..util.trees import TooDeep
+from .ladder import SearchPlan
+from .mutations import Invalid, Mutation, Variant, setting
 from .screen import Screen
+from .variants import VariantRunner
 
 _NEW_FORMS = ("rank", "broadcast", "supply", "twice")  # of passing a tensor
 _MISSING = ("backward-missing", "graph-cut")
@@ -23,7 +23,7 @@ LEAST_TELLING = 3  # a smaller int equals some size by chance
 
 
 @dataclass(frozen=True)
-class Judged:
+class CheckedVariant:
     examined: Examined
     findings: tuple[Finding, ...]  # those that the example did not draw
 
@@ -38,11 +38,13 @@ def identity(finding: Finding) -> tuple[object, ...]:
 
 
 class Judge:
-    def __init__(self, bench: Bench, screen: Screen, plan: Plan) -> None:
+    def __init__(self, bench: VariantRunner, screen: Screen, plan: SearchPlan) -> None:
         self._bench, self._screen, self._plan = bench, screen, plan
         self._known = {(*identity(finding), finding.names[:1]) for finding in bench.first.outcome.findings}
 
-    def check(self, variant: Variant, *, only: Collection[str] | None = None, explains: bool = False) -> Judged | None:
+    def check(
+        self, variant: Variant, *, only: Collection[str] | None = None, explains: bool = False
+    ) -> CheckedVariant | None:
         """None if the variant is no input to hold the code to."""
         examiner = self._bench.examiner
         try:
@@ -57,14 +59,14 @@ class Judge:
             raise DeviceLost
         if examiner.meter.is_late:
             raise OutOfTime
-        raised = examined.seen.raised
+        raised = examined.run.raised
         findings = [f for f in examined.outcome.findings if (*identity(f), f.names[:1]) not in self._known]
         if raised and not raised.in_backward and all(finding.code == "forward-error" for finding in findings):
             return None
         weighed = (self._weighed(variant, finding, examined) for finding in findings)
-        return Judged(examined, tuple(finding for finding in weighed if finding is not None))
+        return CheckedVariant(examined, tuple(finding for finding in weighed if finding is not None))
 
-    def _reference_runs(self, subject: Subject) -> bool:
+    def _reference_runs(self, subject: RepeatableCall) -> bool:
         try:
             return self._bench.are_usable(subject.evaluate().outputs)
         except Raised:
@@ -72,16 +74,16 @@ class Judge:
 
     def _weighed(self, variant: Variant, finding: Finding, examined: Examined) -> Finding | None:
         kinds, code = {edit.kind for edit in variant}, finding.code
-        thawed = {edit.thaws.name for edit in variant if edit.thaws}
+        thawed = {edit.enables_grad.name for edit in variant if edit.enables_grad}
         if thawed and (
-            examined.seen.raised or (code in _MISSING and (thawed & set(finding.names) or code == "graph-cut"))
+            examined.run.raised or (code in _MISSING and (thawed & set(finding.names) or code == "graph-cut"))
         ):
             return None
         if code == "mutates-input" and kinds & {"option", "supply"}:  # as with inplace=True, or out=
             return None
-        if examined.seen.raised and any(edit.may_raise for edit in variant):
+        if examined.run.raised and any(edit.may_raise for edit in variant):
             return None
-        if code == "wrong-gradient" and not examined.seen.calls and any(edit.size == 0 for edit in variant):
+        if code == "wrong-gradient" and not examined.run.calls and any(edit.size == 0 for edit in variant):
             return None  # what follows an empty axis is constant, and torch's rounding is all there is to measure
         slope = self._screen.slope(variant) if code == "non-finite" else "smooth"
         if slope == "infinite" or not all(
@@ -93,7 +95,7 @@ class Judge:
         doubt = words.KINKED if slope == "kinked" else self._doubt(variant, finding, examined)
         return words.doubted(finding, doubt) if doubt else finding
 
-    def _passes(self, variant: Variant, edit: Edit, *instead: Edit) -> bool:
+    def _passes(self, variant: Variant, edit: Mutation, *instead: Mutation) -> bool:
         other = (*(kept for kept in variant if kept is not edit), *instead)
         symptom = self._screen.of(other)
         if symptom != "unknown":
@@ -102,15 +104,15 @@ class Judge:
         return judged is not None and not judged.findings
 
     def _doubt(self, variant: Variant, finding: Finding, examined: Examined) -> str:
-        kinds, code, raised = {edit.kind for edit in variant}, finding.code, examined.seen.raised
+        kinds, code, raised = {edit.kind for edit in variant}, finding.code, examined.run.raised
         is_new_form = bool(kinds.intersection(_NEW_FORMS)) or any(edit.size == 0 for edit in variant)
-        if raised and (source.is_users_own(raised.error) or isinstance(raised.error, NotImplementedError)):
+        if raised and (is_users_own(raised.error) or isinstance(raised.error, NotImplementedError)):
             return words.DECLARED
         if is_new_form and (raised or code in ("wrong-output", "graph-cut")):
             return words.NEW_FORM
         if kinds & {"option", "grad"} and code in _BY_CHOICE:
             return words.CHOSEN
-        if doubt := self._torchs_own(variant, code, examined.seen):
+        if doubt := self._torchs_own(variant, code, examined.run):
             return doubt
         if "option" in kinds and code == "wrong-gradient" and self._screen.is_stepped(variant):
             return words.SURROGATE
@@ -124,17 +126,17 @@ class Judge:
             return words.derived(derived)
         return self._coincidence(variant)
 
-    def _torchs_own(self, variant: Variant, code: str, seen: Observation) -> str:
+    def _torchs_own(self, variant: Variant, code: str, run: TracedRun) -> str:
         """With no hand-written backward, these are torch's ops doing as they are told."""
-        if seen.calls or seen.unseen_functions:
+        if run.calls or run.unseen_functions:
             return ""
         if code == "non-finite" and any(edit.size == 0 for edit in variant):  # as the mean of nothing is
             return words.NEW_FORM
         options = [edit for edit in variant if edit.kind in ("option", "supply")] if code == "wrong-gradient" else []
-        rewrites_input = len(seen.changes) > len(self._bench.first.seen.changes)  # as an embedding's max_norm does
+        rewrites_input = len(run.changes) > len(self._bench.first.run.changes)  # as an embedding's max_norm does
         return words.CHOSEN if any(rewrites_input or self._only_steers_gradient(edit) for edit in options) else ""
 
-    def _only_steers_gradient(self, edit: Edit) -> bool:
+    def _only_steers_gradient(self, edit: Mutation) -> bool:
         """As an embedding's `scale_grad_by_freq` does."""
         return self._bench.ignores(edit) and not self._bench.alike(self._bench.gradients(edit), self._bench.gradients())
 

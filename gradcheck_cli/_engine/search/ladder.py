@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from .bench import Bench
-from .edits import Edit, Knob, Variant, setting
 from .groups import group_knobs
 from .hints import Hints
+from .mutations import Dimension, Mutation, Variant, setting
 from .optional import optional_knobs
 from .options import option_knobs
 from .resizing import Size
@@ -17,6 +16,7 @@ from .sizes import LARGE, Sizes, size_knob
 from .structure import structure_knobs
 from .ties import Ties, find_ties
 from .values import value_knobs
+from .variants import VariantRunner
 
 T = TypeVar("T")
 
@@ -24,14 +24,14 @@ SINGLES_SHARE = 0.7  # of the budget, before pairs get their turn
 
 
 @dataclass(frozen=True)
-class Plan:
-    knobs: Sequence[Knob]
+class SearchPlan:
+    knobs: Sequence[Dimension]
     sizes: Sequence[Size]
     ties: Ties
     fixed_axes: Sequence[str]
 
 
-def make_plan(bench: Bench, screen: Screen) -> Plan:
+def make_plan(bench: VariantRunner, screen: Screen) -> SearchPlan:
     """Sizes come after values: growing an index makes repeats, and the size would get the blame."""
     closed_over = [place for place in bench.example.tensors if place.spots[0].is_in_closure]
     bench.example.leave_out([place for place in closed_over if bench.ignores(setting(place, None))])
@@ -46,10 +46,10 @@ def make_plan(bench: Bench, screen: Screen) -> Plan:
         *group_knobs(bench, sizes.found),
     ]
     bench.forget()
-    return Plan([knob for knob in knobs if knob.edits], sizes.found, ties, sizes.fixed)
+    return SearchPlan([knob for knob in knobs if knob.edits], sizes.found, ties, sizes.fixed)
 
 
-def climb(knobs: Sequence[Knob], valid: set[Edit], budget: int) -> Iterator[Variant]:
+def climb(knobs: Sequence[Dimension], valid: set[Mutation], budget: int) -> Iterator[Variant]:
     """The caller adds each single edit that passes to `valid`, and only those are paired."""
     singles = ((edit,) for edit in _in_turn(knob.edits for knob in knobs))
     while len(valid) < SINGLES_SHARE * budget and (single := next(singles, None)):
@@ -61,7 +61,7 @@ def climb(knobs: Sequence[Knob], valid: set[Edit], budget: int) -> Iterator[Vari
         if knob.branches:
             ranked = sorted(itertools.product(enumerate(edits), enumerate(others)), key=_sooner)
             rows.append([(edit, other) for (_, edit), (_, other) in ranked if _go_together(edit, other)])
-    tried: set[frozenset[Edit]] = set()
+    tried: set[frozenset[Mutation]] = set()
     for pair in _in_turn(rows):
         if frozenset(pair) not in tried:
             tried.add(frozenset(pair))
@@ -69,17 +69,17 @@ def climb(knobs: Sequence[Knob], valid: set[Edit], budget: int) -> Iterator[Vari
     yield from singles
 
 
-def _for_pairs(edits: Sequence[Edit]) -> list[Edit]:
+def _for_pairs(edits: Sequence[Mutation]) -> list[Mutation]:
     """The largest length is past every block that the other large ones are past, and the least is the cheapest."""
     large = sorted(edit.size for edit in edits if edit.size and edit.size >= LARGE[0])
     return [edit for edit in edits if edit.size not in large[1:-1]]
 
 
-def _sooner(pair: tuple[tuple[int, Edit], tuple[int, Edit]]) -> int:
+def _sooner(pair: tuple[tuple[int, Mutation], tuple[int, Mutation]]) -> int:
     return (pair[0][0] + 1) * (pair[1][0] + 1)
 
 
-def _go_together(edit: Edit, other: Edit) -> bool:
+def _go_together(edit: Mutation, other: Mutation) -> bool:
     return edit.knob not in (other.knob, other.pins)
 
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from .bench import Bench
-from .edits import Draft, Edit, Invalid, Knob, setting
+from .mutations import Dimension, Draft, Invalid, Mutation, setting
 from .places import Place
 from .screen import Screen
+from .variants import VariantRunner
 
 MAX_SHAPES = 24
 MAX_ACCEPTED = 6
@@ -21,25 +21,25 @@ _BINARY = "it passes with a tensor of zeros and ones, which may be all that the 
 Axes = tuple[tuple[Place, int], ...]  # a shape, as the axes of other tensors, so that it follows their sizes
 
 
-def optional_knobs(bench: Bench, screen: Screen) -> Iterator[Knob]:
+def optional_knobs(bench: VariantRunner, screen: Screen) -> Iterator[Dimension]:
     for place in bench.example.places:
         if place.is_kept or place.role not in ("argument", "default"):
             continue
         offers_none = place.parameter.default is None or type(None) in typing.get_args(place.parameter.annotation)
         if place.is_tensor and offers_none:
-            yield Knob(place.name, [setting(place, None)], branches=True)
+            yield Dimension(place.name, [setting(place, None)], branches=True)
         elif place.value is None and not bench.is_wary and (edits := list(_supplies(place, bench, screen))):
-            yield Knob(place.name, edits, branches=True)
+            yield Dimension(place.name, edits, branches=True)
 
 
-def _supplies(place: Place, bench: Bench, screen: Screen) -> Iterator[Edit]:
+def _supplies(place: Place, bench: VariantRunner, screen: Screen) -> Iterator[Mutation]:
     """Forward takes many things that were never meant, so one that passes speaks for all of them."""
     annotation = place.parameter.annotation
     kinds = {annotation, *typing.get_args(annotation)} & {torch.Tensor, float, int, bool}
     numbers = [value for value in (0.5, 2, 1, 0, True, False) if type(value) in (kinds or {float, int})]
     shapes = list(itertools.islice(_shapes(bench), MAX_SHAPES)) if not kinds or torch.Tensor in kinds else []
 
-    def accepted(edits: Iterator[Edit]) -> list[Edit]:
+    def accepted(edits: Iterator[Mutation]) -> list[Mutation]:
         return list(itertools.islice((edit for edit in edits if _has_effect(bench, edit)), MAX_ACCEPTED))
 
     scalars = accepted(replace(setting(place, number), kind="supply") for number in numbers)
@@ -57,17 +57,17 @@ def _supplies(place: Place, bench: Bench, screen: Screen) -> Iterator[Edit]:
         yield _best(screen, learned[:MAX_ACCEPTED])
 
 
-def _has_effect(bench: Bench, edit: Edit) -> bool:
+def _has_effect(bench: VariantRunner, edit: Mutation) -> bool:
     return bench.forward(edit) is not None and not bench.ignores(edit)
 
 
-def _best(screen: Screen, edits: list[Edit]) -> Edit:
+def _best(screen: Screen, edits: list[Mutation]) -> Mutation:
     """One that passes, or else one that gets through backward."""
     order = {"sound": 0, "raises": 2, "invalid": 3}
     return min(edits, key=lambda edit: order.get(screen.of((edit,)), 1))
 
 
-def _shapes(bench: Bench) -> Iterator[Axes]:
+def _shapes(bench: VariantRunner) -> Iterator[Axes]:
     """The arguments' shapes with axes left out, and their rows against each other's, as scores of attention have."""
     tensors = [place for place in bench.example.tensors if place.role == "argument"]
     owned = [tuple((place, axis) for axis in range(place.value.dim())) for place in tensors]
@@ -87,7 +87,7 @@ _DRAWS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def _tensor(place: Place, axes: Axes, kind: str) -> Edit:
+def _tensor(place: Place, axes: Axes, kind: str) -> Mutation:
     def apply(draft: Draft) -> None:
         if (like := next((draft[p] for p in draft.tensors if p.is_differentiated), None)) is None:
             raise Invalid
@@ -108,4 +108,4 @@ def _tensor(place: Place, axes: Axes, kind: str) -> Edit:
     shape = tuple(p.value.shape[axis] for p, axis in axes)
     what = {"mask": "a mask", "zeros and ones": "a tensor of zeros and ones"}.get(kind, "a tensor")
     text = f"{place.name} is {what} of shape {shape}" + " that requires grad" * (kind == "learned")
-    return Edit("supply", place.name, text, apply, thaws=place if kind == "learned" else None)
+    return Mutation("supply", place.name, text, apply, enables_grad=place if kind == "learned" else None)

@@ -7,32 +7,32 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from .bench import Bench
-from .edits import Edit, Knob, setting
 from .hints import Hints
+from .mutations import Dimension, Mutation, setting
 from .places import Place
 from .ties import Ties
+from .variants import VariantRunner
 
 REDUCTIONS = ("none", "sum", "mean")
 
 
-def option_knobs(bench: Bench, ties: Ties, hints: Hints) -> Iterator[Knob]:
+def option_knobs(bench: VariantRunner, ties: Ties, hints: Hints) -> Iterator[Dimension]:
     for place in bench.example.places:
         if place.is_kept or place.is_tensor or place.is_constant:
             continue
         if place.role == "mode":
-            yield Knob((edit := _mode(place)).knob, [edit], branches=not bench.ignores(edit))
+            yield Dimension((edit := _mode(place)).knob, [edit], branches=not bench.ignores(edit))
         elif values := [v for v in dict.fromkeys(_others(place, bench, ties, hints)) if v != place.value or v is None]:
-            yield Knob(place.name, [setting(place, value) for value in values], branches=True)
+            yield Dimension(place.name, [setting(place, value) for value in values], branches=True)
 
 
-def _mode(place: Place) -> Edit:
+def _mode(place: Place) -> Mutation:
     owner = place.name.removesuffix("'").removesuffix("training").rstrip(".") or "the module"
     text = f"{owner} is in {'eval' if place.value else 'training'} mode"
     return replace(setting(place, not place.value), knob=f"the mode of {owner}", text=text)
 
 
-def _others(place: Place, bench: Bench, ties: Ties, hints: Hints) -> Iterator[Any]:
+def _others(place: Place, bench: VariantRunner, ties: Ties, hints: Hints) -> Iterator[Any]:
     value, annotation = place.value, place.parameter.annotation
     yield from _members(annotation)
     if isinstance(value, bool):
@@ -68,7 +68,7 @@ def _members(annotation: Any) -> Iterator[Any]:
             yield from _members(part)
 
 
-def _dims(place: Place, bench: Bench) -> Iterator[int]:
+def _dims(place: Place, bench: VariantRunner) -> Iterator[int]:
     """Where values sum to 1 or are sorted along the dim, it may only be written the other way."""
     tensors, dim = bench.example.tensors, place.value
     rank = max(tensor.value.dim() for tensor in tensors)

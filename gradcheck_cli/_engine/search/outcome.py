@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from ..._model.records import CheckStatus, Outcome
 from ..._model.wording import count
-from ..examine.examiner import Examined, Examiner, threads_for
-from ..examine.loading import Unusable
-from ..findings import search as words
-from .bench import Bench
-from .edits import Example
+from ..messages import search as words
+from ..sources.case.examiner import Examined, Examiner, threads_for
+from ..sources.case.loading import Unusable
+from .mutations import Example
 from .places import covers, find_places
 from .saving import save_calls, save_variant
-from .searcher import Find, Report, search
+from .searcher import Find, SearchReport, search
+from .variants import VariantRunner
 
 
 def searched(examiner: Examiner, first: Examined) -> Outcome:
@@ -22,20 +22,20 @@ def searched(examiner: Examiner, first: Examined) -> Outcome:
         return replace(outcome, notes=(*outcome.notes, *save_calls(first, settings)))
     if not settings.search or any(check.status == "inconclusive" for check in outcome.checks):
         return outcome
-    places = find_places(first.case, first.seen.subject)
+    places = find_places(first.case, first.run.subject)
     for name in first.case.keep:
         if not any(covers(name, place) for place in places):
             raise Unusable(words.unknown_keep(name, [place.name for place in places]))
     examiner = replace(examiner, settings=replace(settings, avoid=()))
     examiner.meter.avoid = ()
-    bench = Bench(examiner, first, Example(places, settings.seed))
-    with warnings.catch_warnings(), threads_for(first.seen):
+    bench = VariantRunner(examiner, first, Example(places, settings.seed))
+    with warnings.catch_warnings(), threads_for(first.run):
         warnings.simplefilter("ignore")
         report = search(bench)
     return replace(_merged(bench, report), fatal_check="search" if report.ending == words.NO_DEVICE else None)
 
 
-def _merged(bench: Bench, report: Report) -> Outcome:
+def _merged(bench: VariantRunner, report: SearchReport) -> Outcome:
     outcome, settings = bench.first.outcome, bench.examiner.settings
     findings = [finding for find in report.finds for finding in find.findings]
     failures = [find for find in report.finds if any(finding.severity == "error" for finding in find.findings)]
@@ -71,7 +71,7 @@ def _is_open(find: Find) -> bool:
     return any(finding.severity != "waived" for finding in find.findings)
 
 
-def _fixed(bench: Bench, report: Report, varied: set[str]) -> Iterator[tuple[str, str]]:
+def _fixed(bench: VariantRunner, report: SearchReport, varied: set[str]) -> Iterator[tuple[str, str]]:
     """What was not varied, and why."""
     plan = report.plan
     assert plan is not None

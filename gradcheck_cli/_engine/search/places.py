@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from ..._model.case import Case
 from ..._model.frames import Owner, owner_of
-from ..base import torch_private
-from ..base.signatures import argument_names, declared_parameters
-from ..base.tensors import is_dense, of_class
-from ..base.trees import children, replaced
-from ..subject.subject import Subject
+from ..call.repeatable import RepeatableCall
+from ..compat import torch_private
+from ..util.signatures import argument_names, declared_parameters
+from ..util.tensors import is_dense, of_class
+from ..util.trees import children, replaced
 
 MAX_DEPTH = 4  # of containers and closures
 MAX_ITEMS = 32  # a longer container is data, and no set of arguments
@@ -63,8 +63,8 @@ class Place:
         return isinstance(self.value, Tensor)
 
 
-def find_places(case: Case, subject: Subject) -> list[Place]:
-    finder, parameters = _Finder(), declared_parameters(case.fn)
+def find_places(case: Case, subject: RepeatableCall) -> list[Place]:
+    finder, parameters = _PlaceFinder(), declared_parameters(case.fn)
     by_name = {parameter.name: parameter for parameter in parameters}
     names = argument_names(case.fn, len(case.args))
     for position, (name, value) in enumerate(zip(names, case.args, strict=True)):
@@ -89,7 +89,7 @@ def covers(name: str, place: Place) -> bool:
     return place.name == name or place.name.startswith((f"{name}.", f"{name}["))
 
 
-class _Finder:
+class _PlaceFinder:
     def __init__(self) -> None:
         self.places: list[Place] = []
         self._tensors: dict[int, Place] = {}

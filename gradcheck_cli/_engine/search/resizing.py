@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .edits import Draft, Edit, Invalid
-from .facts import Values, is_mask, resampled
+from .invariants import Values, is_mask, resampled
+from .mutations import Draft, Invalid, Mutation
 from .places import Place
 
 
@@ -59,11 +59,11 @@ class Size:
     def at_least(self, size: int) -> int:
         return next(allowed for allowed in range(size, 2 * (size + self.value + self.step)) if self.allows(allowed))
 
-    def to(self, size: int) -> Edit:
+    def to(self, size: int) -> Mutation:
         # A batch is empty now and then, and an image's height never.
         is_batch = any(member.axis == 0 and member.place.role == "argument" for member in self.members)
         apply, text = functools.partial(self._apply, size=size), f"{self.name} is {size}"
-        return Edit("size", self.name, text, apply, size=size, may_crash=size == 0 and not is_batch)
+        return Mutation("size", self.name, text, apply, size=size, may_crash=size == 0 and not is_batch)
 
     def _apply(self, draft: Draft, size: int) -> None:
         lengths: dict[Place, dict[int, int]] = defaultdict(dict)

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from ..._model.frames import Owner, owner_of
-from ..._model.settings import Origin, Settings
-from ..base.tensors import is_dense, plain
-from ..base.trees import children
-from ..examine.examiner import Examined
-from ..live.saving import from_case, save_case, write_case
-from ..live.scripts import Script
-from .bench import Bench
-from .edits import drafted, key_of
+from ..._model.settings import CaseOrigin, Settings
+from ..repro.calls import from_case, save_case, write_case
+from ..repro.scripts import Script
+from ..sources.case.examiner import Examined
+from ..util.tensors import is_dense, plain
+from ..util.trees import children
+from .mutations import drafted, key_of
 from .places import installed
 from .searcher import Find
+from .variants import VariantRunner
 
 _MODULES = ("dataclasses", "importlib", "runpy", "sys")
 _TEMPLATE = '''"""{title}"""
@@ -52,17 +52,17 @@ def save_calls(first: Examined, settings: Settings) -> list[str]:
         return []
     file = settings.origin.file
     script = Script(file) if file else Script(os.getcwd(), settings.origin.module)
-    calls = {part.identity: part.call for part in reversed(first.failed) if part.call}
-    samples = (sample for sample in first.seen.trace.samples if sample.call in calls.values())
+    calls = {target.identity: target.call for target in reversed(first.failed) if target.call}
+    samples = (sample for sample in first.run.trace.samples if sample.call in calls.values())
     return [save_case(sample, script, settings.save, "by itself") for sample in samples]
 
 
-def save_variant(bench: Bench, find: Find) -> str:
+def save_variant(bench: VariantRunner, find: Find) -> str:
     """Returns a note that says where it went, or why it could not be saved."""
     settings, label = bench.examiner.settings, f"the variant where {key_of(find.variant)}"
     origin, folder = settings.origin, settings.save
     assert origin is not None and folder is not None
-    writer = _Writer(bench, find)
+    writer = _VariantWriter(bench, find)
     flags = [
         f"--{key} {value}"
         for key in ("device", "dtype", "order", "seed")
@@ -84,7 +84,7 @@ def save_variant(bench: Bench, find: Find) -> str:
     return f"{label} is saved as {path}" + (how and f"; {how}")
 
 
-def _import(origin: Origin, folder: str) -> tuple[str, str]:
+def _import(origin: CaseOrigin, folder: str) -> tuple[str, str]:
     """The statements that load the original, and the expression for it."""
     file = origin.file or getattr(sys.modules[origin.module], "__file__", None)
     first, dot, rest = origin.name.partition(".")
@@ -98,10 +98,10 @@ def _import(origin: Origin, folder: str) -> tuple[str, str]:
     return f"{paths}original = vars(importlib.import_module({origin.module!r}))", f"original[{first!r}]{dot}{rest}"
 
 
-class _Writer:
+class _VariantWriter:
     """Every tensor is stored, so that the file does not depend on the seed that drew the example."""
 
-    def __init__(self, bench: Bench, find: Find) -> None:
+    def __init__(self, bench: VariantRunner, find: Find) -> None:
         self._bench, self._changed = bench, drafted(bench.example, find.variant).changed
         self._names: dict[int, tuple[str, Tensor]] = {}
         self.tensors: dict[str, Tensor] = {}

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.precision import Array, norm
-from ..base.tensors import from_array, laid_out_like, plain, to_array
-from ..devices.kernels import Journal
-from ..subject.constraints import is_symmetric
-from ..subject.observation import random_upstream
-from ..subject.subject import Raised, Subject
+from ..call.constraints import is_symmetric
+from ..call.repeatable import Raised, RepeatableCall
+from ..call.traced_run import random_upstream
+from ..devices.kernels import KernelLog
 from ..trace.finite import is_bad
-from .bench import Bench, Staged
-from .edits import Invalid, Variant, key_of
+from ..util.precision import Array, norm
+from ..util.tensors import from_array, laid_out_like, plain, to_array
+from .mutations import Invalid, Variant, key_of
+from .variants import Staged, VariantRunner
 
 Symptom = Literal["invalid", "sound", "raises", "non-finite", "mismatch", "hazard", "unknown"]
 Slope = Literal["smooth", "kinked", "infinite"]
@@ -42,12 +42,12 @@ MARGIN = 4
 
 
 class Screen:
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, bench: VariantRunner) -> None:
         self._bench = bench
         self._symptoms: dict[str, Symptom] = {}
-        self._harmless = _undefined(bench.first.seen.journal)
+        self._harmless = _undefined(bench.first.run.kernel_log)
         self._suspected: dict[str, set[Hashable]] = {}
-        own = bench.first.seen.subject
+        own = bench.first.run.subject
         self._symmetric = {own.names[index] for index in own.symmetric}
         self._level: Level | None = None
         for level in LEVELS:
@@ -79,12 +79,12 @@ class Screen:
         subject = staged.subject
         try:
             with subject.entered() as invocation:
-                invocation.journal.watches = True
+                invocation.kernel_log.watches = True
                 returned = invocation.forward()
                 outputs = [plain(output).clone() for output in returned]
                 is_tracked = any(output.requires_grad for output in returned)
                 is_usable = self._bench.are_usable(outputs) and (is_tracked or all(e.kind != "grad" for e in variant))
-                if not is_usable and not _strays(invocation.journal):
+                if not is_usable and not _strays(invocation.kernel_log):
                     return "invalid"
                 drawn = enumerate(random_upstream(outputs, rng))
                 upstream = [torch.zeros_like(u) if i in subject.left_out else u for i, u in drawn]
@@ -97,7 +97,7 @@ class Screen:
         ]
         if any(gradient is None or is_bad(gradient) or not gradient.any() for gradient in thawed):
             return "invalid"
-        if _strays(invocation.journal):
+        if _strays(invocation.kernel_log):
             return "hazard"
         if any(gradient is not None and is_bad(gradient) for gradient in gradients):
             return "non-finite"
@@ -108,20 +108,20 @@ class Screen:
                 trusted = subject.calling(staged.case.reference).evaluate().outputs
                 if self._bench.are_usable(trusted) and not self._bench.alike(outputs, trusted):
                     return "mismatch"
-        if suspected := _undefined(invocation.journal) - self._harmless:
+        if suspected := _undefined(invocation.kernel_log) - self._harmless:
             self._suspected[key_of(variant)] = suspected
         return "unknown" if suspected or self._level is None else "sound"
 
     def _agrees(
         self,
-        subject: Subject,
+        subject: RepeatableCall,
         level: Level,
         upstream: Sequence[Tensor],
         gradients: Sequence[Tensor | None],
         rng: np.random.Generator,
     ) -> bool:
         if level.widens and subject.has_float64:
-            subject = subject.widened(torch.float64)
+            subject = subject.upcast_inputs(torch.float64)
         if level.afresh:
             subject = subject.with_inputs(_moved(subject, self._directions(subject, rng), ASIDE))
             try:
@@ -147,7 +147,7 @@ class Screen:
         scale = max(norm(terms), norm(changes) / 10)
         return bool(abs(changes.sum() - terms.sum()) <= level.tolerance * scale + rounding)
 
-    def _directions(self, subject: Subject, rng: np.random.Generator) -> list[Array]:
+    def _directions(self, subject: RepeatableCall, rng: np.random.Generator) -> list[Array]:
         directions = []
         for name, value in zip(subject.names, subject.inputs, strict=True):
             array = abs(to_array(value))
@@ -180,7 +180,7 @@ class Screen:
         """How forward behaves around a variant whose gradient is not finite."""
         with contextlib.suppress(Invalid, Raised), self._bench.staged(variant) as staged:
             largest = torch.finfo(staged.subject.dtype).max
-            subject = staged.subject.widened(torch.float64)
+            subject = staged.subject.upcast_inputs(torch.float64)
             directions = self._directions(subject, self._bench.example.rng("slope"))
             centre = _at(subject, directions, 0)
             quotients = [(_at(subject, directions, step) - centre) / step for step in (1e-6, 1e-8, -1e-8)]
@@ -196,27 +196,27 @@ class Screen:
         return "kinked"
 
 
-def _moved(subject: Subject, directions: Sequence[Array], step: float) -> list[Tensor]:
+def _moved(subject: RepeatableCall, directions: Sequence[Array], step: float) -> list[Tensor]:
     return [
         laid_out_like(value, value + from_array(step * direction, value).to(value.dtype).to(value.device))
         for value, direction in zip(subject.inputs, directions, strict=True)
     ]
 
 
-def _at(subject: Subject, directions: Sequence[Array], step: float) -> Array:
+def _at(subject: RepeatableCall, directions: Sequence[Array], step: float) -> Array:
     """All the outputs, at a step along the directions."""
     outputs = subject.evaluate(fresh_inputs=_moved(subject, directions, step)).outputs
     return np.concatenate([[], *map(to_array, outputs)])
 
 
 def _is_thawed(name: str, variant: Variant) -> bool:
-    return any(edit.thaws is not None and edit.thaws.name == name for edit in variant)
+    return any(edit.enables_grad is not None and edit.enables_grad.name == name for edit in variant)
 
 
-def _strays(journal: Journal) -> bool:
-    return any(launch.hazards for launch in journal.launches.values())
+def _strays(kernel_log: KernelLog) -> bool:
+    return any(launch.hazards for launch in kernel_log.launches.values())
 
 
-def _undefined(journal: Journal) -> set[Hashable]:
+def _undefined(kernel_log: KernelLog) -> set[Hashable]:
     """The loads and buffers that held undefined values."""
-    return {*(site for launch in journal.launches.values() for site in launch.masked), *journal.blanks}
+    return {*(site for launch in kernel_log.launches.values() for site in launch.masked), *kernel_log.blanks}

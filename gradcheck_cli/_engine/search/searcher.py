@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..._model.records import Finding
-from ..examine.examiner import Examined
-from ..findings import search as words
-from ..subject.subject import DeviceLost, OutOfTime
-from .bench import PROBE, Bench, TooManyLost
-from .edits import Edit, Variant
-from .judging import Judge, Judged, identity
-from .ladder import Plan, climb, make_plan
+from ..call.repeatable import DeviceLost, OutOfTime
+from ..messages import search as words
+from ..sources.case.examiner import Examined
+from .judging import CheckedVariant, Judge, identity
+from .ladder import SearchPlan, climb, make_plan
+from .mutations import Mutation, Variant
 from .screen import Screen
 from .shrinking import shrink
 from .values import new_repeats
+from .variants import PROBE, TooManyLost, VariantRunner
 
 MAX_THOROUGH = 8  # variants that take another path through the code, and get the full check whatever the screen says
 MAX_REPEATS = 2  # of one warning or waived finding along one knob
@@ -33,17 +33,17 @@ class Find:
 
 
 @dataclass
-class Report:
+class SearchReport:
     finds: list[Find] = field(default_factory=list)
     valid: list[Variant] = field(default_factory=list)
     tried: list[Variant] = field(default_factory=list)
     unsure: int = 0  # valid variants that the full check could not decide
     ending: str = ""  # why it stopped early
-    plan: Plan | None = None
+    plan: SearchPlan | None = None
 
 
-def search(bench: Bench) -> Report:
-    report = Report()
+def search(bench: VariantRunner) -> SearchReport:
+    report = SearchReport()
     try:
         screen = Screen(bench)
         report.plan = make_plan(bench, screen)
@@ -58,7 +58,7 @@ def search(bench: Bench) -> Report:
     return report
 
 
-def _lost(bench: Bench) -> Iterator[Find]:
+def _lost(bench: VariantRunner) -> Iterator[Find]:
     """The variants that ended an earlier process."""
     for key, finding in bench.examiner.settings.lost:
         if not key.startswith(PROBE):
@@ -71,17 +71,17 @@ def _lost(bench: Bench) -> Iterator[Find]:
             yield Find(variant, (bench.examiner.waived(words.of_variant(finding, texts, texts), bench.first.case),))
 
 
-def _find(variant: Variant, clauses: list[str], judged: Judged, known: set[object]) -> Find:
+def _find(variant: Variant, clauses: list[str], judged: CheckedVariant, known: set[object]) -> Find:
     fresh = (finding for finding in judged.findings if (*identity(finding), finding.severity) not in known)
     texts = [edit.text for edit in variant]
     return Find(variant, tuple(words.of_variant(finding, clauses, texts) for finding in fresh), judged.examined)
 
 
 class _Searcher:
-    def __init__(self, bench: Bench, screen: Screen, plan: Plan, report: Report) -> None:
+    def __init__(self, bench: VariantRunner, screen: Screen, plan: SearchPlan, report: SearchReport) -> None:
         self._bench, self._screen, self._plan, self._report = bench, screen, plan, report
         self._judge = Judge(bench, screen, plan)
-        self._passed: set[Edit] = set()
+        self._passed: set[Mutation] = set()
         self._repeats: list[frozenset[str]] = []
         self._thorough = 0
         passed = (check.name for check in bench.first.outcome.checks if check.status == "pass")
@@ -141,7 +141,7 @@ class _Searcher:
         self._thorough += 1
         return True
 
-    def _record(self, variant: Variant, finding: Finding, judged: Judged) -> None:
+    def _record(self, variant: Variant, finding: Finding, judged: CheckedVariant) -> None:
         """The find stands from the start, so that running out of time only leaves less to say about it."""
         finds, texts = self._report.finds, [edit.text for edit in variant]
         known = self._known()

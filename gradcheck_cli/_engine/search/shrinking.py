@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from .edits import Variant
+from .mutations import Variant
 from .resizing import Size
 
 Fails = Callable[[Variant], bool | None]  # None for a variant that is not valid

@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from .bench import Bench
-from .edits import Draft, Edit, Knob
-from .facts import tensor_like
 from .hints import Hints
+from .invariants import tensor_like
+from .mutations import Dimension, Draft, Mutation
 from .places import Place
 from .resizing import Member, Size
 from .ties import Ties
+from .variants import VariantRunner
 
 MAX_SUBSETS = 48  # that are tried of the axes of one length
 MAX_LINKS = 12  # tried between axes of different lengths
@@ -22,18 +22,18 @@ LARGE = (33, 65, 129, 257)  # just past the usual blocks
 Group = tuple[Member, ...]
 
 
-def size_knob(size: Size, hints: Hints) -> Knob:
+def size_knob(size: Size, hints: Hints) -> Dimension:
     n = size.value
     beyond = [2 * block + 1 for block in hints.blocks if 2 * block + 1 > LARGE[-1]]
     wanted = (n + 1, 1, 2, 0, 2 * n, *LARGE, *beyond, n - 1, *(block + 1 for block in hints.blocks), 3, n + 3, 64)
     lengths = dict.fromkeys(size.at_least(length) for length in wanted if length >= 0)
-    return Knob(size.name, [size.to(length) for length in lengths if length != n])
+    return Dimension(size.name, [size.to(length) for length in lengths if length != n])
 
 
 class Sizes:
     """`found` can be varied, and `fixed` names the axes that cannot."""
 
-    def __init__(self, bench: Bench, ties: Ties, hints: Hints) -> None:
+    def __init__(self, bench: VariantRunner, ties: Ties, hints: Hints) -> None:
         self._bench, self._riders, self._hints = bench, tuple(ties.riders), hints
         self.found: list[Size] = []
         equal: dict[int, list[Member]] = defaultdict(list)
@@ -59,18 +59,18 @@ class Sizes:
             is_partial = {member.place for member in group} != {member.place for member in members}
             if is_partial and (self._bench.is_wary or self._is_unread(n, group)):
                 break
-            if part := self._part(n, group, whole):
-                parts.append(part)
+            if target := self._part(n, group, whole):
+                parts.append(target)
                 left = tuple(member for member in left if member not in group)
-        if parts and (part := self._part(n, left, whole)):
-            parts, left = [*parts, part], ()
+        if parts and (target := self._part(n, left, whole)):
+            parts, left = [*parts, target], ()
         if not all(map(_is_an_input, parts)):
             parts, whole = list(filter(_is_an_input, parts)), None
-        for part in parts:
-            others = [other.name for other in parts if other is not part]
-            self.found.append(replace(part, twin=others[0] if len(others) == 1 else ""))
+        for target in parts:
+            others = [other.name for other in parts if other is not target]
+            self.found.append(replace(target, twin=others[0] if len(others) == 1 else ""))
         if whole is not None and _is_an_input(whole):
-            names = [part.name for part in parts] + ([self._name(left)] if left else [])
+            names = [target.name for target in parts] + ([self._name(left)] if left else [])
             self.found.append(replace(whole, name=" = ".join(names)) if parts else whole)
         return () if whole else left
 
@@ -145,7 +145,7 @@ class Sizes:
             is not None
         )
 
-    def _probe(self, size: Size, length: int) -> Edit:
+    def _probe(self, size: Size, length: int) -> Mutation:
         """Sizes that differ only in their other members have one name, so a probe names them all."""
         return replace(size, name=", ".join(f"{member.place.name}:{member.axis}" for member in size.members)).to(length)
 
@@ -165,14 +165,14 @@ def _is_an_input(size: Size) -> bool:
     return any(member.place.role == "argument" or member.place.is_differentiated for member in size.members)
 
 
-def _ending_in_nan(places: Sequence[Place]) -> Edit:
+def _ending_in_nan(places: Sequence[Place]) -> Mutation:
     def apply(draft: Draft) -> None:
         for place in places:
             values = draft.values(place).copy()
             values.reshape(-1)[-1:] = math.nan
             draft[place] = tensor_like(place.value, values)
 
-    return Edit("value", "", "those tensors end in NaN", apply)
+    return Mutation("value", "", "those tensors end in NaN", apply)
 
 
 def _bulk(member: Member) -> int:

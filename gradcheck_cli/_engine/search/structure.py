@@ -8,42 +8,42 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.tensors import is_inexact, plain
-from ..findings import search as words
-from .bench import Bench
-from .edits import Draft, Edit, Invalid, Kind, Knob
-from .facts import Values, hold, repaired, tensor_like
+from ..messages import search as words
+from ..util.tensors import is_inexact, plain
+from .invariants import Values, hold, repaired, tensor_like
+from .mutations import Dimension, Draft, Invalid, Mutation, MutationKind
 from .places import Place
 from .resizing import jittered
 from .ties import Ties
+from .variants import VariantRunner
 
 MAX_TENSORS = 6
 RANK, GRAD = "the rank", "which inputs require grad"
 
 
-def structure_knobs(bench: Bench, ties: Ties) -> Iterator[Knob]:
+def structure_knobs(bench: VariantRunner, ties: Ties) -> Iterator[Dimension]:
     tensors = [place for place in bench.example.tensors if not place.is_kept and place.value.numel()]
     arguments = [place for place in tensors if place.role == "argument"][:MAX_TENSORS]
-    yield Knob(GRAD, list(_gradients(tensors)))
-    yield Knob("one tensor passed twice", list(_twice(arguments, bench)))
+    yield Dimension(GRAD, list(_gradients(tensors)))
+    yield Dimension("one tensor passed twice", list(_twice(arguments, bench)))
     if bench.is_wary or ties.riders:  # a number that stands for some axes would no longer do so
         return
-    yield Knob(RANK, [*_batched(arguments, bench), *_unbatched(arguments, bench)])
+    yield Dimension(RANK, [*_batched(arguments, bench), *_unbatched(arguments, bench)])
     for place in arguments if len(bench.example.tensors) > 1 else ():
-        yield Knob(f"the broadcasting of {place.name}", list(_broadcast(place, bench)))
+        yield Dimension(f"the broadcasting of {place.name}", list(_broadcast(place, bench)))
 
 
 def _names(places: Sequence[Place], one: str, several: str) -> str:
     return f"{', '.join(place.name for place in places)} {one if len(places) == 1 else several}"
 
 
-def _gradients(tensors: Sequence[Place]) -> Iterator[Edit]:
-    def flag(places: Sequence[Place], text: str, *, to: bool) -> Edit:
+def _gradients(tensors: Sequence[Place]) -> Iterator[Mutation]:
+    def flag(places: Sequence[Place], text: str, *, to: bool) -> Mutation:
         def apply(draft: Draft) -> None:
             for place in places:
                 draft[place] = plain(draft.tensor(place)).clone().requires_grad_(to)
 
-        return Edit("grad", GRAD, text, apply, thaws=places[0] if to else None)
+        return Mutation("grad", GRAD, text, apply, enables_grad=places[0] if to else None)
 
     learned = [place for place in tensors if place.is_differentiated]
     for place in learned[:MAX_TENSORS] if len(learned) > 1 else ():
@@ -55,8 +55,8 @@ def _gradients(tensors: Sequence[Place]) -> Iterator[Edit]:
         yield flag([place], f"{place.name} requires grad", to=True)
 
 
-def _twice(arguments: Sequence[Place], bench: Bench) -> Iterator[Edit]:
-    def shared(first: Place, second: Place, text: str, make: Callable[[Tensor], Tensor]) -> Edit:
+def _twice(arguments: Sequence[Place], bench: VariantRunner) -> Iterator[Mutation]:
+    def shared(first: Place, second: Place, text: str, make: Callable[[Tensor], Tensor]) -> Mutation:
         def apply(draft: Draft) -> None:
             if draft.tensor(first).shape != draft.tensor(second).shape:
                 raise Invalid
@@ -64,7 +64,7 @@ def _twice(arguments: Sequence[Place], bench: Bench) -> Iterator[Edit]:
             draft[first] = plain(draft[first]).clone().requires_grad_()
             draft[second] = make(draft[first])
 
-        return Edit("twice", "one tensor passed twice", f"{first.name} and {second.name} are {text}", apply)
+        return Mutation("twice", "one tensor passed twice", f"{first.name} and {second.name} are {text}", apply)
 
     for pair in itertools.combinations([place for place in arguments if place.is_differentiated], 2):
         if pair[0].value.shape == pair[1].value.shape and pair[0].value.dtype == pair[1].value.dtype:
@@ -74,8 +74,8 @@ def _twice(arguments: Sequence[Place], bench: Bench) -> Iterator[Edit]:
 
 
 def _reshaping(
-    kind: Kind, knob: str, places: Sequence[Place], text: str, change: Callable[[Draft, Place, Values], Values]
-) -> Edit:
+    kind: MutationKind, knob: str, places: Sequence[Place], text: str, change: Callable[[Draft, Place, Values], Values]
+) -> Mutation:
     """The facts need no second look: whole rows are taken or stacked, and forward has to read them as such."""
 
     def apply(draft: Draft) -> None:
@@ -85,7 +85,7 @@ def _reshaping(
             draft.reserve(draft[place].numel())
             draft[place] = tensor_like(place.value, change(draft, place, draft.values(place)))
 
-    return Edit(kind, knob, text, apply)
+    return Mutation(kind, knob, text, apply)
 
 
 def _groups(arguments: Sequence[Place]) -> list[tuple[Place, ...]]:
@@ -106,7 +106,7 @@ def _another(draft: Draft, place: Place, values: Values) -> Values:
     return values if other is None else other
 
 
-def _batched(arguments: Sequence[Place], bench: Bench) -> Iterator[Edit]:
+def _batched(arguments: Sequence[Place], bench: VariantRunner) -> Iterator[Mutation]:
     """Forward must give each member of the batch its own result, or their sum or mean."""
     for group in _groups(arguments):
         text = _names(group, "has", "have") + " one more axis in front"
@@ -122,7 +122,7 @@ def _batched(arguments: Sequence[Place], bench: Bench) -> Iterator[Edit]:
                 yield edit
 
 
-def _unbatched(arguments: Sequence[Place], bench: Bench) -> Iterator[Edit]:
+def _unbatched(arguments: Sequence[Place], bench: VariantRunner) -> Iterator[Mutation]:
     for group in _groups(arguments):
         text = _names(group, "lacks its", "lack their") + " first axis"
         edit = _reshaping("rank", RANK, group, text, lambda d, p, values: values[0])
@@ -138,7 +138,7 @@ def _has_axis(other: Sequence[int], shape: Sequence[int], axis: int) -> bool:
     return any(0 <= at < len(other) and other[at] == shape[axis] for at in (axis, axis + len(other) - len(shape)))
 
 
-def _broadcast(place: Place, bench: Bench) -> Iterator[Edit]:
+def _broadcast(place: Place, bench: VariantRunner) -> Iterator[Mutation]:
     """Forward must treat the smaller tensor as its expansion."""
     shape, knob = place.value.shape, f"the broadcasting of {place.name}"
     others = [other.value.shape for other in bench.example.tensors if other is not place]

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .bench import Bench
-from .edits import Draft, Edit, setting
-from .facts import tensor_like
+from .invariants import tensor_like
+from .mutations import Draft, Mutation, setting
 from .places import Place
 from .resizing import Rider
+from .variants import VariantRunner
 
 POWERS = (1, -1, 0.5, -0.5)
 MAX_NUMBERS = 24  # that are looked into
@@ -43,7 +43,7 @@ class _Poison:
     __hash__ = object.__hash__
 
 
-def find_ties(bench: Bench) -> Ties:
+def find_ties(bench: VariantRunner) -> Ties:
     ties, example = Ties(), bench.example
     numbers = [p for p in example.places if type(p.value) in (int, float) and math.isfinite(p.value)]
     numbers = [p for p in numbers if not p.is_constant or (type(p.value) is int and p.value > 1)]
@@ -59,7 +59,7 @@ def find_ties(bench: Bench) -> Ties:
     return ties
 
 
-def _sort(bench: Bench, place: Place, ties: Ties) -> None:
+def _sort(bench: VariantRunner, place: Place, ties: Ties) -> None:
     value, is_int = place.value, isinstance(place.value, int)
     readings = list(_readings(bench, place))
     if place.is_kept:  # it cannot be probed, so it holds every size that it may stand for
@@ -88,11 +88,11 @@ def _sort(bench: Bench, place: Place, ties: Ties) -> None:
         ties.derived.append(place)
 
 
-def _moves_gradient(bench: Bench, edit: Edit) -> bool:
+def _moves_gradient(bench: VariantRunner, edit: Mutation) -> bool:
     return not bench.alike(bench.gradients(edit), bench.gradients())
 
 
-def _is_dim(bench: Bench, place: Place) -> bool:
+def _is_dim(bench: VariantRunner, place: Place) -> bool:
     """A dim means the same when it is counted from the other end, and is refused far beyond both."""
     ranks = sorted({len(t.shape) for t in (*(p.value for p in bench.example.tensors), *bench.outputs)})
     if (
@@ -105,7 +105,7 @@ def _is_dim(bench: Bench, place: Place) -> bool:
     return place.value < 0 or any(bench.alike(bench.forward(setting(place, dim)), bench.outputs) for dim in mirrored)
 
 
-def _readings(bench: Bench, place: Place) -> Iterator[Rider]:
+def _readings(bench: VariantRunner, place: Place) -> Iterator[Rider]:
     """The ways to read a number as a product of axes, or as its root or reciprocal."""
     is_int = isinstance(place.value, int)
     for tensor in bench.example.tensors if is_int or place.value != 1 else ():
@@ -118,7 +118,7 @@ def _readings(bench: Bench, place: Place) -> Iterator[Rider]:
                     yield Rider(place, tensor, chosen, power)
 
 
-def _stirred(place: Place) -> Edit:
+def _stirred(place: Place) -> Mutation:
     """Other values of the same kind, whatever the facts."""
 
     def apply(draft: Draft) -> None:
@@ -126,7 +126,7 @@ def _stirred(place: Place) -> Edit:
         stirred = np.roll(values, 1) if np.ptp(abs(values)) or values.dtype.kind == "i" else values / 2 + 0.25
         draft[place] = tensor_like(place.value, stirred)
 
-    return Edit("value", place.name, f"{place.name} is stirred", apply)
+    return Mutation("value", place.name, f"{place.name} is stirred", apply)
 
 
 def _are_related(option: Place, derived: Place) -> bool:

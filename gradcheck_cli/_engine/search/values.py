@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from .bench import Bench
-from .edits import Draft, Edit, Example, Invalid, Kind, Knob, Variant, drafted, setting
-from .facts import Values, hold, is_mask, repaired, tensor_like, values_of
+from .invariants import Values, hold, is_mask, repaired, tensor_like, values_of
+from .mutations import Dimension, Draft, Example, Invalid, Mutation, MutationKind, Variant, drafted, setting
 from .places import Place
 from .resizing import partition
 from .ties import Ties
+from .variants import VariantRunner
 
 EXTREME = 100.3  # exp overflows float32 at 89, and a round number would lie on the edge of some grid
 MAX_TENSORS = 6  # of each kind
@@ -19,30 +19,30 @@ _REPEATS = "repeats a value"
 _BEYOND = "that is far beyond the example's values"
 _DEGENERATE = "code often leaves such a degenerate point out of its domain"
 
-Change = Callable[[Values, int], object]  # writes to the values, at or near a position along their first axes
+ValueChange = Callable[[Values, int], object]  # writes to the values, at or near a position along their first axes
 
 
-def value_knobs(bench: Bench, ties: Ties) -> Iterator[Knob]:
+def value_knobs(bench: VariantRunner, ties: Ties) -> Iterator[Dimension]:
     example = bench.example
     tensors = [place for place in example.tensors if not place.is_kept and place.value.numel()]
     for place in [place for place in tensors if place.is_differentiated][:MAX_TENSORS]:
-        yield Knob(f"the values of {place.name}", list(_floats(place)))
+        yield Dimension(f"the values of {place.name}", list(_floats(place)))
     for place in [p for p in tensors if not p.is_differentiated and p.role == "argument"][:MAX_TENSORS]:
         values = example.values(place)
         levels = np.unique(values)
         is_integer = values.dtype.kind == "i"
         if partition(values, example.sizes) is not None:
             continue
-        edits: list[Edit] = []
+        edits: list[Mutation] = []
         if is_mask(values) or (set(levels) <= {-1, 0, 1} and values.size > MAX_LEVELS):
             edits += _masks(place, [1, 0] if is_mask(values) else [int(level) for level in levels[::-1]])
         if is_integer and not is_mask(values):
             edits += [*_markers(place, bench, ties), *_indices(place)]
         if edits:
-            yield Knob(f"the values of {place.name}", edits)
+            yield Dimension(f"the values of {place.name}", edits)
 
 
-def _edit(kind: Kind, place: Place, text: str, change: Change, doubt: str = "") -> Edit:
+def _edit(kind: MutationKind, place: Place, text: str, change: ValueChange, doubt: str = "") -> Mutation:
     """The change is made at the first position where it keeps the facts."""
 
     def apply(draft: Draft) -> None:
@@ -58,10 +58,10 @@ def _edit(kind: Kind, place: Place, text: str, change: Change, doubt: str = "") 
                 return draft.put(place, kept)
         raise Invalid
 
-    return Edit(kind, f"the values of {place.name}", f"{place.name} {text}", apply, doubt=doubt)
+    return Mutation(kind, f"the values of {place.name}", f"{place.name} {text}", apply, doubt=doubt)
 
 
-def _element(value: float) -> Change:
+def _element(value: float) -> ValueChange:
     return lambda values, position: values.reshape(-1).__setitem__(position % values.size, value)
 
 
@@ -69,7 +69,7 @@ def _rows(values: Values) -> Values:
     return values.reshape(-1, values.shape[-1])
 
 
-def _row(value: Callable[[Values], object]) -> Change:
+def _row(value: Callable[[Values], object]) -> ValueChange:
     def change(values: Values, position: int) -> None:
         rows = _rows(values)
         rows[position % len(rows)] = value(rows[position % len(rows)])
@@ -77,7 +77,7 @@ def _row(value: Callable[[Values], object]) -> Change:
     return change
 
 
-def _floats(place: Place) -> Iterator[Edit]:
+def _floats(place: Place) -> Iterator[Mutation]:
     yield _edit("value", place, "holds a zero", _element(0))
     for value in (EXTREME, -EXTREME):
         yield _edit("extreme", place, f"holds {value:g}", _element(value), _BEYOND)
@@ -87,13 +87,13 @@ def _floats(place: Place) -> Iterator[Edit]:
         yield _edit("value", place, "has a row of equal values", _row(lambda row: row[0]), _DEGENERATE)
 
 
-def _masks(place: Place, levels: list[int]) -> Iterator[Edit]:
+def _masks(place: Place, levels: list[int]) -> Iterator[Mutation]:
     def shown(level: int) -> str:
         return (
             str(bool(level)) if not place.value.is_floating_point() and place.value.dtype.itemsize == 1 else str(level)
         )
 
-    def alone(level: int) -> Change:
+    def alone(level: int) -> ValueChange:
         def change(values: Values, position: int) -> None:
             values[values == level] = next(other for other in (0, 1) if other != level)
             _element(level)(values, position)
@@ -110,7 +110,7 @@ def _masks(place: Place, levels: list[int]) -> Iterator[Edit]:
         yield _edit("mask", place, f"is all {shown(level)}", lambda values, _, level=level: values.fill(level))  # type: ignore[misc]
 
 
-def _indices(place: Place) -> Iterator[Edit]:
+def _indices(place: Place) -> Iterator[Mutation]:
     def repeat(values: Values, position: int) -> None:
         row = _rows(values)[0]
         row[position % len(row)] = row[(position - 1 if position else 1) % len(row)]
@@ -136,7 +136,7 @@ def _has_repeats(values: Values, axis: int) -> bool:
     return bool((np.diff(np.sort(values, axis), axis=axis) == 0).any())
 
 
-def _markers(place: Place, bench: Bench, ties: Ties) -> Iterator[Edit]:
+def _markers(place: Place, bench: VariantRunner, ties: Ties) -> Iterator[Mutation]:
     """An int that forward ignores until it turns up among the indices, as `ignore_index` does."""
     for marker in (p for p in ties.idle if isinstance(p.value, int)):
         one, every = (_planted(place, marker, everywhere) for everywhere in (False, True))
@@ -146,11 +146,11 @@ def _markers(place: Place, bench: Bench, ties: Ties) -> Iterator[Edit]:
             yield from (one, replace(every, doubt=_DEGENERATE))
 
 
-def _planted(place: Place, marker: Place, everywhere: bool) -> Edit:
+def _planted(place: Place, marker: Place, everywhere: bool) -> Mutation:
     def apply(draft: Draft) -> None:
         values = draft.values(place)
         values.reshape(-1)[0 if everywhere else -1 :] = marker.value
         draft[place] = tensor_like(place.value, values)
 
     text = f"{place.name} {'is all' if everywhere else 'holds'} {marker.name} ({marker.value})"
-    return Edit("index", f"the values of {place.name}", text, apply, pins=marker.name)
+    return Mutation("index", f"the values of {place.name}", text, apply, pins=marker.name)

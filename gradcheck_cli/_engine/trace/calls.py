@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base import source, torch_private
-from ..base.tensors import duplicate, of_class
-from ..base.trees import map_tensors, tensors_in
+from ..compat import torch_private
 from ..devices import backend_of
+from ..util import source
+from ..util.tensors import duplicate, of_class
+from ..util.trees import map_tensors, tensors_in
 from .facts import Call, Callee, Sample
 from .graph import node_of
 

@@ -5,17 +5,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..base import torch_private
-from ..base.distributed import local_shard
-from ..base.tensors import is_dense, is_inexact
+from ..compat import torch_private
 from ..devices import backend_of
+from ..hooks.distributed import local_shard
+from ..util.tensors import is_dense, is_inexact
 
 BATCH = 64  # tensors, which stay in memory until their answers are read
 
 Then = Callable[[bool], None]
 
 
-class Deferred:
+class AsyncFiniteCheck:
     """Answers come in the order of the questions."""
 
     def __init__(self, is_bad: Callable[[Tensor], bool]) -> None:

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.precision import is_floating
-from ..base.source import Site
+from ..util.precision import is_floating
+from ..util.source import Site
 
 UPSTREAM_BIT = 1  # among a lineage's sources
 OPTIMISER_STEP = "the optimiser step"  # the name of the one op that a whole step is traced as
 FUNCTION = "apply"  # the name of every hand-written Function as an op, so that none is taken for one of torch's
 
 
-class Manner(NamedTuple):
+class CutCause(NamedTuple):
     """How a cut came about, beyond the name of its op."""
 
     no_grad: bool = False
@@ -33,7 +33,7 @@ class Manner(NamedTuple):
 
 
 @dataclass(slots=True)
-class Fate:
+class CutUsage:
     """What has become of a cut's result since."""
 
     used: bool = False  # as an operand
@@ -52,8 +52,8 @@ class Cut:
     serial: int  # of its op
     round: int  # the number of backward passes before it
     sources: int
-    manner: Manner
-    fate: Fate = field(default_factory=Fate)
+    cause: CutCause
+    usage: CutUsage = field(default_factory=CutUsage)
 
 
 Terms = tuple[tuple[Cut, Site | None], ...]
@@ -64,7 +64,7 @@ class Attribute(NamedTuple):
     site: Site | None  # of the assignment
 
 
-class Birth(NamedTuple):
+class Provenance(NamedTuple):
     """How a tensor came to be."""
 
     site: Site | None = None  # the line that made it
@@ -88,7 +88,7 @@ class Lineage(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Fact:
+class TensorInfo:
     """A tensor at one moment. A write to it makes a new fact."""
 
     serial: int
@@ -96,11 +96,11 @@ class Fact:
     dtype: torch.dtype
     device: torch.device
     key: int  # of its storage
-    birth: Birth
+    provenance: Provenance
     lineage: Lineage
 
     def label(self, position: int) -> str:
-        name = self.birth.name
+        name = self.provenance.name
         return f"{name or 'operand'} {position + 1}" if name in (None, "parameter") else str(name)
 
 
@@ -123,7 +123,7 @@ class Call:
 
     callee: Callee
     site: Site | None
-    arguments: tuple[Fact | None, ...]
+    arguments: tuple[TensorInfo | None, ...]
     backward: Callable[..., Any] | None = None  # None if it is missing, or not in Python
     autocast: tuple[str, torch.dtype] | None = None  # the type of device and the dtype, if forward ran under autocast
     output_numbers: tuple[int | None, ...] = ()  # each floating output's place in the node
@@ -172,8 +172,8 @@ class Op:
     site: Site | None
     serial: int
     phase: Phase
-    operands: tuple[Fact, ...]
-    results: tuple[Fact, ...] = ()
+    operands: tuple[TensorInfo, ...]
+    results: tuple[TensorInfo, ...] = ()
     call: Call | None = None
     writes: bool = False
     callee: Callee | None = None  # of any Function or custom op, also where no gradient is recorded
@@ -215,7 +215,7 @@ class Operand(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Origin:
+class NonFiniteOrigin:
     """Where a NaN or Inf began."""
 
     kind: str  # computed, backward, overflow (in backward, at or before the op), input, mask or uninitialised
@@ -227,7 +227,7 @@ class Origin:
     operand: "Operand | None" = None
 
 
-def site_of(known: Op | Cut | Origin | None) -> Site | None:
+def site_of(known: Op | Cut | NonFiniteOrigin | None) -> Site | None:
     return None if known is None else known.site
 
 
@@ -244,6 +244,6 @@ class Recent(dict[int, Any]):
                 del self[old]
 
 
-def is_foreign(fact: Fact) -> bool:
+def is_foreign(fact: TensorInfo) -> bool:
     """Whether it is a floating tensor that is no input and that no traced op made, as a compiled kernel's result is."""
-    return is_floating(fact.dtype) and fact.birth == Birth()
+    return is_floating(fact.dtype) and fact.provenance == Provenance()

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base import torch_private
-from ..base.distributed import local_shard
-from ..base.op_names import CONSTRUCTORS, DIVISIONS, MIXING
-from ..base.source import Site
-from ..base.tensors import is_dense, is_finite, is_inexact, is_readable
-from .deferred import Deferred
-from .facts import OPTIMISER_STEP, Fact, Op, Operand, Origin, Recent, site_of
+from ..compat import torch_private
+from ..compat.op_names import CONSTRUCTORS, DIVISIONS, MIXING
+from ..hooks.distributed import local_shard
+from ..util.source import Site
+from ..util.tensors import is_dense, is_finite, is_inexact, is_readable
+from .deferred import AsyncFiniteCheck
+from .facts import OPTIMISER_STEP, NonFiniteOrigin, Op, Operand, Recent, TensorInfo, site_of
 
 # Of several non-finite operands, the one to follow. A buffer from `empty` is most likely being filled.
 _PRIORITY = {"computed": 0, "backward": 0, "overflow": 0, "input": 1, "mask": 2, "uninitialised": 3}
@@ -94,30 +94,32 @@ class Taints:
 
     def __init__(self, writes: Recent) -> None:
         self._origins, self._writes = Recent(), writes
-        self.deferred = Deferred(is_bad)
+        self.deferred = AsyncFiniteCheck(is_bad)
         self.catch_up: Callable[[], None] = lambda: None  # with the ops that have run and have not been looked at
 
     def forget(self) -> None:
         self._origins.clear()
 
-    def behind(self, op: Op | None) -> Origin | None:
+    def behind(self, op: Op | None) -> NonFiniteOrigin | None:
         """Of a NaN or an Inf among the op's own tensors, other than a mask."""
         origins = (self._origins.get(fact.key) for fact in ((*op.results, *op.operands) if op else ()))
         return next((origin for origin in origins if origin and origin.kind in ("computed", "input")), None)
 
-    def of(self, tensor: Tensor) -> Origin | None:
+    def of(self, tensor: Tensor) -> NonFiniteOrigin | None:
         self.catch_up()
         self.deferred.settle()
-        origin: Origin | None = self._origins.get(torch_private.storage_key(tensor))
+        origin: NonFiniteOrigin | None = self._origins.get(torch_private.storage_key(tensor))
         return origin
 
-    def mark(self, key: int, origin: Origin | None) -> None:
+    def mark(self, key: int, origin: NonFiniteOrigin | None) -> None:
         if origin is None:
             self._origins.pop(key, None)
         else:
             self._origins.put(key, origin)
 
-    def forward(self, op: Op, result: Tensor, fact: Fact, operands: Sequence[Tensor], scalars: Sequence[Any]) -> None:
+    def forward(
+        self, op: Op, result: Tensor, fact: TensorInfo, operands: Sequence[Tensor], scalars: Sequence[Any]
+    ) -> None:
         """`result` is not finite: say whose fault that is. After an in-place op, it is among the operands."""
         self.catch_up()
         pairs = list(zip(operands, op.operands, strict=True))
@@ -135,15 +137,15 @@ class Taints:
             return self.mark(fact.key, inherited)
         named = {f.label(i): t for i, (t, f) in enumerate(pairs) if t is not result}
         value, evidence = _evidence(result, named, op.name)
-        candidates = [(t, f.birth.site) for t, f in pairs if t is not result]
+        candidates = [(t, f.provenance.site) for t, f in pairs if t is not result]
         operand = _operand(candidates[-1:] if op.label in DIVISIONS else candidates[:1], result)
         foreign = [(t, f) for t, f in bad if f.key not in self._origins]
         for tensor, other in foreign:
             if (write := self._writes.get(other.key)) is not None and write.name == OPTIMISER_STEP:
-                return self.mark(fact.key, Origin("computed", write.label, write.site, *_evidence(tensor, {})))
+                return self.mark(fact.key, NonFiniteOrigin("computed", write.label, write.site, *_evidence(tensor, {})))
         if any(first_bad(t)[1] != "-inf" for t, _ in foreign):
             kind = "input"
-            evidence["input"] = foreign[0][1].birth.name or "an operand"
+            evidence["input"] = foreign[0][1].provenance.name or "an operand"
         elif (_has_special_scalar(scalars) or op.name in CONSTRUCTORS) and not bad and not has_nan:
             kind = "mask"
         elif op.name in CONSTRUCTORS:
@@ -151,7 +153,9 @@ class Taints:
         else:
             only_negative = value == "-inf" and not local_shard(result).detach().isposinf().any()
             kind = "mask" if only_negative and (foreign or not fact.lineage.sources) else "computed"
-        return self.mark(fact.key, Origin(kind, op.label, op.site, value, evidence, site_of(inherited), operand))
+        return self.mark(
+            fact.key, NonFiniteOrigin(kind, op.label, op.site, value, evidence, site_of(inherited), operand)
+        )
 
     def backward(
         self,
@@ -160,7 +164,7 @@ class Taints:
         gradient: Tensor,
         upstream: Sequence[Tensor | None],
         kept_by_node: dict[str, Tensor],
-    ) -> Origin:
+    ) -> NonFiniteOrigin:
         """`node` made a non-finite gradient out of finite ones."""
         facts = (*op.results, *op.operands) if op else ()
         earlier = [origin for fact in facts if (origin := self._origins.get(fact.key)) is not None]
@@ -173,10 +177,12 @@ class Taints:
         value, evidence = _evidence(
             gradient.to_dense() if gradient.is_sparse else gradient, {**saved, **given}, op.name if op else ""
         )
-        made = op.operands[-1 if op.label in DIVISIONS else 0].birth.site if op and op.operands else None
+        made = op.operands[-1 if op.label in DIVISIONS else 0].provenance.site if op and op.operands else None
         kept = [saved[key] for key in ("other", "operand", "result") if key in saved]
         operand = _operand(
             [(tensor, made) for tensor in kept[:1]], gradient.to_dense() if gradient.is_sparse else gradient
         )
         name = op.label if op else torch_private.builtin_name(node) or type(node).__name__
-        return Origin("backward", name, site_of(op), value, evidence, earlier[0].site if earlier else None, operand)
+        return NonFiniteOrigin(
+            "backward", name, site_of(op), value, evidence, earlier[0].site if earlier else None, operand
+        )

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 
 from torch import Tensor
 
-from ..base.tensors import is_inexact
+from ..util.tensors import is_inexact
 from .facts import Op
 from .recorder import Recorder
 

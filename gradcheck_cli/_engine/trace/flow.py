@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base import op_names, source
-from ..base.source import Site
-from ..base.tensors import is_inexact
-from .facts import Cut, Fact, Manner, Op, Terms
+from ..compat import op_names
+from ..util import source
+from ..util.source import Site
+from ..util.tensors import is_inexact
+from .facts import Cut, CutCause, Op, TensorInfo, Terms
 from .graph import NodeNote, node_of, note_of
 
 MAX_CUTS = 8  # the latest are remembered for one tensor
@@ -29,7 +30,7 @@ def value_operands(name: str, count: int) -> slice:
     return slice(0, 1 if name in op_names.BORROWING else count)
 
 
-def sources_of(facts: Iterable[Fact]) -> int:
+def sources_of(facts: Iterable[TensorInfo]) -> int:
     sources = 0
     for fact in facts:
         sources |= fact.lineage.sources
@@ -41,12 +42,12 @@ def _kind(cut: Cut) -> tuple[Site | None, str, int]:
     return cut.site, cut.op, cut.sources
 
 
-def merged(facts: Sequence[Fact], extra: tuple[Cut, ...] = ()) -> tuple[Cut, ...]:
+def merged(facts: Sequence[TensorInfo], extra: tuple[Cut, ...] = ()) -> tuple[Cut, ...]:
     """The latest cut of each kind, in the order in which they were made."""
     return _latest([fact.lineage.cuts for fact in facts if fact.lineage.cuts], extra)
 
 
-def merged_choices(facts: Sequence[Fact], extra: tuple[Cut, ...] = ()) -> tuple[Cut, ...]:
+def merged_choices(facts: Sequence[TensorInfo], extra: tuple[Cut, ...] = ()) -> tuple[Cut, ...]:
     return _latest([fact.lineage.choices for fact in facts if fact.lineage.choices], extra)
 
 
@@ -97,9 +98,9 @@ class Flow:
         detached = maker if op.name in ("detach", "data") else None
         made_from = tuple(fact.serial for fact in detached.op.operands) if detached else ()
         by_design = utility or op.name in op_names.IMPLICIT
-        manner = Manner(no_grad, self.switch if no_grad else None, by_design, source.library_caller(), via, made_from)
+        cause = CutCause(no_grad, self.switch if no_grad else None, by_design, source.library_caller(), via, made_from)
         # A tensor whose gradient has been taken already, such as a baseline, belongs to the round before.
-        cut = Cut(op.name, op.site, op.serial, self.round - bool(maker and maker.freed), sources, manner)
+        cut = Cut(op.name, op.site, op.serial, self.round - bool(maker and maker.freed), sources, cause)
         if detached:
             detached.detached = cut
         return cut
@@ -116,10 +117,10 @@ class Flow:
             else ()
         )
 
-    def ending(self, op: Op, inputs: Sequence[Fact], attached: bool, result: Tensor) -> Cut | None:
+    def ending(self, op: Op, inputs: Sequence[TensorInfo], attached: bool, result: Tensor) -> Cut | None:
         """For a result that does not require grad: the op whose integers or booleans it was computed from."""
         if attached and not is_inexact(result):
-            return Cut(op.name, op.site, op.serial, self.round, sources_of(inputs), Manner(discrete=True))
+            return Cut(op.name, op.site, op.serial, self.round, sources_of(inputs), CutCause(discrete=True))
         return next((fact.lineage.ended for fact in inputs if fact.lineage.ended), None)
 
     def escaped(self, op: Op, cuts: tuple[Cut, ...], value: Any) -> None:
@@ -181,15 +182,17 @@ class Flow:
             terms = live[0].lineage.terms
         for cuts in (returning, *(fact.lineage.cuts for fact in constants)):
             for cut in cuts:
-                cut.fate.rejoined = True
+                cut.usage.rejoined = True
         return terms
 
-    def _summands(self, op: Op, live: Sequence[Fact], constants: Sequence[Fact], returning: tuple[Cut, ...]) -> Terms:
+    def _summands(
+        self, op: Op, live: Sequence[TensorInfo], constants: Sequence[TensorInfo], returning: tuple[Cut, ...]
+    ) -> Terms:
         added: list[Cut] = []
         for fact in constants:
             cuts = self._own_cuts(fact.lineage.cuts, live)
-            if cuts and any(other.serial in cuts[0].manner.made_from for other in live):  # as in `x + (y - x).detach()`
-                cuts[0].fate.straight_through = True
+            if cuts and any(other.serial in cuts[0].cause.made_from for other in live):  # as in `x + (y - x).detach()`
+                cuts[0].usage.straight_through = True
             elif _is_single(fact) or "add" in op.name:  # between tensors, a subtraction is a baseline or a target
                 added += cuts
         if returning and _is_single(live[0]):
@@ -198,29 +201,29 @@ class Flow:
         # A loop that adds at one line again and again must not push out the terms of the others.
         return tuple({(_kind(cut), site): (cut, site) for cut, site in terms}.values())[-MAX_TERMS:]
 
-    def _own_cuts(self, cuts: Sequence[Cut], live: Sequence[Fact]) -> list[Cut]:
+    def _own_cuts(self, cuts: Sequence[Cut], live: Sequence[TensorInfo]) -> list[Cut]:
         """The cuts that took a value's sources out of the graph in this round, the latest first."""
         own, covered = [], 0
         for cut in reversed(cuts):
             if cut.round == self.round and cut.sources & ~covered and not _is_shared(cut, live):
                 covered |= cut.sources
-                own += [] if cut.manner.by_design else [cut]
+                own += [] if cut.cause.by_design else [cut]
         # A cut value that has met the graph again is a target inside the summand, and not what keeps it out.
-        loose = [cut for cut in reversed(cuts) if cut.round == self.round and not cut.fate.rejoined]
+        loose = [cut for cut in reversed(cuts) if cut.round == self.round and not cut.usage.rejoined]
         for cut in own:
-            others = tuple(other for other in loose if other is not cut and not other.manner.by_design)
-            cut.fate.beside = others or cut.fate.beside
+            others = tuple(other for other in loose if other is not cut and not other.cause.by_design)
+            cut.usage.beside = others or cut.usage.beside
         return own
 
 
-def _is_single(fact: Fact) -> bool:
+def _is_single(fact: TensorInfo) -> bool:
     return math.prod(fact.shape) == 1
 
 
-def _is_shared(cut: Cut, live: Sequence[Fact]) -> bool:
+def _is_shared(cut: Cut, live: Sequence[TensorInfo]) -> bool:
     """A cut value that both sides use is a shift or a target, as in a stable log-sum-exp, and no term of its own."""
     for cuts in (fact.lineage.cuts for fact in live):
         may_be_forgotten = len(cuts) == MAX_CUTS or _kind(cut) in map(_kind, cuts)
-        if cut in cuts or (cut.fate.rejoined and may_be_forgotten):
+        if cut in cuts or (cut.usage.rejoined and may_be_forgotten):
             return True
     return False

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..base import op_names, torch_private
-from ..base.bugs import OWN_CODE
-from ..base.source import Site
-from ..base.tensors import duplicate, is_dense
-from ..base.torch_private import Node
-from .facts import Attribute, Cut, Op, Origin, Phase, Sample, site_of
+from ..compat import op_names, torch_private
+from ..compat.bugs import OWN_CODE
+from ..compat.torch_private import Node
+from ..util.source import Site
+from ..util.tensors import duplicate, is_dense
+from .facts import Attribute, Cut, NonFiniteOrigin, Op, Phase, Sample, site_of
 from .finite import Taints, is_bad
 
 _KEY = "gradcheck_cli"
@@ -71,7 +71,13 @@ class BackwardPass:
     """Hooks on every node below `roots`, from entry to exit."""
 
     def __init__(
-        self, roots: Iterable[Tensor], taints: Taints, site: Site | None, *, frees: bool, inherited: Origin | None
+        self,
+        roots: Iterable[Tensor],
+        taints: Taints,
+        site: Site | None,
+        *,
+        frees: bool,
+        inherited: NonFiniteOrigin | None,
     ) -> None:
         """`inherited` is the origin of a non-finite upstream gradient, for a pass that runs inside another."""
         self.site, self._taints, self._frees, self._inherited = site, taints, frees, inherited
@@ -82,11 +88,11 @@ class BackwardPass:
         self.strided: tuple[int, ...] | None = None  # of its upstream gradient, if that is not contiguous
         self.sampled: dict[Node, Sample] = {}  # in the order in which backward reached them
         self.leaves: list[Tensor] = []
-        self.nonfinite_leaves: list[tuple[Tensor, Origin]] = []
+        self.nonfinite_leaves: list[tuple[Tensor, NonFiniteOrigin]] = []
         self.accumulates, self.is_inner = True, False  # into `.grad`; inside another pass
         self.inner: list[BackwardPass] = []  # those that its Functions ran, at any depth
         self.unseen_inside: list[UnseenFunction] = []  # of the passes that its Functions ran
-        self.incoming: dict[Node, Origin] = {}  # of each non-finite upstream gradient
+        self.incoming: dict[Node, NonFiniteOrigin] = {}  # of each non-finite upstream gradient
         self._ran: list[NodeNote] = []
         self._handles: list[Any] = []
         self._walk([root.grad_fn for root in roots if root.grad_fn is not None])
@@ -102,7 +108,7 @@ class BackwardPass:
         """Each once, with those that only a pass inside it reaches."""
         return list({id(leaf): leaf for graph in (self, *self.inner) for leaf in graph.leaves}.values())
 
-    def origin_of_upstream(self) -> Origin | None:
+    def origin_of_upstream(self) -> NonFiniteOrigin | None:
         """Where a non-finite upstream gradient of the running node began. A root has it from the pass outside."""
         self._taints.deferred.settle()
         return self.incoming.get(self.running) or self._inherited
@@ -195,7 +201,7 @@ class BackwardPass:
 
     def _began(
         self, node: Node, gradient: Tensor, upstream: Sequence[Tensor | None], saved: dict[str, Tensor] | None
-    ) -> Origin:
+    ) -> NonFiniteOrigin:
         saved = torch_private.saved_tensors(node) if saved is None else saved
         return self._taints.backward(node, self.op(node), gradient, upstream, saved)
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.precision import dtype_name
-from ..base.tensors import describe, element, is_inexact
+from ..util.precision import dtype_name
+from ..util.tensors import describe, element, is_inexact
 
 _INTEGERS = (torch.int64, torch.int32)
 _MASKS = (torch.bool, torch.uint8)
@@ -220,8 +220,8 @@ def _subscript(name: str, input: Tensor, indices: Any, *_: Any, **__: Any) -> It
         dim += max(data.dim() - sum(widths), 0) if part is ... else width
 
 
-Rule = Callable[..., Iterator[BadIndex]]  # takes the name of the op, and then the arguments of the op
-_RULES: dict[Rule, tuple[str, ...]] = {
+IndexRule = Callable[..., Iterator[BadIndex]]  # takes the name of the op, and then the arguments of the op
+_RULES: dict[IndexRule, tuple[str, ...]] = {
     _vector: ("index_select", "index_add", "index_copy", "index_fill", "index_reduce"),
     _gather: ("gather", "scatter", "scatter_add", "scatter_reduce"),
     _along: ("take_along_dim",),

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base import op_names, source, torch_private
-from ..base.source import Site
-from ..base.tensors import is_inexact, is_readable
-from .facts import Attribute, Birth, Cut, Fact, Lineage, Op, Origin, Recent, Sample
+from ..compat import op_names, torch_private
+from ..util import source
+from ..util.source import Site
+from ..util.tensors import is_inexact, is_readable
+from .facts import Attribute, Cut, Lineage, NonFiniteOrigin, Op, Provenance, Recent, Sample, TensorInfo
 from .finite import Taints
 from .flow import Flow, merged, merged_choices, value_operands
 from .graph import NodeNote, attach, node_of, note_of
 
-_UNKNOWN, _CONSTANT = Birth(), Lineage()
+_UNKNOWN, _CONSTANT = Provenance(), Lineage()
 
 
 @dataclass(slots=True)
@@ -50,17 +51,17 @@ class Ledger:
         self.values_matter = True  # whether to look for NaN and Inf
         self.poison = False  # whether to fill `empty` tensors with NaN
         self._bit_for, self._fact_serials = bit_for, itertools.count()
-        self._facts: dict[int, tuple[weakref.ref[Tensor], Fact]] = {}
+        self._facts: dict[int, tuple[weakref.ref[Tensor], TensorInfo]] = {}
 
-    def fact(self, tensor: Tensor) -> Fact:
+    def fact(self, tensor: Tensor) -> TensorInfo:
         if (entry := self._facts.get(id(tensor))) is not None:
             return entry[1]
         return self.learn(tensor, _UNKNOWN, Lineage(self._bit_for(tensor)) if tensor.requires_grad else _CONSTANT)
 
-    def learn(self, tensor: Tensor, birth: Birth, lineage: Lineage) -> Fact:
+    def learn(self, tensor: Tensor, provenance: Provenance, lineage: Lineage) -> TensorInfo:
         shape = () if tensor.is_nested or torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
         storage = torch_private.storage_key(tensor)
-        fact = Fact(next(self._fact_serials), shape, tensor.dtype, tensor.device, storage, birth, lineage)
+        fact = TensorInfo(next(self._fact_serials), shape, tensor.dtype, tensor.device, storage, provenance, lineage)
         facts, key = self._facts, id(tensor)
         facts[key] = (weakref.ref(tensor, lambda _: facts.pop(key, None)), fact)
         return fact
@@ -71,9 +72,9 @@ class Ledger:
             note.attribute = note.attribute or Attribute(attribute, source.here())
         elif not torch.nn.parameter.is_lazy(tensor) and tensor.is_inference():
             fact = self.fact(tensor)
-            self.learn(tensor, fact.birth._replace(attribute=Attribute(attribute, source.here())), fact.lineage)
+            self.learn(tensor, fact.provenance._replace(attribute=Attribute(attribute, source.here())), fact.lineage)
 
-    def operand_facts(self, operands: Sequence[Tensor], serial: int, site: Site | None) -> tuple[Fact, ...]:
+    def operand_facts(self, operands: Sequence[Tensor], serial: int, site: Site | None) -> tuple[TensorInfo, ...]:
         for tensor in operands:
             if id(tensor) not in self._facts and type(tensor) is Tensor and (cuts := self.flow.rebuilt(serial, site)):
                 self.learn(tensor, _UNKNOWN, Lineage(cuts[-1].sources, cuts))
@@ -106,7 +107,7 @@ class Ledger:
                 self._inspect(op, tensor, fact, effect, changed)
         return op
 
-    def _lineage(self, op: Op, inputs: Sequence[Fact], effect: Effect, cut: Cut | None) -> Lineage:
+    def _lineage(self, op: Op, inputs: Sequence[TensorInfo], effect: Effect, cut: Cut | None) -> Lineage:
         """What all of an op's floating results share."""
         returning = self.flow.returning(op, effect.arguments)
         lost = (cut, *returning) if cut else returning
@@ -114,19 +115,19 @@ class Ledger:
         for fact in inputs:
             sources, declared = sources | fact.lineage.sources, declared or fact.lineage.declared
             if fact.lineage.cuts:
-                fact.lineage.cuts[-1].fate.used = True
+                fact.lineage.cuts[-1].usage.used = True
         for one in lost:
             sources |= one.sources
         if op.name in op_names.ESCAPES:
             self.flow.escaped(op, cuts, effect.value)
             for last in cuts[-1:]:
-                last.fate.escape = op.name
+                last.usage.escape = op.name
         return Lineage(
             sources, cuts, self.flow.terms(op, effect.attached, returning), declared, None, merged_choices(inputs)
         )
 
     def _own_lineage(
-        self, op: Op, tensor: Tensor, shared: Lineage, inputs: Sequence[Fact], attached: bool, cut: Cut | None
+        self, op: Op, tensor: Tensor, shared: Lineage, inputs: Sequence[TensorInfo], attached: bool, cut: Cut | None
     ) -> Lineage:
         if tensor.requires_grad:
             is_new_leaf = node_of(tensor) is None and (torch.is_grad_enabled() or op.name == "set_data")
@@ -139,33 +140,35 @@ class Ledger:
             )
         return shared._replace(declared=cut is None and (shared.declared or attached), ended=ended)
 
-    def _result(self, op: Op, tensor: Tensor, lineage: Lineage, changed: bool) -> Fact:
+    def _result(self, op: Op, tensor: Tensor, lineage: Lineage, changed: bool) -> TensorInfo:
         key = torch_private.storage_key(tensor)
         blank = op.name != "Parameter" and (
-            op.name in op_names.UNINITIALISED or any(f.birth.blank and f.key == key for f in op.operands)
+            op.name in op_names.UNINITIALISED or any(f.provenance.blank and f.key == key for f in op.operands)
         )
         if changed and op.name != "set_data":
             old = self.fact(tensor)
             is_leaf = tensor.requires_grad and node_of(tensor) is None
-            birth = Birth(old.birth.site or (None if is_leaf else op.site), old.birth.root, old.birth.name, blank)
-            return self.learn(tensor, birth, lineage._replace(sources=lineage.sources | old.lineage.sources))
-        alike = (f.birth.root for f in op.operands if f.dtype == tensor.dtype and f.device == tensor.device)
-        squeezed = not tensor.dim() and (op.name == "squeeze" or any(f.birth.squeezed for f in op.operands))
-        birth = Birth(op.site, next(alike, op.site), None, blank, squeezed)
+            provenance = Provenance(
+                old.provenance.site or (None if is_leaf else op.site), old.provenance.root, old.provenance.name, blank
+            )
+            return self.learn(tensor, provenance, lineage._replace(sources=lineage.sources | old.lineage.sources))
+        alike = (f.provenance.root for f in op.operands if f.dtype == tensor.dtype and f.device == tensor.device)
+        squeezed = not tensor.dim() and (op.name == "squeeze" or any(f.provenance.squeezed for f in op.operands))
+        provenance = Provenance(op.site, next(alike, op.site), None, blank, squeezed)
         if tensor.is_inference():
-            base = next((f.birth for f in op.operands if f.key == key), Birth(inference=op.site))
-            birth = birth._replace(inference=base.inference, attribute=base.attribute)
-        return self.learn(tensor, birth, lineage)
+            base = next((f.provenance for f in op.operands if f.key == key), Provenance(inference=op.site))
+            provenance = provenance._replace(inference=base.inference, attribute=base.attribute)
+        return self.learn(tensor, provenance, lineage)
 
-    def _inspect(self, op: Op, tensor: Tensor, fact: Fact, effect: Effect, changed: bool) -> None:
+    def _inspect(self, op: Op, tensor: Tensor, fact: TensorInfo, effect: Effect, changed: bool) -> None:
         if op.name in op_names.UNINITIALISED:
             if self.poison and not changed and not tensor.isnan().all():  # the simulated device has its own NaN
                 tensor.data.fill_(torch.nan)
-            self.taints.mark(fact.key, Origin("uninitialised", op.label, op.site, "NaN", {}))
+            self.taints.mark(fact.key, NonFiniteOrigin("uninitialised", op.label, op.site, "NaN", {}))
         elif changed or all(fact.key != operand.key for operand in op.operands):
             self.taints.deferred.ask(tensor, functools.partial(self._judged, op, tensor, fact, effect, changed))
 
-    def _judged(self, op: Op, tensor: Tensor, fact: Fact, effect: Effect, changed: bool, bad: bool) -> None:
+    def _judged(self, op: Op, tensor: Tensor, fact: TensorInfo, effect: Effect, changed: bool, bad: bool) -> None:
         if not bad:
             if not changed or not torch_private.is_view(tensor):  # the rest of a view's storage may still be bad
                 self.taints.mark(fact.key, None)

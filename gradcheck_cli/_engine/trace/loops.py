@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base import op_names
-from ..base.source import Site
-from .facts import Fact, Op
+from ..compat import op_names
+from ..util.source import Site
+from .facts import Op, TensorInfo
 
 
 class _Test(NamedTuple):
@@ -20,7 +20,7 @@ class Loops:
 
     def __init__(self) -> None:
         self._tests: dict[Site | None, list[_Test]] = defaultdict(list)
-        self._depths: dict[Fact, int] = {}
+        self._depths: dict[TensorInfo, int] = {}
 
     def note(self, op: Op, returned: Any) -> None:
         depth = max((self._depths.get(fact, bool(fact.lineage.sources)) for fact in op.operands), default=0)

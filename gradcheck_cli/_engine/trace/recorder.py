@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base import op_names, source
-from ..base.tensors import is_inexact, is_readable
+from ..compat import op_names
 from ..devices import autocast_types
+from ..util import source
+from ..util.tensors import is_inexact, is_readable
 from .calls import signature
-from .facts import Call, Cut, Op, Origin
+from .facts import Call, Cut, NonFiniteOrigin, Op
 from .loops import Loops
-from .ruled import RuledCalls
 from .tracer import Tracer
+from .transforms import RuledCalls
 
 MAX_SAMPLES_ALIKE = 16  # of one signature
 MAX_SAMPLES = 256  # beyond this, only the first call of each Function is sampled
@@ -38,7 +39,7 @@ class Recorder(Tracer):
         self.loops = Loops()
         self.numbers: list[float] = []  # the plain floats that ops were given
         self.autocast = False
-        self.overflow: Origin | None = None  # the first infinity made from finite values
+        self.overflow: NonFiniteOrigin | None = None  # the first infinity made from finite values
         self.first_serial = next(self.ledger.serials)
         self._sampled: dict[Any, int] = defaultdict(int)
 

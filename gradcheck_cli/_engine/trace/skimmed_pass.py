@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ..base import torch_messages, torch_private
-from ..base.torch_private import Node
-from .facts import Birth, Fact, Lineage, Origin
+from ..compat import torch_messages, torch_private
+from ..compat.torch_private import Node
+from .facts import Lineage, NonFiniteOrigin, Provenance, TensorInfo
 from .finite import all_finite, is_bad
 from .graph import BackwardPass, UnseenFunction, note_of
 
@@ -93,20 +93,20 @@ class SkimmedPass(BackwardPass):
 
     def _began(
         self, node: Node, gradient: Tensor, upstream: Sequence[Tensor | None], saved: dict[str, Tensor] | None
-    ) -> Origin:
+    ) -> NonFiniteOrigin:
         self._alarm()
         if any(map(is_bad, upstream)):
             return self._unwatched_origin(node)
         return super()._began(node, gradient, upstream, saved)
 
-    def _unwatched_origin(self, node: Node) -> Origin:
+    def _unwatched_origin(self, node: Node) -> NonFiniteOrigin:
         """It began at a node with no hook, from this one up: in a value of the forward pass, or by overflow."""
         op, above = self.op(node), node
         while above is not None:
             if origin := self.incoming.get(above) or self._taints.behind(self.op(above)):
                 return origin
             above = self.consumers.get(above)
-        return Origin("overflow", op.label if op else "an op", op.site if op else self.site, "inf", {})
+        return NonFiniteOrigin("overflow", op.label if op else "an op", op.site if op else self.site, "inf", {})
 
     def _look_at_leaves(self) -> None:
         self._taints.deferred.settle()
@@ -133,6 +133,6 @@ class SkimmedPass(BackwardPass):
             note.op = replace(note.op, results=tuple(map(_fact, torch_private.saved_unchecked(self.running))))
 
 
-def _fact(tensor: Tensor) -> Fact:
+def _fact(tensor: Tensor) -> TensorInfo:
     key = torch_private.storage_key(tensor)
-    return Fact(-1, tuple(tensor.shape), tensor.dtype, tensor.device, key, Birth(), Lineage())
+    return TensorInfo(-1, tuple(tensor.shape), tensor.dtype, tensor.device, key, Provenance(), Lineage())

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..base import op_names, torch_private
-from ..base.source import Site
-from ..base.torch_private import Node
-from ..base.trees import tensors_in
-from .facts import Birth, Op, Phase
+from ..compat import op_names, torch_private
+from ..compat.torch_private import Node
+from ..util.source import Site
+from ..util.trees import tensors_in
+from .facts import Op, Phase, Provenance
 from .finite import all_finite, is_bad
 from .graph import NodeNote, attach, tag
 from .ledger import Ledger
@@ -86,8 +86,8 @@ class Tape:
     ) -> None:
         ledger, operands = self._ledger, tensors_in(args, kwargs)
         facts, fact = tuple(map(ledger.fact, operands)), ledger.fact(result)
-        if fact.birth == Birth() and not any(result is operand for operand in operands):
-            fact = ledger.learn(result, Birth(site, site), fact.lineage)
+        if fact.provenance == Provenance() and not any(result is operand for operand in operands):
+            fact = ledger.learn(result, Provenance(site, site), fact.lineage)
         op = Op(name, op_names.spelled(name), site, serial, Phase(), facts, (fact,))
         if node is not None:
             attach(node, NodeNote(op))

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..base import intercept, op_names, source, torch_private
-from ..base.bugs import OWN_CODE
-from ..base.tensors import is_inexact, is_readable
-from ..base.trees import tensors_in, tensors_inside
+from ..compat import op_names, torch_private
+from ..compat.bugs import OWN_CODE
 from ..devices import backend_of, synchronise
+from ..hooks import intercept
+from ..util import source
+from ..util.tensors import is_inexact, is_readable
+from ..util.trees import tensors_in, tensors_inside
 from .calls import autocast_on, callee_of, check_devices, kept_on_context, take_sample
-from .facts import FUNCTION, Call, Callee, Cut, Failure, Manner, Op, Phase, Sample
+from .facts import FUNCTION, Call, Callee, Cut, CutCause, Failure, Op, Phase, Sample
 from .flow import sources_of
 from .graph import BackwardPass, op_of
 from .indices import INDEXING, BadIndex, find_bad_index
@@ -170,10 +172,10 @@ class Tracer(TorchFunctionMode):
     def _check_index(self, op: Op, args: Any, kwargs: Mapping[str, Any]) -> IndexError | None:
         """On the host torch raises by itself. A device would assert later, and leave the process unusable."""
         on_device = not all(backend_of(fact.device).is_host for fact in op.operands)
-        if not on_device and not (op.name == "index_select" and any(fact.birth.squeezed for fact in op.operands)):
+        if not on_device and not (op.name == "index_select" and any(fact.provenance.squeezed for fact in op.operands)):
             return None
         bad = find_bad_index(op.name, args, kwargs)
-        if bad is not None and bad.warning and self.ledger.fact(bad.index).birth.squeezed:
+        if bad is not None and bad.warning and self.ledger.fact(bad.index).provenance.squeezed:
             self.doubtful_indices.setdefault(op.site, (bad, op))
         return IndexError(bad.message) if bad is not None and bad.code == "index-range" and on_device else None
 
@@ -207,8 +209,8 @@ class Tracer(TorchFunctionMode):
             return None  # a checkpoint of torch's that runs its backward finds them then
         packed = (tensor for tensor in tensors_inside(arguments) if tensor.requires_grad)
         in_container = bool(sources_of(map(self.ledger.fact, packed)) & running.captured)
-        manner = Manner(function=running.callee, in_container=in_container)
-        return Cut(op.name, op.site, op.serial, self.ledger.flow.round, running.captured, manner)
+        cause = CutCause(function=running.callee, in_container=in_container)
+        return Cut(op.name, op.site, op.serial, self.ledger.flow.round, running.captured, cause)
 
     def attribute_set(self, name: str, value: Any) -> None:
         if not self._is_off():

@@ -39,7 +39,7 @@ _FLAGS = {"output": "--gradcheck-output", "timeout": "--gradcheck-seconds"}
 _SHARE = "gradcheck_calls"  # the key under which an xdist worker hands in what it found
 
 
-class Sampler(contextlib.AbstractContextManager[Any], Protocol):
+class SessionSampler(contextlib.AbstractContextManager[Any], Protocol):
     test: str
     device: str
     bug: str | None
@@ -49,12 +49,12 @@ class Sampler(contextlib.AbstractContextManager[Any], Protocol):
 
 class Engine(Protocol):
     @property
-    def CallSampler(self) -> Callable[[Settings], Sampler]: ...
+    def CallSampler(self) -> Callable[[Settings], SessionSampler]: ...
 
     def environment(self, device: str) -> dict[str, str]: ...
 
 
-class Plugin:
+class CallsPlugin:
     def __init__(self, config: pytest.Config, load_engine: Callable[[], Engine]) -> None:
         """The engine is loaded only in a process that runs tests, and after its first conftest.py."""
         here = config.invocation_params.dir
@@ -66,7 +66,7 @@ class Plugin:
         except UsageError as error:
             raise pytest.UsageError(str(error).replace("--output", _FLAGS["output"], 1)) from None
         self._config, self._load_engine = config, load_engine
-        self._sampler: Sampler | None = None
+        self._sampler: SessionSampler | None = None
         self._shares: list[Message] = []  # one from each process that ran tests
         self._lost_a_worker = False
         self._report: Report | None = None

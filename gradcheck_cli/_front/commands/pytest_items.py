@@ -29,7 +29,7 @@ class GradcheckWarning(UserWarning):
     """A finding that does not fail its case."""
 
 
-class Plugin:
+class CasesPlugin:
     def __init__(self, config: pytest.Config) -> None:
         try:
             options = Options(**configuration.find(config.invocation_params.dir).values)
@@ -74,7 +74,7 @@ class Plugin:
 
 
 class CaseFile(pytest.File):
-    def __init__(self, *, plugin: Plugin, **arguments: Any) -> None:
+    def __init__(self, *, plugin: CasesPlugin, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._plugin = plugin
 
@@ -89,7 +89,7 @@ class CaseFile(pytest.File):
 
 
 class CaseItem(pytest.Item):
-    def __init__(self, *, plugin: Plugin, listing: Listing, **arguments: Any) -> None:
+    def __init__(self, *, plugin: CasesPlugin, listing: Listing, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._plugin, self._listing = plugin, listing
         self.add_marker("gradcheck")

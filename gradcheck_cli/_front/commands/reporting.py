@@ -46,7 +46,9 @@ def _unused(waivers: Iterable[str], results: Sequence[Result], options: Options)
     return tuple(waive(unused_waiver(waiver), options.ignore, None) for waiver in idle if waiver != "unused-waiver")
 
 
-def publish(report: Report, destinations: list[outputs.Output], echo: bool, signals: Signals, bugs: list[str]) -> int:
+def publish(
+    report: Report, destinations: list[outputs.Destination], echo: bool, signals: Signals, bugs: list[str]
+) -> int:
     """Write every report that can be written, and return the exit status. `echo` adds the text on the terminal."""
     lost = []
     if signals.number and sys.stderr.isatty():

@@ -20,15 +20,17 @@ LINE_FORMATS = {"text", "github"}  # the only ones that can share a stream
 
 
 @dataclass(frozen=True)
-class Output:
+class Destination:
     format: str
     path: str | None  # None is stdout
 
 
-def plan(specs: Sequence[str], format: str | None, folder: Path) -> list[Output]:
-    outputs = list(dict.fromkeys(_parse(spec, format, folder) for spec in specs)) or [Output(format or "text", None)]
+def plan(specs: Sequence[str], format: str | None, folder: Path) -> list[Destination]:
+    outputs = list(dict.fromkeys(_parse(spec, format, folder) for spec in specs)) or [
+        Destination(format or "text", None)
+    ]
     if format and all(output.format != format for output in outputs):
-        outputs.append(Output(format, None))
+        outputs.append(Destination(format, None))
     streamed = [output.format for output in outputs if output.path is None]
     if len(streamed) > 1 and not set(streamed) <= LINE_FORMATS:
         raise UsageError(f"--output: {' and '.join(streamed)} cannot both go to stdout")
@@ -38,7 +40,7 @@ def plan(specs: Sequence[str], format: str | None, folder: Path) -> list[Output]
             raise UsageError(f"--output: two reports would both be written to {shown(path)}")
         _try(path)
     if any(output.format == "github" for output in outputs) and (summary := _job_summary()):
-        outputs.append(Output("summary", summary))
+        outputs.append(Destination("summary", summary))
     return outputs
 
 
@@ -48,7 +50,7 @@ def _job_summary() -> str | None:
     return path if os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK) else None
 
 
-def _parse(spec: str, format: str | None, folder: Path) -> Output:
+def _parse(spec: str, format: str | None, folder: Path) -> Destination:
     prefix, colon, path = spec.partition(":")
     if colon and prefix.lower() in FORMATS:
         format = prefix.lower()
@@ -60,7 +62,7 @@ def _parse(spec: str, format: str | None, folder: Path) -> Output:
     if not path:
         raise UsageError(f"--output {spec!r} names no file; - stands for stdout")
     if path in ("-", "/dev/stdout"):
-        return Output(format or "text", None)
+        return Destination(format or "text", None)
     if path.endswith(os.sep) or os.path.isdir(absolute(path, folder)):
         raise UsageError(f"--output: {path} is a folder; name a file in it")
     extension = os.path.splitext(path)[1].lower()
@@ -68,7 +70,7 @@ def _parse(spec: str, format: str | None, folder: Path) -> Output:
         raise UsageError(f"--output: a report is never written to a {extension} file such as {path}")
     if (format := format or EXTENSIONS.get(extension)) is None:
         raise UsageError(f"--output {spec}: the name does not tell the format; write FORMAT:{spec}, or add --format")
-    return Output(format, absolute(path, folder))
+    return Destination(format, absolute(path, folder))
 
 
 def _is_device(path: str) -> bool:

@@ -4,14 +4,15 @@ import functools
 
 import torch
 
-from ...base import compiling, torch_messages
+from ...call.compiled import compiled as under_compile
+from ...call.repeatable import Raised, RepeatableCall
+from ...call.targets import Target
+from ...compat import torch_messages
 from ...devices import backend_of
-from ...findings.compiled import diverges
-from ...findings.errors import summary
-from ...subject.compiled import compiled as under_compile
-from ...subject.parts import Part
-from ...subject.subject import Raised, Subject
-from ..protocol import CheckResult, Context, Fault, Found, Passed, Skipped, Unsure
+from ...hooks import compiling
+from ...messages.compiled import diverges
+from ...messages.errors import summary
+from ..protocol import CheckResult, Context, Fault, Found, Inconclusive, Passed, Skipped
 from .attempts import attempt
 from .blame import explain
 
@@ -21,20 +22,22 @@ _OTHER_DRAWS = (
 )
 
 
-def compiled(part: Part, context: Context) -> CheckResult:
+def compiled(target: Target, context: Context) -> CheckResult:
     assert context.compile is not None
-    seen, backend = part.seen, context.compile
-    if any(backend_of(value.device).shown_as for value in seen.subject.values):
+    run, backend = target.run, context.compile
+    if any(backend_of(value.device).shown_as for value in run.subject.values):
         return _unchecked("the compiler cannot run on the simulated device")
-    tried = attempt(seen, compiling.compiler_named(backend), context)
+    tried = attempt(run, compiling.compiler_named(backend), context)
     if isinstance(tried.outcome, Raised):
         if any(torch_messages.says(e, torch_messages.COMPILED_TWICE) for e in compiling.causes(tried.outcome.error)):
             return _unchecked("the case differentiates a compiled graph twice, which torch does not support")
-        if (error := _own_failure(seen.subject, backend)) is not None:
-            return Unsure(f"the {backend} backend cannot compile anything here ({error}); mend it, or use aot_eager")
+        if (error := _own_failure(run.subject, backend)) is not None:
+            return Inconclusive(
+                f"the {backend} backend cannot compile anything here ({error}); mend it, or use aot_eager"
+            )
     if tried.outcome is not None:
-        finding = diverges(part, backend, tried.outcome)
-        return Found((Fault(finding, functools.partial(explain, finding, part, context, tried)),))
+        finding = diverges(target, backend, tried.outcome)
+        return Found((Fault(finding, functools.partial(explain, finding, target, context, tried)),))
     if not tried.captured.graphs:
         return _unchecked("the compiler captured no graph, and ran all of the case eagerly")
     return Passed(notes=(_OTHER_DRAWS,) * tried.other_draws)
@@ -44,10 +47,10 @@ def _unchecked(reason: str) -> Skipped:
     return Skipped(reason, (f"torch.compile was not checked: {reason}",))
 
 
-def _own_failure(subject: Subject, backend: str) -> str | None:
+def _own_failure(subject: RepeatableCall, backend: str) -> str | None:
     """Why the backend fails on the plainest function too, as it does with no C++ compiler."""
     x = torch.ones(4, device=subject.inputs[0].device, requires_grad=True)
-    plainest = Subject.of(torch.sin, (x,), {}, subject.meter)
+    plainest = RepeatableCall.of(torch.sin, (x,), {}, subject.meter)
     try:
         with under_compile(plainest, compiling.compiler_named(backend)) as (other, _):
             other.evaluate([torch.ones_like(x)])

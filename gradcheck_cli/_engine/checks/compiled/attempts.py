@@ -4,70 +4,70 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...base.compiling import Compiler
-from ...base.precision import SIXTEEN_BITS
-from ...base.tensors import describe, is_dense, is_inexact, plain
-from ...base.trees import reachable_tensors
-from ...findings.compiled import Divergence, OtherStructure
+from ...call.compiled import Captured, compiled
+from ...call.repeatable import Raised, RepeatableCall
+from ...call.traced_run import TracedRun
+from ...hooks.compiling import Compiler
+from ...messages.compiled import Divergence, OtherStructure
 from ...numeric.closeness import Difference
 from ...numeric.departure import departure, exact_difference, runs_at
 from ...numeric.draws import Draws
-from ...numeric.widening import jittered
-from ...subject.compiled import Captured, compiled
-from ...subject.observation import Observation
-from ...subject.subject import Raised, Subject
+from ...numeric.widening import perturbed
+from ...util.precision import SIXTEEN_BITS
+from ...util.tensors import describe, is_dense, is_inexact, plain
+from ...util.trees import reachable_tensors
 from ..protocol import Context
 
 ELSEWHERE = 2.0**-4  # how far the second point lies from the case's own
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Compilation:
     outcome: Divergence | None
     captured: Captured
     other_draws: bool = False
 
 
-def attempt(seen: Observation, compiler: Compiler, context: Context, limit: int | None = None) -> Attempt:
-    with compiled(seen.subject, compiler, limit=limit) as (other, captured):
+def attempt(run: TracedRun, compiler: Compiler, context: Context, limit: int | None = None) -> Compilation:
+    with compiled(run.subject, compiler, limit=limit) as (other, captured):
         try:
-            outcome = _compare(seen, other, context)
-            if isinstance(outcome, Difference | OtherStructure) and seen.forward.draws and _in_outputs(outcome):
-                draws = Draws(seen, other)
+            outcome = _compare(run, other, context)
+            if isinstance(outcome, Difference | OtherStructure) and run.forward.draws and _in_outputs(outcome):
+                draws = Draws(run, other)
                 if not draws.are_the_same():
-                    return Attempt(draws.mean_difference(), captured, other_draws=True)
+                    return Compilation(draws.mean_difference(), captured, other_draws=True)
         except Raised as raised:
-            return Attempt(raised, captured)
-    return Attempt(outcome, captured)
+            return Compilation(raised, captured)
+    return Compilation(outcome, captured)
 
 
 def _in_outputs(outcome: Difference | OtherStructure) -> bool:
     return not isinstance(outcome, Difference) or outcome.role == "output"
 
 
-def _compare(seen: Observation, other: Subject, context: Context) -> Difference | OtherStructure | None:
+def _compare(run: TracedRun, other: RepeatableCall, context: Context) -> Difference | OtherStructure | None:
     """The second point runs the same graphs, and shows a value that the compiler took for a constant."""
-    rng, plain_subject = context.rng("compile"), seen.subject
+    rng, plain_subject = context.rng("compile"), run.subject
     ours, theirs = _tensors(other), _tensors(plain_subject)
-    kinds = [", ".join(describe(t.shape, t.dtype) for _, t in run) or "no tensor" for run in (ours, theirs)]
+    kinds = [", ".join(describe(t.shape, t.dtype) for _, t in evaluated) or "no tensor" for evaluated in (ours, theirs)]
     if kinds[0] != kinds[1]:
         return OtherStructure(*kinds)
-    if difference := departure(seen, plain_subject, other, rng):
+    if difference := departure(run, plain_subject, other, rng):
         return difference
-    elsewhere = jittered(plain_subject, rng, ELSEWHERE)
+    elsewhere = perturbed(plain_subject, rng, ELSEWHERE)
     exact = exact_difference(_exact(ours), _exact(theirs))
-    if not runs_at(elsewhere, seen.upstream):
+    if not runs_at(elsewhere, run.upstream):
         return exact
-    if difference := departure(seen, elsewhere, other, rng):
+    if difference := departure(run, elsewhere, other, rng):
         return difference
     # Integers may hang on a tie, or on the rounding of 16 bits.
-    if exact is None or seen.coarsest in SIXTEEN_BITS:
+    if exact is None or run.lowest_precision in SIXTEEN_BITS:
         return None
     again = (_exact(_tensors(subject)) for subject in (other.with_inputs(elsewhere.inputs), elsewhere))
     return exact if exact_difference(*again) else None
 
 
-def _tensors(subject: Subject) -> list[tuple[str, Tensor]]:
+def _tensors(subject: RepeatableCall) -> list[tuple[str, Tensor]]:
     with subject.entered() as invocation:
         invocation.forward()
         return [(name, plain(t).clone()) for name, t in reachable_tensors(invocation.returned, "output") if is_dense(t)]

@@ -6,67 +6,67 @@ from collections import defaultdict
 from torch import Tensor
 
 from ...._model.records import Finding
-from ...base import compiling
-from ...base.precision import loose_tolerance
-from ...findings.compiled import Culprit, Stage, located
+from ...call.compiled import GraphOp, compiled, keeping_values, left_eager
+from ...call.repeatable import OutOfTime, Raised
+from ...call.targets import Target
+from ...call.traced_run import TracedRun, observe
+from ...hooks import compiling
+from ...messages.compiled import CompiledCulprit, Stage, located
 from ...numeric.closeness import Difference
-from ...subject.compiled import Node, compiled, keeping_values, left_eager
-from ...subject.observation import Observation, observe
-from ...subject.parts import Part
-from ...subject.subject import OutOfTime, Raised
 from ...trace.facts import Call
 from ...trace.first_difference import differ
 from ...trace.recorder import Recorder
+from ...util.precision import loose_tolerance
 from ..protocol import Context
-from .attempts import Attempt, attempt
+from .attempts import Compilation, attempt
 
 MAX_FUNCTIONS = 8
 _STAGES: dict[str, Stage] = {"eager": "python", "aot_eager": "autograd"}
 
 
-def explain(finding: Finding, part: Part, context: Context, tried: Attempt) -> Finding:
+def explain(finding: Finding, target: Target, context: Context, tried: Compilation) -> Finding:
     assert context.compile is not None and tried.outcome is not None
-    seen, backend = part.seen, context.compile
+    run, backend = target.run, context.compile
     # Each of these does all that the one before it does, and more.
     for earlier in _STAGES:
-        if earlier == backend or (first := attempt(seen, compiling.compiler_named(earlier), context)).outcome:
+        if earlier == backend or (first := attempt(run, compiling.compiler_named(earlier), context)).outcome:
             backend, tried = earlier, tried if earlier == backend else first
             break
     stage, culprit = _STAGES.get(backend, "code"), None
     with contextlib.suppress(OutOfTime):  # the stage is worth having alone
-        culprit = _in_python(seen, context, tried) if stage == "python" else _by_halving(seen, context, backend, tried)
+        culprit = _in_python(run, context, tried) if stage == "python" else _by_halving(run, context, backend, tried)
     assert tried.outcome is not None
-    return located(finding, part, tried.outcome, stage, culprit)
+    return located(finding, target, tried.outcome, stage, culprit)
 
 
-def _in_python(seen: Observation, context: Context, tried: Attempt) -> Culprit | None:
+def _in_python(run: TracedRun, context: Context, tried: Compilation) -> CompiledCulprit | None:
     if isinstance(tried.outcome, Raised):
         return None  # the error has the line
-    calls = list({call.callee.identity: call for call in reversed(seen.calls) if call.callee.cls}.values())
+    calls = list({call.callee.identity: call for call in reversed(run.calls) if call.callee.cls}.values())
     for call in calls[:MAX_FUNCTIONS]:
         with left_eager(call.callee.cls):
-            again = attempt(seen, compiling.compiler_named("eager"), context)
+            again = attempt(run, compiling.compiler_named("eager"), context)
         if again.outcome is None:
-            return Culprit(call.name, call.site, call, is_cured=True)
-    if node := _first_other_value(seen, context):
-        return _culprit(seen, node)
+            return CompiledCulprit(call.name, call.site, call, is_cured=True)
+    if node := _first_other_value(run, context):
+        return _culprit(run, node)
     # Every value agrees and no Function is at fault, which leaves the hooks to change a gradient.
-    hook = next((op for op in seen.trace.ops if op.name == "register_hook"), None)
+    hook = next((op for op in run.trace.ops if op.name == "register_hook"), None)
     in_gradient = isinstance(tried.outcome, Difference) and tried.outcome.role == "gradient"
-    return Culprit("a gradient hook", hook.site, None) if hook and in_gradient else None
+    return CompiledCulprit("a gradient hook", hook.site, None) if hook and in_gradient else None
 
 
-def _first_other_value(seen: Observation, context: Context) -> Node | None:
+def _first_other_value(run: TracedRun, context: Context) -> GraphOp | None:
     """Lines are compared by their last results, since the two tracers divide a line into different ops."""
-    kept: list[tuple[Node, Tensor]] = []
-    with compiled(seen.subject, keeping_values(kept)) as (other, _):
+    kept: list[tuple[GraphOp, Tensor]] = []
+    with compiled(run.subject, keeping_values(kept)) as (other, _):
         other.evaluate()
-    trace = observe(seen.subject, context.rng("first run"), Recorder(keep_values=True, samples=False)).trace
+    trace = observe(run.subject, context.rng("first run"), Recorder(keep_values=True, samples=False)).trace
     eager: dict[object, list[Tensor]] = defaultdict(list)
     for op in trace.ops:
         if op.site and op.serial in trace.values:
             eager[op.site[:2]].append(trace.values[op.serial])
-    tolerance, unpaired = loose_tolerance(seen.coarsest) / 8, None
+    tolerance, unpaired = loose_tolerance(run.lowest_precision) / 8, None
     for (node, value), following in zip(kept, [*(node.site for node, _ in kept[1:]), None], strict=True):
         if node.site is None or node.site == following:
             continue
@@ -77,24 +77,24 @@ def _first_other_value(seen: Observation, context: Context) -> Node | None:
     return unpaired
 
 
-def _by_halving(seen: Observation, context: Context, backend: str, tried: Attempt) -> Culprit | None:
+def _by_halving(run: TracedRun, context: Context, backend: str, tried: Compilation) -> CompiledCulprit | None:
     """The op that must be compiled, with all those before it, for the two to part."""
     nodes, compiler = tried.captured.nodes, compiling.compiler_named(backend)
     fine, parted = 0, len(nodes)
     while parted - fine > 1:
         middle = (fine + parted) // 2
-        outcome = attempt(seen, compiler, context, middle).outcome
+        outcome = attempt(run, compiler, context, middle).outcome
         if isinstance(outcome, Raised) and not isinstance(tried.outcome, Raised):
             return None  # the graph cannot be cut there
         fine, parted = (fine, middle) if outcome else (middle, parted)
-    return _culprit(seen, nodes[parted - 1]) if nodes else None
+    return _culprit(run, nodes[parted - 1]) if nodes else None
 
 
-def _culprit(seen: Observation, node: Node) -> Culprit:
+def _culprit(run: TracedRun, node: GraphOp) -> CompiledCulprit:
     """A Function is one node of the graph, with the line that calls it."""
     calls: list[Call] = [
-        op.call for op in seen.trace.ops if op.call and op.site and node.site and op.site[:2] == node.site[:2]
+        op.call for op in run.trace.ops if op.call and op.site and node.site and op.site[:2] == node.site[:2]
     ]
     named = (call for call in calls if node.label.partition(".")[0] in (call.names[-1], "autograd_function_apply"))
     call = next(named, None)
-    return Culprit(call.name if call else node.label, node.site, call)
+    return CompiledCulprit(call.name if call else node.label, node.site, call)

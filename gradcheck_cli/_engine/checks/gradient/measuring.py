@@ -7,20 +7,20 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ...base.precision import HARMLESS, dtype_name, epsilon
-from ...base.tensors import from_array, laid_out_like, to_array
-from ...numeric.judging import Judged, judge
+from ...call.constraints import is_symmetric
+from ...call.hold import ConstantOp, held
+from ...call.repeatable import OutOfCalls, Raised, RepeatableCall
+from ...call.rewrites import upcast_ops
+from ...call.targets import Target
+from ...call.traced_run import TracedRun, observe
+from ...numeric.judging import Measurement, judge
 from ...numeric.locate import find_input, locate, relative_gap
 from ...numeric.probe import MARGIN, StepSizes, probe
-from ...numeric.survey import Agreement, Doubt, Mismatch
+from ...numeric.survey import Agreement, Mismatch, Unresolved
 from ...numeric.vector import VectorFunction
-from ...subject.constraints import is_symmetric
-from ...subject.hold import HeldOp, held
-from ...subject.observation import Observation, observe
-from ...subject.parts import Part
-from ...subject.rewrites import promoted
-from ...subject.subject import OutOfCalls, Raised, Subject
 from ...trace.recorder import Recorder
+from ...util.precision import HARMLESS, dtype_name, epsilon
+from ...util.tensors import from_array, laid_out_like, to_array
 from ..protocol import Context, Passed
 
 HARMLESS_ROUNDINGS = 8  # where backward rounds to a narrow dtype whatever it is given
@@ -29,39 +29,39 @@ HARMLESS_FOR_SOLVERS = 2e-3
 MAX_SOLVER_CALLS = 300  # each runs a whole solve, and its noise would draw the search out for thousands
 SENSITIVITY_MARGIN = 1.5  # a mismatch must also show at a nearby point, where the bound is a little different
 
-_LOOSE_SOLVER = Doubt(
+_LOOSE_SOLVER = Unresolved(
     "the code iterates to a tolerance, and its result is too irregular to difference; "
     "tighten that tolerance for the check, or give a reference"
 )
-_LONG_STEPS = Doubt(
+_LONG_STEPS = Unresolved(
     "the output bends sharply within the shortest step that 16 bits can resolve; "
     "let the code compute and return float32, or choose inputs away from poles and kinks"
 )
 
 
-def measure_gradient(part: Part, subject: Subject, rng: np.random.Generator) -> Judged:
+def measure_gradient(target: Target, subject: RepeatableCall, rng: np.random.Generator) -> Measurement:
     """`subject` is the part's own, perhaps with some values held. A mismatch that comes back is a real one."""
-    solver = part.seen.trace.loops.has_solver
+    solver = target.run.trace.loops.has_solver
     try:
         with subject.meter.allowing(MAX_SOLVER_CALLS if solver else math.inf):
-            judged = _measure(part, subject, rng, solver=solver)
+            judged = _measure(target, subject, rng, solver=solver)
     except OutOfCalls:
-        judged = Judged(Doubt(""), subject, part.seen.coarsest, solver_gap=HARMLESS_FOR_SOLVERS)
-    return replace(judged, judgement=_LOOSE_SOLVER) if solver and isinstance(judged.judgement, Doubt) else judged
+        judged = Measurement(Unresolved(""), subject, target.run.lowest_precision, solver_gap=HARMLESS_FOR_SOLVERS)
+    return replace(judged, judgement=_LOOSE_SOLVER) if solver and isinstance(judged.judgement, Unresolved) else judged
 
 
-def _measure(part: Part, subject: Subject, rng: np.random.Generator, *, solver: bool) -> Judged:
+def _measure(target: Target, subject: RepeatableCall, rng: np.random.Generator, *, solver: bool) -> Measurement:
     solver_gap = HARMLESS_FOR_SOLVERS * solver
-    judged = replace(judge(part, subject, rng, floor=solver_gap / 2), solver_gap=solver_gap)
+    judged = replace(judge(target, subject, rng, floor=solver_gap / 2), solver_gap=solver_gap)
     if not isinstance(mismatch := judged.judgement, Mismatch):
         return judged
     if _steps_are_too_long(mismatch, judged):
         return replace(judged, judgement=_LONG_STEPS)
-    if not solver and _rounds_vary(part.seen, rng):
-        return _measure(part, subject, rng, solver=True)
+    if not solver and _rounds_vary(target.run, rng):
+        return _measure(target, subject, rng, solver=True)
     if symmetric := _read_as_symmetric(mismatch, rng, solver=solver):
-        return _measure(part, replace(subject, symmetric=subject.symmetric | symmetric), rng, solver=solver)
-    harmless = max(HARMLESS[part.seen.coarsest], _rounding(part, judged))
+        return _measure(target, replace(subject, symmetric=subject.symmetric | symmetric), rng, solver=solver)
+    harmless = max(HARMLESS[target.run.lowest_precision], _rounding(target, judged))
     if harmless <= judged.floor or mismatch.probe.share > 3 * harmless:
         return judged
     culprit = locate(mismatch, *find_input(mismatch))
@@ -69,7 +69,7 @@ def _measure(part: Part, subject: Subject, rng: np.random.Generator, *, solver: 
         return judged
     if _shows_for_one_output(mismatch, culprit.input, harmless, rng):
         return judged
-    return replace(judge(part, subject, rng, floor=harmless), solver_gap=solver_gap)
+    return replace(judge(target, subject, rng, floor=harmless), solver_gap=solver_gap)
 
 
 def _shows_for_one_output(mismatch: Mismatch, index: int, harmless: float, rng: np.random.Generator) -> bool:
@@ -83,13 +83,13 @@ def _shows_for_one_output(mismatch: Mismatch, index: int, harmless: float, rng: 
     return False
 
 
-def _steps_are_too_long(mismatch: Mismatch, judged: Judged) -> bool:
+def _steps_are_too_long(mismatch: Mismatch, judged: Measurement) -> bool:
     """Whether the same formulas without their rounding have another slope, which their backward gives."""
-    if epsilon(judged.coarsest) <= epsilon(torch.float32) or mismatch.only_here:
+    if epsilon(judged.lowest_precision) <= epsilon(torch.float32) or mismatch.only_here:
         return False
     failed = mismatch.probe
     try:
-        fine = VectorFunction(promoted(mismatch.function.source).widened(torch.float64))
+        fine = VectorFunction(upcast_ops(mismatch.function.source).upcast_inputs(torch.float64))
         if fine.centre.size != failed.upstream.size:
             return False
         result = probe(fine, failed.direction, failed.upstream, StepSizes.of(fine.precision), weighted=True)
@@ -99,26 +99,26 @@ def _steps_are_too_long(mismatch: Mismatch, judged: Judged) -> bool:
     return agrees and abs(result.numeric - failed.numeric) > max(MARGIN * failed.bound, failed.gap / 2)
 
 
-def _rounding(part: Part, judged: Judged) -> float:
+def _rounding(target: Target, judged: Measurement) -> float:
     """The gap of a case in 16 bits whose code keeps to them, whatever it is given."""
     keeps = epsilon(judged.working) > max(epsilon(judged.subject.dtype), epsilon(torch.float32))
     return (
         HARMLESS_ROUNDINGS * epsilon(judged.working)
-        if keeps and epsilon(part.seen.coarsest) > epsilon(torch.float32)
+        if keeps and epsilon(target.run.lowest_precision) > epsilon(torch.float32)
         else 0.0
     )
 
 
-def held_whole(context: Context) -> Subject:
-    seen = context.whole.seen
-    return held(seen.subject, context.holds | {HeldOp.of_cut(cut) for cut in seen.trace.cuts if cut.manner.by_design})
+def held_whole(context: Context) -> RepeatableCall:
+    run = context.whole.run
+    return held(run.subject, context.holds | {ConstantOp.of_cut(cut) for cut in run.trace.cuts if cut.cause.by_design})
 
 
-def _rounds_vary(seen: Observation, rng: np.random.Generator) -> bool:
+def _rounds_vary(run: TracedRun, rng: np.random.Generator) -> bool:
     """Whether the values decide how often a line tests them, as with a step size that is controlled in Python."""
-    counts = seen.trace.loops.counts
-    for factor in (2.0**-6, 3.0) if counts and not seen.subject.transform else ():
-        scaled = seen.subject.with_inputs([laid_out_like(value, value * factor) for value in seen.subject.inputs])
+    counts = run.trace.loops.counts
+    for factor in (2.0**-6, 3.0) if counts and not run.subject.transform else ():
+        scaled = run.subject.with_inputs([laid_out_like(value, value * factor) for value in run.subject.inputs])
         other = observe(scaled, rng, Recorder(samples=False))
         if not other.raised and any(counts.get(site, n) != n > 0 for site, n in other.trace.loops.counts.items()):
             return True
@@ -141,15 +141,15 @@ def _read_as_symmetric(mismatch: Mismatch, rng: np.random.Generator, *, solver: 
     return frozenset(found)
 
 
-def passed(judged: Judged, part: Part) -> Passed:
+def passed(judged: Measurement, target: Target) -> Passed:
     assert isinstance(judged.judgement, Agreement)
     sensitivity, notes = judged.judgement.sensitivity, judged.judgement.notes
     if sensitivity is None:
         return Passed(dtype_name(judged.subject.dtype), None, notes)
     # Rounded up to two digits, and never below what would be waved through as harmless.
-    harmless = max(HARMLESS[part.seen.coarsest], judged.solver_gap)
+    harmless = max(HARMLESS[target.run.lowest_precision], judged.solver_gap)
     value = max(SENSITIVITY_MARGIN * sensitivity, (MARGIN + 2) * harmless)
     if not judged.judgement.by_autograd:
-        value = max(value, 2.5 * _rounding(part, judged))
+        value = max(value, 2.5 * _rounding(target, judged))
     unit = 10.0 ** np.floor(np.log10(value) - 1)
     return Passed(dtype_name(judged.subject.dtype), float(f"{np.ceil(value / unit - 1e-9) * unit:.2g}"), notes)

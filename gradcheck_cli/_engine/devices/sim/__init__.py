@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ...base import torch_messages
+from ...compat import torch_messages
 from ..backend import Backend
 from . import stream
 

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...base import intercept, op_names, source, torch_private
-from ...base.trees import map_tensors, tensors_in
+from ...compat import op_names, torch_private
+from ...hooks import intercept
+from ...util import source
+from ...util.trees import map_tensors, tensors_in
 from . import Unsimulated, autocast, hooks, ranks, runtime
 from .tensor import SimTensor, become, mixed_devices
 

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from ...base import source
+from ...util import source
 from . import Unsimulated, stream
 
 NAME = "simulated device"

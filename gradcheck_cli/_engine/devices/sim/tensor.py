@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ...._model.frames import is_machinery
 from ...._model.settings import UsageError
-from ...base import source, torch_messages
+from ...compat import torch_messages
+from ...util import source
 from . import Unsimulated, autocast, hooks, stream
 from .triton import blanks
 

@@ -19,7 +19,7 @@ from unittest import mock
 _entered: list[contextlib.ExitStack] = []  # only the outermost does anything
 
 
-class _Finder(importlib.abc.MetaPathFinder):
+class _ImportHook(importlib.abc.MetaPathFinder):
     """Calls back as soon as Triton is imported, before a library can ask it about the device."""
 
     def __init__(self, callback: Callable[[], None]) -> None:
@@ -57,7 +57,7 @@ def when_imported() -> Iterator[None]:
         if not _entered and sys.modules.get("triton") is not None:
             attach()
         elif not _entered:
-            sys.meta_path.insert(0, finder := _Finder(attach))
+            sys.meta_path.insert(0, finder := _ImportHook(attach))
             undo.callback(sys.meta_path.remove, finder)
         _entered.append(undo)
         undo.callback(_entered.pop)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ....base.source import Site
+from ....util.source import Site
 from ... import kernels
 from ...kernels import Rejected, Tuning
 from .launch import tuned_by
@@ -65,10 +65,10 @@ def _with_config(
 
 
 def _is_due(tuner: Any, named: Mapping[str, Any]) -> bool:
-    journal = kernels.current()
-    if journal.conditions.tuned != _site(tuner):
+    kernel_log = kernels.current()
+    if kernel_log.conditions.tuned != _site(tuner):
         return False
     key = repr([named.get(name) for name in tuner.keys] + [getattr(v, "dtype", None) for v in named.values()])
-    is_new = key not in journal.tuned
-    journal.tuned.add(key)
+    is_new = key not in kernel_log.tuned
+    kernel_log.tuned.add(key)
     return is_new

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ....base import source, torch_private
-from ....base.source import Site
+from ....compat import torch_private
+from ....util import source
+from ....util.source import Site
 
 # For floats, a quiet NaN with a payload. For integers, an index far beyond any tensor.
 PATTERNS = {

@@ -11,7 +11,7 @@ import torch
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 
-from ....base.precision import Array
+from ....util.precision import Array
 from .. import Unsimulated
 from . import libdevice
 from .memory import Memory

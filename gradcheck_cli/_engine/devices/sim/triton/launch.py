@@ -14,9 +14,10 @@ import triton.language as tl
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ....base import source, torch_private
+from ....compat import torch_private
+from ....util import source
 from ... import kernels
-from ...kernels import Journal, Launch, Rejected, Rejection, Tuning
+from ...kernels import KernelLaunch, KernelLog, Rejected, Rejection, Tuning
 from .. import Unsimulated
 from ..tensor import SimTensor
 from . import compiler
@@ -49,30 +50,32 @@ def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> N
     options = {name: kwargs.pop(name) for name in list(kwargs) if name not in kernel.arg_names}
     bound = kernel.signature.bind(*args, **kwargs)
     bound.apply_defaults()
-    arguments, journal = bound.arguments, kernels.current()
+    arguments, kernel_log = bound.arguments, kernels.current()
     sizes = tuple(map(operator.index, grid(dict(arguments)) if callable(grid) else grid))
     BUILDER.options.debug = bool(options.get("debug", kernel.debug) or triton.knobs.runtime.debug)
     with torch_private.untraced(), np.errstate(all="ignore"):
-        launch = _record(kernel, arguments, options, journal)
+        launch = _record(kernel, arguments, options, kernel_log)
         if not 0 < len(sizes) <= 3 or any(not 0 <= n <= most for n, most in zip(sizes, MAX_GRID, strict=False)):
             reason = f"its grid is {sizes}, and the most is {MAX_GRID}"
             raise Rejected(launch, Rejection(reason, launch.site or defined_at(kernel)))
-        Value.kinds = EXACT if journal.is_exact else AS_WRITTEN
-        BUILDER.memory = memory = Memory(launch, journal, sizes)
+        Value.kinds = EXACT if kernel_log.is_exact else AS_WRITTEN
+        BUILDER.memory = memory = Memory(launch, kernel_log, sizes)
         try:
             _execute(kernel, arguments, memory)
         finally:
             del BUILDER.memory
 
 
-def _record(kernel: Any, arguments: Mapping[str, Any], options: Mapping[str, Any], journal: Journal) -> Launch:
+def _record(
+    kernel: Any, arguments: Mapping[str, Any], options: Mapping[str, Any], kernel_log: KernelLog
+) -> KernelLaunch:
     given = {name: compiler.stand_in(value) for name, value in arguments.items()}
     compile_ = functools.cache(functools.partial(compiler.rejection, kernel, {**given, **options}))
-    launch = Launch(kernel.fn.__name__, source.here(), journal.in_backward, _tunings[-1], compile_)
-    if not journal.watches:
+    launch = KernelLaunch(kernel.fn.__name__, source.here(), kernel_log.in_backward, _tunings[-1], compile_)
+    if not kernel_log.watches:
         return launch
     parts = (compiler.specialisation(given[p.name], is_constant=p.is_constexpr) for p in kernel.params)
-    return journal.launches.setdefault((defined_at(kernel), journal.in_backward, repr(options), *parts), launch)
+    return kernel_log.launches.setdefault((defined_at(kernel), kernel_log.in_backward, repr(options), *parts), launch)
 
 
 def _execute(kernel: Any, arguments: Mapping[str, Any], memory: Memory) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ....base.precision import Array
+from ....util.precision import Array
 from .. import Unsimulated
 
 

@@ -12,13 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ....._model.frames import is_machinery
-from ....base.precision import Array
-from ....base.source import Site
-from ...kernels import FILLER, Access, Blank, Hazard, Journal, Launch, NonFinite, Verb
+from ....util.precision import Array
+from ....util.source import Site
+from ...kernels import FILLER, Access, Hazard, KernelLaunch, KernelLog, NonFinite, UninitialisedRead, Verb
 from .. import Unsimulated
 from . import blanks
 from .races import Clock, Conflict, Shadow
-from .values import AS_WRITTEN, FLOATS, Kind, Value, conformed, decoded, encoded
+from .values import AS_WRITTEN, FLOATS, Value, ValueKind, conformed, decoded, encoded
 
 # An address is the argument's number above these bits, plus a signed offset in its storage. The number survives
 # pointer arithmetic, so each lane is held against the storage that its pointer came from.
@@ -39,9 +39,9 @@ class Buffer:
         self.start = host.storage_offset() * (4 if self.is_widened else host.element_size())
         self.pattern = blanks.PATTERNS.get(host.dtype)
         self.is_written = False
-        self._views: dict[Kind, View] = {}
+        self._views: dict[ValueKind, View] = {}
 
-    def view(self, pointer: Kind) -> "View":
+    def view(self, pointer: ValueKind) -> "View":
         if (view := self._views.get(pointer)) is None:
             view = self._views[pointer] = View(self, pointer)
         return view
@@ -69,7 +69,7 @@ class Buffer:
 class View:
     """A buffer's storage, as the elements of one type of pointer."""
 
-    def __init__(self, buffer: Buffer, pointer: Kind) -> None:
+    def __init__(self, buffer: Buffer, pointer: ValueKind) -> None:
         element = pointer.dtype.element_ty
         if buffer.is_widened and element != buffer.dtype:
             raise Unsimulated("the kernel reinterprets a tensor that was widened")
@@ -123,8 +123,8 @@ def _block(values: Array, shape: tuple[int, ...], mask: Any, other: Any) -> Arra
 
 
 class Memory:
-    def __init__(self, launch: Launch, journal: Journal, grid: tuple[int, ...]) -> None:
-        self.launch, self._journal, self._watches = launch, journal, journal.watches
+    def __init__(self, launch: KernelLaunch, kernel_log: KernelLog, grid: tuple[int, ...]) -> None:
+        self.launch, self._journal, self._watches = launch, kernel_log, kernel_log.watches
         self.grid, self._rank = (*grid, 1, 1)[:3], len(grid)
         self.program: tuple[int, ...] = (0, 0, 0)
         self.turns = 0  # of the running program's while loops
@@ -152,7 +152,7 @@ class Memory:
             known = self._journal.blanks.get(key := self._key(buffer))
             if (known is None or (buffer.is_written and known[1].access is None)) and len(left := buffer.blanks()):
                 element = buffer.element(int(left[0]), buffer.host.element_size())
-                blank = Blank(buffer.name, element, len(left), blanks.made_at(buffer.storage), None)
+                blank = UninitialisedRead(buffer.name, element, len(left), blanks.made_at(buffer.storage), None)
                 self._journal.blanks[key] = self.launch, blank
 
     def note_narrowing(self, dtype: torch.dtype) -> None:
@@ -204,7 +204,7 @@ class Memory:
                 self._note_nonfinite(view, index)
         return _block(found, shape, mask, 0)
 
-    def _resolve(self, verb: Verb, pointer: Kind, addresses: Array) -> list[tuple[View, Any, Array]]:
+    def _resolve(self, verb: Verb, pointer: ValueKind, addresses: Array) -> list[tuple[View, Any, Array]]:
         """For each storage that the addresses fall in: which lanes do, and their elements."""
         if not len(addresses):
             return []
@@ -266,7 +266,7 @@ class Memory:
             known = self._journal.blanks.get(key := self._key(buffer))
             if known is None or known[1].access is None:
                 element, made = buffer.element(int(index[blank.argmax()]), view.step), blanks.made_at(buffer.storage)
-                found = Blank(buffer.name, element, int(blank.sum()), made, self._accesses[-1])
+                found = UninitialisedRead(buffer.name, element, int(blank.sum()), made, self._accesses[-1])
                 self._journal.blanks[key] = self.launch, found
 
     def _note_nonfinite(self, view: View, index: Array) -> None:

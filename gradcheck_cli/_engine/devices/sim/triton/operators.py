@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from .builder import ELEMENTWISE, SEMANTIC
-from .values import Kind, Value, from_triton, make, to_triton
+from .values import Value, ValueKind, from_triton, make, to_triton
 
-Plan = Callable[[Any, Any], Any]
+OperatorPlan = Callable[[Any, Any], Any]
 
 _ARITHMETIC = {
     "add": "add",
@@ -35,9 +35,9 @@ def _sort(operand: Any) -> Any:
     return cls if cls is float and (operand == 0 or 2.0**-126 <= abs(operand) < 2.0**127) else None
 
 
-def _plan(name: str, left: Any, right: Any, result: Kind) -> Plan | None:
+def _plan(name: str, left: Any, right: Any, result: ValueKind) -> OperatorPlan | None:
     """How to compute on arrays and Python's numbers, if that is sure to give what Triton's own steps give."""
-    kinds = [sort for sort in (left, right) if isinstance(sort, Kind)]
+    kinds = [sort for sort in (left, right) if isinstance(sort, ValueKind)]
     if left is None or right is None or result.rounded:
         return None
     if name in _MIRRORED:
@@ -55,8 +55,8 @@ def _plan(name: str, left: Any, right: Any, result: Kind) -> Plan | None:
     return lambda a, b: function(np.asarray(a, held), np.asarray(b, held))
 
 
-def _binary(name: str) -> Plan:
-    plans: dict[tuple[Any, Any], tuple[Plan | None, Kind]] = {}
+def _binary(name: str) -> OperatorPlan:
+    plans: dict[tuple[Any, Any], tuple[OperatorPlan | None, ValueKind]] = {}
     plain = getattr(operator, f"__{name}__")
     own, mirrored = f"__{name}__", f"__{_MIRRORED.get(name, f'r{name}')}__"
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ....base.precision import Array
+from ....util.precision import Array
 
 _NEVER = np.iinfo(np.int32).max
 

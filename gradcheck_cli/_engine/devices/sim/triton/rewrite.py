@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ....base.source import Site
+from ....util.source import Site
 
 _PREFIX = "<triton>"  # no name in the source can begin so
 

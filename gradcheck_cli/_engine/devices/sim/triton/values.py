@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import triton.language as tl
 
-from ....base.precision import Array
+from ....util.precision import Array
 from .. import Unsimulated
 
 FLOATS = {
@@ -24,7 +24,7 @@ _NATIVE = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "int1": "boo
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
+class ValueKind:
     """A scalar type. There is one object for each, so identity compares them."""
 
     dtype: Any  # Triton's
@@ -60,31 +60,33 @@ def encoded(data: Array, name: str) -> Array:
     return torch.tensor(data, device="cpu").to(FLOATS[name]).view(torch.uint8).numpy()
 
 
-class Kinds(dict[str, Kind]):
+class Kinds(dict[str, ValueKind]):
     """By the name of Triton's dtype."""
 
     def __init__(self, *, is_exact: bool) -> None:
         self.is_exact = is_exact
 
-    def of(self, dtype: Any) -> Kind:
+    def of(self, dtype: Any) -> ValueKind:
         if (kind := self.get(dtype.name)) is None:
             kind = self[dtype.name] = self._make(dtype)
         return kind
 
-    def _make(self, dtype: Any) -> Kind:
+    def _make(self, dtype: Any) -> ValueKind:
         if dtype.is_ptr():
             element = dtype.element_ty
-            return Kind(dtype, np.dtype(np.int64), step=8 if element.is_ptr() else -(-element.primitive_bitwidth // 8))
+            return ValueKind(
+                dtype, np.dtype(np.int64), step=8 if element.is_ptr() else -(-element.primitive_bitwidth // 8)
+            )
         if not dtype.is_floating():
-            return Kind(dtype, np.dtype(_NATIVE.get(dtype.name, dtype.name)))
+            return ValueKind(dtype, np.dtype(_NATIVE.get(dtype.name, dtype.name)))
         if dtype.name not in FLOATS:
             raise Unsimulated(f"it has no {dtype.name}")
         if self.is_exact and not dtype.is_fp8():
-            return Kind(dtype, np.dtype(np.float64), is_float=True)
+            return ValueKind(dtype, np.dtype(np.float64), is_float=True)
         if dtype.name in _NATIVE:
-            return Kind(dtype, np.dtype(_NATIVE[dtype.name]), is_float=True)
+            return ValueKind(dtype, np.dtype(_NATIVE[dtype.name]), is_float=True)
         rounded = _to_bfloat16 if dtype.is_bf16() else functools.partial(_to_float8, FLOATS[dtype.name])
-        return Kind(dtype, np.dtype(np.float32), rounded, is_float=True)
+        return ValueKind(dtype, np.dtype(np.float32), rounded, is_float=True)
 
 
 AS_WRITTEN, EXACT = Kinds(is_exact=False), Kinds(is_exact=True)
@@ -95,7 +97,7 @@ class Value(tl.tensor):  # type: ignore[misc]
 
     kinds = AS_WRITTEN  # of the launch that is running
     data: Any  # an array or a NumPy scalar, which is never written to
-    kind: Kind
+    kind: ValueKind
 
     def __init__(self, handle: Any, type: Any) -> None:
         self.kind = kind = Value.kinds.of(type.scalar)
@@ -128,7 +130,7 @@ class Value(tl.tensor):  # type: ignore[misc]
 
 
 @functools.cache
-def _type(kind: Kind, shape: tuple[int, ...]) -> Any:
+def _type(kind: ValueKind, shape: tuple[int, ...]) -> Any:
     return tl.block_type(kind.dtype, list(shape)) if shape else kind.dtype
 
 
@@ -137,13 +139,13 @@ def _shape(shape: tuple[int, ...]) -> Any:
     return tl.tuple([tl.constexpr(size) for size in shape])
 
 
-def conformed(data: Any, kind: Kind) -> Any:
+def conformed(data: Any, kind: ValueKind) -> Any:
     if data.dtype != kind.held:
         data = data.astype(kind.held)
     return kind.rounded(data) if kind.rounded else data
 
 
-def make(data: Any, kind: Kind) -> Value:
+def make(data: Any, kind: ValueKind) -> Value:
     """`data` conforms already."""
     value: Value = object.__new__(Value)
     value.data, value.kind = data, kind

@@ -1,0 +1,63 @@
+"""The same values in other memory layouts."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..util.tensors import is_dense
+from .repeatable import RepeatableCall
+
+Relayout = Callable[[Tensor], Tensor]
+ALIGNED_OFFSET = 16  # elements
+
+
+def contiguous(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    order = list(range(tensor.dim()))[::-1]
+    return tensor.permute(order).contiguous().permute(order)
+
+
+def _strided(tensor: Tensor) -> Tensor:
+    """As after `cat` or `stack`. The gaps hold zeros, which are valid as indices too."""
+    return torch.stack([tensor, torch.zeros_like(tensor)], -1).contiguous()[..., 0].detach()
+
+
+def _sliced(tensor: Tensor) -> Tensor:
+    """Kernels may rely on the alignment of what torch allocates, so the offset keeps to it."""
+    padded = torch.cat([tensor.new_zeros(ALIGNED_OFFSET), tensor.reshape(-1)])
+    return padded[ALIGNED_OFFSET:].view(tensor.shape).detach()
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
+
+
+def _expanded(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1)[tensor.abs().argmax()].expand(tensor.shape) if tensor.numel() else tensor
+
+
+UPSTREAM_LAYOUTS: dict[str, Relayout] = {
+    "transposed": _transposed,
+    "strided": _strided,
+    "sliced": _sliced,
+    "expanded": _expanded,
+}
+INPUT_LAYOUTS: dict[str, Relayout] = {
+    "transposed": _transposed,
+    "strided": _strided,
+    "sliced": _sliced,
+    "channels-last": _channels_last,
+}
+
+
+def relaid(subject: RepeatableCall, lay: Relayout) -> RepeatableCall:
+    """With every argument in that layout."""
+    pairs = zip(subject.slots, subject.values, strict=True)
+    return replace(
+        subject, values=tuple(lay(v) if s.kind == "argument" and is_dense(v) and v.numel() > 1 else v for s, v in pairs)
+    )

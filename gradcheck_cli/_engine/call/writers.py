@@ -1,0 +1,65 @@
+"""Which of the kernels' stores an element of an output or a gradient came from."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..devices.kernels import KernelLaunch
+from ..util.source import Site
+from .repeatable import Evaluation, Raised
+from .traced_run import TracedRun
+
+MAX_STORES = 24  # each costs a forward and a backward
+
+
+class KernelStore(NamedTuple):
+    launch: KernelLaunch
+    site: Site
+    has_stored: bool  # if not, the line stores other elements of that gradient, and no line stores this one
+
+
+def writer_of_element(run: TracedRun, input: int, index: Sequence[int]) -> KernelStore | None:
+    """Of an input's gradient."""
+    before, nearest = run.evaluation.gradients[input], None
+    if before is None:
+        return None
+    for launch, site, evaluated in _marked_runs(run, in_backward=True):
+        if nearest and nearest.launch.in_backward and not launch.in_backward:
+            break
+        outputs = zip(evaluated.outputs, run.evaluation.outputs, strict=False)
+        if (gradient := evaluated.gradients[input]) is None or any(
+            a.isnan().sum() > b.isnan().sum() for a, b in outputs
+        ):
+            continue  # a store of forward's own result
+        reached = gradient.isnan() & ~before.isnan()
+        if reached[tuple(index)]:
+            return KernelStore(launch, site, True)
+        if nearest is None and reached.any():
+            nearest = KernelStore(launch, site, False)
+    return nearest
+
+
+def writer_of_named(run: TracedRun, role: str, name: str, index: Sequence[int]) -> KernelStore | None:
+    """Of the output, or else of the gradient of the input, that has this name."""
+    if role != "output":
+        return writer_of_element(run, run.subject.names.index(name), index)
+    for position in (i for i, output in enumerate(run.forward.outputs) if output.name == name):
+        before = run.evaluation.outputs[position]
+        for launch, site, evaluated in _marked_runs(run, in_backward=False):
+            same = [output.shape for output in evaluated.outputs] == [output.shape for output in run.evaluation.outputs]
+            if same and (evaluated.outputs[position].isnan() & ~before.isnan())[tuple(index)].any():
+                return KernelStore(launch, site, True)
+    return None
+
+
+def _marked_runs(run: TracedRun, *, in_backward: bool) -> Iterator[tuple[KernelLaunch, Site, Evaluation]]:
+    """Each store in turn writes NaN, the last first. That follows a value through torch's own sums and casts too."""
+    launches = (launch for launch in run.kernel_log.launches.values() if in_backward or not launch.in_backward)
+    stores = [(launch, site) for launch in launches for site in launch.stores]
+    for launch, site in stores[::-1][:MAX_STORES]:
+        marked = run.subject.under(replace(run.subject.conditions, marked=site))
+        try:
+            evaluated = marked.evaluate(run.upstream if in_backward else None)
+        except Raised:
+            continue
+        yield launch, site, evaluated

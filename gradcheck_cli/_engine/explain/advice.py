@@ -1,0 +1,110 @@
+"""Trying a fix before offering it. Each function returns the finding, with a verified hint if the fix holds."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from ..._model.records import Finding
+from ..call.remedies import in_float32, with_operand_guarded
+from ..call.repeatable import Raised
+from ..call.rewrites import REMOVABLE, inlined, uncut
+from ..call.targets import Target
+from ..call.traced_run import TracedRun
+from ..compat import op_names
+from ..messages.cuts import BY_ENTRY_POINT, after_removing
+from ..messages.nonfinite import after_guarding, clamp_suits, unguardable
+from ..messages.precision import after_float32
+from ..messages.trials import deletable
+from ..numeric.closeness import output_pairs, same_shapes
+from ..trace.facts import FUNCTION, Call, Cut, NonFiniteOrigin
+from ..util.precision import SIXTEEN_BITS, loose_tolerance
+from ..util.source import Site
+from .protocol import Remedy, Trials
+
+ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", *op_names.STRAIGHT_THROUGH}
+CLAMPS = {"clamp", "clamp_min", "clamp_max", "clip", "hardtanh"}
+_COPIES = {"clone", "contiguous", "view", "view_as", "expand_as", "detach", "data"}
+
+
+def forward_ops(run: TracedRun, call: Call) -> set[str] | None:
+    """What a Function's forward does to its inputs. None for a custom op, whose body the trace does not see."""
+
+    def is_its(other: Call | None) -> bool:
+        return other is not None and other.callee.identity == call.callee.identity
+
+    if not any(op.name == FUNCTION and is_its(op.call) for op in run.trace.ops):
+        return None
+    inside = (op for op in run.trace.ops if op.in_function and is_its(op.phase.owner))
+    return {op.name.removesuffix("_") for op in inside if any(fact.lineage.sources for fact in op.results)}
+
+
+def try_autograd(finding: Finding, target: Target, context: Trials, call: Call) -> Finding:
+    ops = forward_ops(target.run, call)
+    # Such a Function is there for the sake of its backward. Without it the check passes, and the model stops learning.
+    if ops is not None and (ops & ROUNDINGS or ops <= _COPIES or (target.run.raised and ops <= _COPIES | CLAMPS)):
+        return finding
+    for mended in (False, True):
+        trial = context.trial(target, finding, functools.partial(inlined, identity=call.callee.identity, mended=mended))
+        if trial.passes:
+            return deletable(finding, trial, call, mended=mended)
+    return finding
+
+
+def try_without_cuts(finding: Finding, target: Target, context: Trials, cuts: Sequence[Cut]) -> Finding:
+    if not cuts or finding.code != "graph-cut":
+        return finding
+    if not all(
+        cut.op in REMOVABLE or (cut.cause.no_grad and cut.cause.switch and not cut.cause.via.endswith("state_dict"))
+        for cut in cuts
+    ):
+        return finding
+    if any(
+        cut.usage.escape in op_names.TO_NUMPY or cut.cause.via in BY_ENTRY_POINT for cut in cuts
+    ):  # the hint is not about removing it
+        return finding
+    return after_removing(finding, context.trial(target, finding, lambda subject: uncut(subject, cuts)))
+
+
+def try_float32(finding: Finding, target: Target, context: Trials, label: str, site: Site | None) -> Finding:
+    if target.run.lowest_precision not in SIXTEEN_BITS:
+        return finding
+    return after_float32(
+        finding, label, context.trial(target, finding, lambda subject: in_float32(subject, label, site))
+    )
+
+
+def try_for_nan(
+    finding: Finding, target: Target, context: Trials, origin: NonFiniteOrigin, *, in_output: bool
+) -> Finding:
+    if origin.operand is None or origin.kind not in ("computed", "backward"):
+        return finding
+    if not clamp_suits(origin, in_output=in_output):
+        return try_float32(finding, target, context, origin.op, origin.site) if origin.value != "NaN" else finding
+    least = 1e-4 if origin.operand.dtype == torch.float16 else 1e-12
+    tried = []
+    # A clamp would turn a negative divisor into a tiny positive one.
+    for bound in (None, least) if origin.op in op_names.DIVISIONS else (least,):
+        remedy = functools.partial(with_operand_guarded, label=origin.op, site=origin.site, least=bound)
+        if _keeps_outputs(target.run, remedy, slack=2 * math.sqrt(least)):
+            tried.append(trial := context.trial(target, finding, remedy))
+            if trial.passes:
+                return after_guarding(finding, origin, bound, trial)
+    return finding if any(trial.helps for trial in tried) else unguardable(finding, origin, harmful=not tried)
+
+
+def _keeps_outputs(run: TracedRun, remedy: Remedy, slack: float) -> bool:
+    """Whether the outputs that were finite stay as they were. `slack` allows for the root of a clamped zero."""
+    try:
+        changed = remedy(run.subject).evaluate()
+    except Raised:
+        return False
+    return same_shapes(changed, run.evaluation) and not any(
+        replace(pair, ours=np.where(np.isfinite(pair.theirs), pair.ours, pair.theirs)).difference(
+            loose_tolerance(run.lowest_precision), slack
+        )
+        for pair in output_pairs(run, changed, run.evaluation)
+    )

@@ -1,0 +1,179 @@
+"""The costly part of a wrong gradient: its worst element, its map and its cause."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from ..._model.records import Finding
+from ..call.remedies import without_tensor_hooks
+from ..call.repeatable import Evaluation
+from ..call.targets import Target
+from ..call.traced_run import TracedRun, observe
+from ..call.writers import writer_of_element
+from ..compat import op_names
+from ..messages.gradient import outside_kink, probably_meant, redrawn, reweighting, surrogate, with_figures, worked_out
+from ..messages.graph import CANCELLING, at_exact_values, hooked, mostly_cancelling, unexplained
+from ..messages.kernels import with_writer
+from ..numeric.causes import Cause, find_cause, find_oracle_cause
+from ..numeric.closeness import first_difference
+from ..numeric.discrepancy import Discrepancy, from_differences, from_oracle, upstream_scale
+from ..numeric.judging import Measurement
+from ..numeric.kinks import Outside
+from ..numeric.locate import locate
+from ..numeric.oracle import Disagreement, exact_gradient, find_oracle
+from ..numeric.probe import Probe, is_flat
+from ..numeric.relations import Relation, find_relation
+from ..numeric.survey import Mismatch
+from ..trace.facts import Call, Cut, Op
+from ..trace.recorder import Recorder
+from ..util.precision import HARMLESS, TOLERANCE, epsilon, is_floating, loose_tolerance
+from ..util.tensors import duplicate
+from .advice import CLAMPS, ROUNDINGS, forward_ops, try_autograd, try_without_cuts
+from .protocol import Trials
+
+Wrong = Mismatch | Disagreement | Outside
+
+
+def explained(
+    finding: Finding,
+    target: Target,
+    context: Trials,
+    judged: Measurement,
+    wrong: Wrong,
+    index: int,
+    along_it: Probe | None,
+    cuts: Sequence[Cut] = (),
+) -> Finding:
+    """`along_it` is the probe of a mismatch along the wrong input alone. `cuts` are those that the finding is about."""
+    if isinstance(wrong, Outside):
+        return outside_kink(finding, target, wrong)
+    if isinstance(wrong, Disagreement):
+        found, cause, flat = (
+            from_oracle(wrong),
+            find_oracle_cause(wrong, context.rng("cause")),
+            not wrong.expected[wrong.function.spans[index]].any(),
+        )
+    else:
+        assert along_it is not None
+        found, cause = _by_differences(finding, target, context, judged, wrong, index, along_it)
+        flat = is_flat(along_it)
+    finding = with_figures(finding, found)
+    if flat and finding.code in ("wrong-gradient", "graph-cut"):
+        return surrogate(finding, target, found)
+    if finding.code == "wrong-gradient":
+        if cause is None and found.wrong.any() and not found.analytic[found.wrong].any():
+            cause = Cause("zero", wholly=False)
+        finding = worked_out(finding, target, found, cause, None if cause else _relation(found), apart=wrong.apart)
+        if target.run.kernel_log.launches and found.name in (names := target.run.subject.names):
+            finding = with_writer(
+                finding, writer_of_element(target.run, names.index(found.name), finding.evidence["index"])
+            )
+        if not target.call and not finding.names[:-1]:
+            return _without_a_backward(finding, target, context, wrong)
+        if not wrong.apart and _backward_draws(target.run):
+            return redrawn(finding)
+        if cause and cause.name in ("sign", "scaled") and _is_identity(target):
+            return reweighting(finding, target, cause)
+    if target.call and (reason := _why_meant(target, target.call, index)):
+        return probably_meant(finding, target, reason)
+    if target.call:
+        return try_autograd(finding, target, context, target.call)
+    return try_without_cuts(finding, target, context, cuts)
+
+
+def _is_identity(target: Target) -> bool:
+    inputs, outputs = target.run.subject.inputs, target.run.evaluation.outputs
+    return len(outputs) == 1 and any(
+        value.shape == outputs[0].shape and value.equal(outputs[0].to(value)) for value in inputs
+    )
+
+
+def _relation(found: Discrepancy) -> Relation | None:
+    """A constant multiple that was not confirmed as one would fit any input that has one value throughout."""
+    used = np.isfinite(found.expected) & (found.expected != 0)
+    ratios = found.analytic[used] / found.expected[used]
+    is_multiple = ratios.size > 1 and np.allclose(ratios, ratios[0], rtol=1e-4, atol=0)
+    return None if is_multiple else find_relation(found)
+
+
+def _why_meant(target: Target, call: Call, index: int) -> str | None:
+    ops, run = forward_ops(target.run, call) or set(), target.run.evaluation
+    if ops & ROUNDINGS:
+        return "forward rounds, as a quantiser with a straight-through gradient does"
+    if _is_identity(target):
+        return "forward returns its input unchanged, as a gradient clipper does"
+    gradient = run.gradients[index]
+    if ops & CLAMPS and gradient is not None and any(gradient.equal(u.to(gradient)) for u in target.run.upstream):
+        return "forward clamps, and backward passes the gradient straight through"
+    return None
+
+
+def _backward_draws(run: TracedRun) -> bool:
+    """Under fork_rng it leaves the generators as they were, and shows only in that its result follows their state."""
+    if run.backward.draws or not run.forward.draws:
+        return run.backward.draws
+    with run.subject.entered() as invocation:
+        outputs = invocation.forward()
+        run.subject.random.restore()
+        again = Evaluation(run.evaluation.outputs, invocation.backward(outputs, list(map(duplicate, run.upstream))))
+    return first_difference(run, again, run.evaluation, loose_tolerance(run.lowest_precision)) is not None
+
+
+def _without_a_backward(finding: Finding, target: Target, context: Trials, wrong: Mismatch | Disagreement) -> Finding:
+    """Advice about a backward is of no use to somebody who wrote none."""
+    run = target.run
+    if CANCELLING in finding.evidence:
+        return mostly_cancelling(finding)
+    if (
+        any(op.name == "register_hook" for op in run.trace.ops)
+        and (trial := context.trial(target, finding, without_tensor_hooks)).passes
+    ):
+        return hooked(finding, trial)
+    if isinstance(wrong, Mismatch) and wrong.only_here:
+        return at_exact_values(
+            finding, _flipping_tests(run, wrong, context), [op for op in run.trace.ops if op.name in op_names.KINKED]
+        )
+    return unexplained(finding, target)
+
+
+def _flipping_tests(run: TracedRun, mismatch: Mismatch, context: Trials) -> list[Op]:
+    """The comparisons that come out otherwise right next to the point."""
+    function, rng = mismatch.function, context.rng("guards")
+    if (nearby := function.perturbed(rng, 2.0**-10, mismatch.probe.direction)) is None:
+        return []
+    here, there = (observe(f.source, rng, Recorder(keep_values=True, samples=False)).trace for f in (function, nearby))
+    found = []
+    for op, twin in zip(here.ops, there.ops, strict=False):
+        ours, theirs = here.values.get(op.serial), there.values.get(twin.serial)
+        compares = (
+            ours is not None and ours.dtype == torch.bool and any(is_floating(fact.dtype) for fact in op.operands)
+        )
+        if compares and op.site == twin.site and theirs is not None and not torch.equal(ours, theirs):  # type: ignore[arg-type]
+            found.append(op)
+    return found
+
+
+def _by_differences(
+    finding: Finding,
+    target: Target,
+    context: Trials,
+    judged: Measurement,
+    mismatch: Mismatch,
+    index: int,
+    along_it: Probe,
+) -> tuple[Discrepancy, Cause | None]:
+    oracle = find_oracle(target, judged) if target.call else None
+    exact = exact_gradient(oracle, replace(mismatch, probe=along_it)) if oracle else None
+    culprit, cause = locate(mismatch, index, along_it, exact), None
+    if finding.code == "wrong-gradient":
+        trace = target.run.trace
+        escapes = any(op.in_backward and op.name in op_names.ESCAPES for op in trace.ops)
+        unseen = target.call is not None and (target.call.backward is None or escapes)
+        cause = find_cause(mismatch, culprit, exact, context.rng("cause"), assigns=bool(trace.overwrites) or unseen)
+    scale = 1.0 if cause and cause.name == "ignores-upstream" else upstream_scale(culprit)
+    tolerance = max(8 * mismatch.sizes.floor, HARMLESS[target.run.lowest_precision])
+    if exact is not None and epsilon(judged.lowest_precision) > epsilon(torch.float64):
+        tolerance = max(tolerance, min(TOLERANCE[judged.lowest_precision], along_it.share / 4))
+    return from_differences(mismatch, culprit, scale, exact, tolerance), cause

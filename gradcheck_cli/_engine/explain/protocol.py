@@ -1,0 +1,22 @@
+"""What an explanation needs of the runner."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from ..._model.records import Finding
+from ..call.repeatable import RepeatableCall
+from ..call.targets import Target
+from ..messages.trials import Trial
+
+Remedy = Callable[[RepeatableCall], RepeatableCall]
+
+
+class Trials(Protocol):
+    @property
+    def trial(self) -> Callable[[Target, Finding, Remedy], Trial]:
+        """Applies a remedy for a finding, and runs the checks again."""
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """A generator that gives the same numbers for the same purpose and seed."""

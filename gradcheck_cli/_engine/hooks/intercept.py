@@ -1,0 +1,200 @@
+"""Making visible what a TorchFunctionMode does not see: Functions, nn.Parameter, Variable and from_numpy."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, Protocol
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode, handle_torch_function
+
+from ..compat import torch_private
+from ..util import source
+
+
+class Listener(Protocol):
+    def function_forward(self, apply: Callable[..., Any], cls: type, args: tuple[Any, ...], kwargs: Any) -> Any: ...
+
+    def function_backward(self, proceed: Callable[[], Any], node: torch_private.Node) -> Any: ...
+
+    def attribute_set(self, name: str, value: Any) -> None: ...
+
+
+_listeners: list[tuple[Listener, int]] = []
+# torch switches modes off while backward runs. These are switched on again inside a hand-written one.
+ambient: list[TorchFunctionMode] = []
+_installed = _is_announcing = False
+_forked = False  # this is a child of the traced process, such as a DataLoader's worker
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = _forked or bool(_listeners)
+
+
+# Python cannot remove a fork hook, so the process has this one, which holds on to nothing.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def in_forked_child() -> bool:
+    return _forked
+
+
+def adopt_fork() -> None:
+    """This child is one that the trace goes on in."""
+    global _forked
+    _forked = False
+
+
+def _forward(apply: Callable[..., Any], cls: type, args: tuple[Any, ...], kwargs: Any) -> Any:
+    """Every listener of this thread hears of the call, the latest first."""
+    if not _listeners:  # torch.compile may be looking on, and would compile whatever else ran here
+        return apply(*args, **kwargs)
+    for listener, thread in _listeners:
+        if thread == threading.get_ident():
+            apply = functools.partial(_heard_by, listener, apply, cls)
+    with source.noting_return(cls.forward):  # type: ignore[attr-defined]
+        return apply(*args, **kwargs)
+
+
+def _heard_by(listener: Listener, apply: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    return listener.function_forward(apply, cls, args, kwargs)
+
+
+def _backward(apply: Callable[..., Any], node: torch_private.Node, upstream: tuple[Any, ...]) -> Any:
+    def proceed() -> Any:
+        with contextlib.ExitStack() as modes:
+            modes.enter_context(source.noting_return(torch_private.user_backward(torch_private.function_of(node))))
+            for mode in ambient:
+                if not torch_private.is_active(mode):
+                    modes.enter_context(mode)
+            return apply(node, *upstream)
+
+    for listener, _ in _listeners:
+        proceed = functools.partial(listener.function_backward, proceed, node)
+    return proceed()
+
+
+def install() -> Callable[[], None]:
+    """Intercept Functions, unless that is done already. Returns what undoes this call."""
+    global _installed
+    if _installed:
+        return lambda: None
+    _installed, undo = True, torch_private.intercept_functions(_forward, _backward)
+
+    def uninstall() -> None:
+        global _installed
+        _installed = False
+        undo()
+
+    return uninstall
+
+
+def frames() -> list[CodeType]:
+    """The code that lies between a call of `Function.apply` and torch's own."""
+    return [_forward.__code__, *[torch.autograd.Function.apply.__code__] * _installed]
+
+
+def _visible(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs)
+
+    call.__name__ = name
+    return _announced(original, call)
+
+
+def _announced(original: Callable[..., Any], shown: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def announce(*args: Any, **kwargs: Any) -> Any:
+        mode = _listeners[-1][0] if _listeners and not torch_private.is_untraced() else None
+        if isinstance(mode, TorchFunctionMode) and torch_private.is_active(mode):
+            return handle_torch_function(shown, (), *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return announce
+
+
+def _reporting(set_attribute: Callable[[Any, str, Any], None]) -> Callable[[Any, str, Any], None]:
+    def report(module: Any, name: str, value: Any) -> None:
+        for listener, _ in _listeners if isinstance(value, torch.Tensor | tuple | list) else ():
+            listener.attribute_set(name, value)
+        set_attribute(module, name, value)
+
+    return report
+
+
+@contextlib.contextmanager
+def _announcing() -> Iterator[None]:
+    """Send the constructors that modes do not see through the active mode."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(mock.patch.object(sys.modules[__name__], "_is_announcing", True))
+        undo.enter_context(mock.patch.object(torch, "from_numpy", _visible("from_numpy", torch.from_numpy)))
+        if not torch_private.MODES_SEE_BACKWARD:
+            backward = torch.autograd.backward
+            undo.enter_context(mock.patch.object(torch.autograd, "backward", _announced(backward, backward)))
+        visible = staticmethod(_visible("_make_subclass", torch_private.MAKE_SUBCLASS))
+        undo.enter_context(mock.patch.object(torch.Tensor, "_make_subclass", visible))
+        undo.enter_context(mock.patch.object(torch.nn.Module, "__setattr__", _reporting(torch.nn.Module.__setattr__)))
+        for cls in (torch.nn.Parameter, torch.autograd.Variable):
+            undo.enter_context(mock.patch.object(type(cls), "__call__", _visible(cls.__name__, type.__call__)))
+        yield
+
+
+@contextlib.contextmanager
+def hearing(listener: Listener) -> Iterator[None]:
+    """Tell a listener of this thread's Functions."""
+    _listeners.append((listener, threading.get_ident()))
+    try:
+        yield
+    finally:
+        _listeners.pop()
+
+
+def is_latest(listener: Listener) -> bool:
+    return bool(_listeners) and _listeners[-1][0] is listener
+
+
+@contextlib.contextmanager
+def listening(mode: Any, *, in_forward: bool = True, in_backward: bool = True) -> Iterator[None]:
+    """Switch on a mode that is also a Listener."""
+    with contextlib.ExitStack() as undo:
+        if not _is_announcing:
+            undo.enter_context(_announcing())
+        undo.enter_context(hearing(mode))
+        if in_backward:
+            ambient.append(mode)
+            undo.callback(ambient.remove, mode)
+        if in_forward:
+            undo.enter_context(mode)
+        yield
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Hide from the current listeners, to run checks in the middle of a traced script."""
+    listeners, modes = _listeners[:], ambient[:]
+    _listeners[:] = [(PassThrough(), 0)]
+    ambient[:] = [mode for mode in modes if id(mode) not in {id(listener) for listener, _ in listeners}]
+    try:
+        yield
+    finally:
+        _listeners[:], ambient[:] = listeners, modes
+
+
+class PassThrough:
+    """A listener that changes nothing."""
+
+    def attribute_set(self, name: str, value: Any) -> None:
+        pass
+
+    def function_forward(self, apply: Callable[..., Any], cls: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        return apply(*args, **kwargs)
+
+    def function_backward(self, proceed: Callable[[], Any], node: torch_private.Node) -> Any:
+        return proceed()

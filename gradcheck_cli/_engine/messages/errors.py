@@ -1,0 +1,253 @@
+"""From an exception in the user's code to the most specific finding that the trace supports."""
+
+import os
+import re
+import traceback
+from dataclasses import replace
+
+from torch import Tensor
+
+from ..._model.frames import Owner, owner_of
+from ..._model.records import Finding, Location
+from ..compat import op_names, torch_messages
+from ..compat.torch_messages import is_users_own, says, text_of
+from ..compat.torch_private import is_device_error, is_out_of_memory
+from ..devices.kernels import Rejected
+from ..trace.facts import FUNCTION, Failure, Op, TensorInfo, site_of
+from ..trace.finite import is_bad
+from ..trace.tracer import Tracer
+from ..util import source
+from ..util.source import Label
+from ..util.tensors import describe
+from ..util.trees import tensors_in
+from .backward import backward_finding
+from .cuts import cut_finding
+from .kernels import rejected_finding
+from .labels import labels_of
+from .legacy import legacy_finding
+from .nonfinite import nonfinite_finding
+from .operands import kernel_dtype, operand_finding, outside_autocast
+
+_HINTS = {
+    "shape-mismatch": "Compare the shapes with what the code expects, and mend the line that made the wrong one.",
+    "dtype-mismatch": (
+        "Convert the tensor to the dtype that the code expects, or let the code follow its input's dtype."
+    ),
+    "device-mismatch": "Move the tensor with .to(device), or with .cpu() before it goes to NumPy.",
+}
+
+
+def summary(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return f"sys.exit({error.code!r}) was called"
+    text = text_of(error)
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def stack(error: BaseException) -> list[Label]:
+    return [(site, "called from here" if i else "raised here") for i, (_, site) in enumerate(source.frames(error))]
+
+
+def error_finding(
+    error: BaseException, trace: Tracer, *, in_backward: bool, fallback: source.Site | None = None
+) -> Finding:
+    failure = trace.failure if trace.failure and trace.failure.error is error else None
+    in_backward = in_backward or (failure is not None and (failure.op.name == "backward" or failure.op.in_backward))
+    watched = trace.passes[-1] if trace.passes and in_backward else None
+    if isinstance(error, Rejected):
+        return rejected_finding(error.launch, error.rejection)
+    if is_out_of_memory(error):
+        hint = "Use smaller inputs, or look for a tensor that grows with the square of their size."
+        return Finding("out-of-memory", summary(error), hint, source.locations(stack(error)))
+    finding = (
+        _kernel_failure(error, failure, in_backward)
+        or legacy_finding(error)
+        or (failure and _graph_refusal(failure, trace))
+        or _after_nan(error, trace)
+        or kernel_dtype(error, failure)
+        or (backward_finding(error, watched, trace) if watched else None)
+        or (
+            operand_finding(failure, trace)
+            if failure and failure.op.name != "backward" and not _raised_inside(failure)
+            else None
+        )
+        or _plain(error, failure, in_backward)
+    )
+    op = watched.op(watched.running) if watched else None
+    more = [
+        (site_of(op), "the forward line of this backward"),
+        *([] if finding.locations else [(fallback, "in this function")]),
+    ]
+    if op and op.call and op.call.autocast and finding.code == "dtype-mismatch":
+        finding = outside_autocast(finding, op.call)
+    if op and op.call and watched and watched.strided and finding.code in ("backward-error", "layout-dependent"):
+        finding = replace(
+            finding, evidence={**finding.evidence, "strides of the upstream gradient": list(watched.strided)}
+        )
+    names = finding.names or ((op.call.name,) if op and op.call else ())
+    return replace(finding, locations=source.locations([*labels_of(finding), *more]), names=names)
+
+
+def _kernel_failure(error: BaseException, failure: Failure | None, in_backward: bool) -> Finding | None:
+    """Nothing on the device can be read or tried any more."""
+    if not is_device_error(error):
+        return None
+    hint = (
+        "A kernel launched at or shortly before this line failed, "
+        "most often on an index or a probability out of range. "
+        "Run the case on the CPU, which names the value, or set CUDA_LAUNCH_BLOCKING=1."
+    )
+    return replace(_plain(error, failure, in_backward), hint=hint)
+
+
+def _after_nan(error: BaseException, trace: Tracer) -> Finding | None:
+    """A validation, an assert or a guard that trips over a NaN is only its symptom."""
+    guard = isinstance(error, AssertionError | FloatingPointError | SystemExit) and not torch_messages.code_of(error)
+    if not guard and not is_users_own(error) and not says(error, torch_messages.ABOUT_VALUES):
+        return None
+    walked = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for frame in [*walked[::-1][:3], *(frame for frame, _ in source.frames(error)[:1])]:
+        for tensor in tensors_in(list(frame.f_locals.values())):
+            origin = trace.ledger.taints.of(tensor)
+            if origin is not None and origin.kind in ("computed", "input") and is_bad(tensor):
+                finding = nonfinite_finding(origin, "a line that refuses it")
+                places = (*finding.locations, *source.locations(stack(error)[:1]))
+                return replace(finding, locations=places, evidence={**finding.evidence, "error": summary(error)[:200]})
+    return None
+
+
+def _raised_inside(failure: Failure) -> bool:
+    """Whether the error came from the user's own lines inside a Function or custom op."""
+    site = source.raised_at(failure.error)
+    return site is not None and failure.op.site is not None and site != failure.op.site
+
+
+def _graph_refusal(failure: Failure, trace: Tracer) -> Finding | None:
+    text, op = text_of(failure.error), failure.op
+    here = source.locations([(op.site, f"{op.label} is called here")])
+    if says(failure.error, torch_messages.NO_GRAPH):
+        cuts = [cut for fact in op.operands for cut in fact.lineage.cuts or filter(None, [fact.lineage.ended])]
+        if cuts:
+            return cut_finding(cuts[-3:], "the tensor given to backward", {"error": text}, after=op.site)
+        hint = (
+            "Make sure that it is computed from tensors that require grad, with differentiable ops and outside no_grad."
+        )
+        places = [
+            (op.operands[0].provenance.site if op.operands else None, "it is made here"),
+            (op.site, "backward is called here"),
+        ]
+        return Finding(
+            "graph-cut",
+            "the tensor given to backward is not connected to what is differentiated",
+            hint,
+            source.locations(places),
+            {"error": text},
+        )
+    if says(failure.error, torch_messages.INFERENCE_TENSOR) and (
+        cuts := [c for fact in op.operands for c in fact.lineage.cuts]
+    ):
+        return cut_finding(cuts[-3:], f"an operand of {op.label}", {"error": text}, after=op.site)
+    if says(failure.error, torch_messages.INFERENCE_TENSOR):
+        return next((_from_inference(op, fact, text) for fact in op.operands if fact.provenance.inference), None)
+    if says(failure.error, torch_messages.NUMPY_OF_GRAPH):
+        hint = (
+            "Use torch ops, or put the NumPy code in an autograd.Function with a backward. "
+            "Add .detach() only if no gradient is meant."
+        )
+        return Finding(
+            "graph-cut",
+            "a tensor that requires grad is given to NumPy, which cannot differentiate it",
+            hint,
+            here,
+            {"error": text},
+        )
+    if says(failure.error, torch_messages.VIEW_WRITTEN):
+        hint = "Make a new tensor instead of writing in place, as with x = x + y, or clone() the view first."
+        labels = [(op.site, f"{op.label} is called here"), (op.operands[0].provenance.site, "the view is made here")]
+        message = f"{op.label} writes to a view that autograd cannot follow a write through"
+        return Finding("inplace-modified", message, hint, source.locations(labels), {"error": text})
+    if says(failure.error, torch_messages.LEAF_WRITTEN):
+        hint = "Make a new tensor instead of writing in place. To update a parameter, write under torch.no_grad()."
+        return Finding(
+            "inplace-modified", f"{op.label} writes to a leaf that requires grad", hint, here, {"error": text}
+        )
+    return None
+
+
+def _from_inference(op: Op, fact: TensorInfo, text: str) -> Finding:
+    stored = fact.provenance.attribute
+    what = f"the attribute {stored.name}" if stored else f"a {describe(fact.shape)} tensor"
+    labels = [
+        (fact.provenance.inference, "it is made here, under inference_mode"),
+        (stored.site if stored else None, "it is kept here"),
+        (op.site, f"{op.label} must save it here"),
+    ]
+    hint = (
+        "Use torch.no_grad() in place of inference_mode around the code that makes it, or make it again for training."
+    )
+    message = f"{op.label} cannot save {what} for backward, since it was made under inference_mode"
+    return Finding("forward-error", message, hint, source.locations(labels), {"error": text.partition(".")[0]})
+
+
+def _plain(error: BaseException, failure: Failure | None, in_backward: bool) -> Finding:
+    frames = source.frames(error)
+    shown = (
+        [(name, value) for name, value in frames[0][0].f_locals.items() if isinstance(value, Tensor)] if frames else []
+    )
+    line = source.locations(stack(error))[0].source if frames else ""
+    evidence = {
+        name: describe(t.shape, t.dtype)
+        for name, t in shown
+        if not t.is_nested and re.search(rf"\b{re.escape(name)}\b", line)
+    }
+    if failure is not None and failure.op.name != "backward":
+        evidence = {"op": failure.op.label, **evidence}
+    code = torch_messages.code_of(error) if _is_torchs(error, failure) else None
+    hint = _HINTS.get(code or "", "Start at the line that raised. It did so on the code's own inputs, unchanged.")
+    if says(error, torch_messages.SCALAR_LOSS_NEEDED):
+        code, hint = None, "backward() needs a single number. Reduce the loss first, with .mean() or .sum()."
+    if re.search(r"\bis_cuda\b|\.type\b.*cuda", line) and shown and all(t.device.type == "cpu" for _, t in shown):
+        hint = "If this code needs CUDA tensors, run it with --device cuda, or with --device sim, which needs no GPU."
+    if says(error, torch_messages.NOT_LAUNCHED) or _misses_launcher_variable(error):
+        hint = "It expects to be started by torchrun. Use diagnose --ranks 2, or put RANKS = 2 in a case file."
+    if isinstance(error, EOFError):
+        hint = "There is no terminal to read from during a check. Remove the prompt or the breakpoint."
+    code = code or ("backward-error" if in_backward else "forward-error")
+    return Finding(code, summary(error), hint, source.locations(stack(error)), evidence)
+
+
+def _misses_launcher_variable(error: BaseException) -> bool:
+    *_, (frame, _) = (None, None), *traceback.walk_tb(error.__traceback__)
+    from_environ = isinstance(error, KeyError) and frame is not None and frame.f_globals is vars(os)
+    return from_environ and error.args[0] in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
+
+def _is_torchs(error: BaseException, failure: Failure | None) -> bool:
+    """Whether one of torch's own checks raised it. A compiled extension chooses its own words."""
+    if says(error, torch_messages.HOST_POINTER):
+        return True
+    if failure is not None and failure.op.name != FUNCTION:
+        return not op_names.is_custom_op(failure.op.name) and not any(
+            t.is_nested for t in tensors_in(failure.args, failure.kwargs)
+        )
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool(files) and (owner_of(files[-1]) is Owner.FRAMEWORK or bool(says(error, torch_messages.TO_NUMPY)))
+
+
+def load_failure(error: BaseException, file: str) -> Finding:
+    """The finding for a file that could not be imported, or a case function that raised."""
+    if legacy := legacy_finding(error):
+        return legacy
+    places = source.locations(stack(error))
+    hint = "Mend that line; nothing could be checked."
+    if isinstance(error, SyntaxError) and error.lineno:
+        places = (Location.at(error.filename or file, error.lineno, "the syntax error is here"), *places[:2])
+        return Finding("load-error", f"{type(error).__name__}: {error.msg}", hint, places)
+    if isinstance(error, ModuleNotFoundError):
+        hint = f"Install {error.name} where gradcheck-cli runs, or put it beside the file."
+    if isinstance(error, SystemExit):
+        hint = 'Move the code that runs the program under if __name__ == "__main__":.'
+    if not places and file:
+        lines = [n for frame, n in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == file]
+        places = (Location.at(file, lines[-1] if lines else 1, "while loading this file"),)
+    return Finding("out-of-memory" if is_out_of_memory(error) else "load-error", summary(error), hint, places)

@@ -1,0 +1,1 @@
+"""Writing a failure as a case file that repeats it."""

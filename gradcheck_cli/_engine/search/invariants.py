@@ -1,0 +1,239 @@
+"""What the values of an example show. Code may count on any of it, so a variant has to keep it all."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..util.tensors import is_inexact, plain
+
+Values = NDArray[Any]
+MAX_FACTORED = 512  # rows of a matrix
+
+
+class Invariant(NamedTuple):
+    holds: Callable[[Values], Any]
+    repair: Callable[[Values], Values] = lambda values: values
+    axis: int | None = None  # the one that it runs along, counted from the end
+
+
+def values_of(tensor: Tensor) -> Values:
+    wide = torch.complex128 if tensor.is_complex() else torch.float64 if is_inexact(tensor) else torch.int64
+    return plain(tensor).cpu().to(wide).resolve_conj().resolve_neg().numpy().copy()
+
+
+def tensor_like(template: Tensor, values: Values) -> Tensor:
+    tensor = torch.from_numpy(np.array(values, order="C")).to(template.dtype).to(template.device)
+    return tensor.requires_grad_(template.requires_grad)
+
+
+def is_mask(values: Values) -> bool:
+    return bool(values.size and ((values == 0) | (values == 1)).all())
+
+
+def hold(facts: list[Invariant], values: Values) -> bool:
+    try:
+        return not values.size or all(np.all(fact.holds(values)) for fact in facts)
+    except (ValueError, IndexError):  # the fact is about an axis that is gone, or a matrix that is no longer square
+        return False
+
+
+def repaired(facts: list[Invariant], values: Values) -> Values | None:
+    """None if the facts cannot all be restored."""
+    for fact in facts:
+        if not hold([fact], values):
+            try:
+                values = fact.repair(values)
+            except (ValueError, IndexError):
+                return None
+    return values if hold(facts, values) else None
+
+
+def facts_of(tensor: Tensor) -> list[Invariant]:
+    """In the order in which to repair them."""
+    values = values_of(tensor)
+    tolerance = 8 * torch.finfo(tensor.dtype).eps if is_inexact(tensor) else 0.0
+    # Values that were worked out in float32 and then widened keep its rounding.
+    tolerance = tolerance and min(max(tolerance, 1e-5), 0.02)
+    candidates = [*_matrix_facts(values, tolerance), *_line_facts(values, tolerance), *_range_facts(values)]
+    return [fact for fact in candidates if values.size and hold([fact], values)]
+
+
+def _range_facts(example: Values) -> Iterator[Invariant]:
+    if example.dtype.kind == "i":  # a label of 0 is no sign that 0 is barred, but a length of 0 may be
+        yield from (Invariant(lambda v: v >= 0), *[Invariant(lambda v: v > 0)] * (not is_mask(example)))
+    elif example.dtype.kind == "f":
+        yield from (
+            Invariant(lambda v: v > 0),
+            Invariant(lambda v: v >= 0),
+            Invariant(lambda v: v < 0),
+            Invariant(lambda v: v <= 0),
+        )
+        yield from (Invariant(lambda v: v >= 1), Invariant(lambda v: abs(v) < 1, lambda v: v * 0.99 / abs(v).max()))
+    if example.dtype.kind != "i":
+        yield Invariant(lambda v: abs(v) <= 1)
+
+
+def _line_facts(example: Values, tolerance: float) -> Iterator[Invariant]:
+    if example.ndim and example.shape[-1] in (2, 4) and example.size > 2 and example.dtype.kind != "c":
+        yield Invariant(lambda v: np.less(*np.split(v, 2, -1)), _corners_in_order, -1)
+    for axis in range(-1, -example.ndim - 1, -1):
+        if example.shape[axis] > 1 and np.ptp(abs(example), axis).any() | np.ptp(example.real, axis).any():
+            yield from _order_facts(example, axis)
+        if example.shape[axis] > 1:
+            yield from _sum_facts(example, axis, tolerance)
+        if example.shape[axis] > 2 and tolerance and np.ptp(example.real, axis).any() and not is_mask(example):
+            yield _palindrome(axis, tolerance)
+        if example.shape[axis] > 3 and tolerance and np.ptp(example.real, axis).any() and not is_mask(example):
+            yield from (_paired(axis, sign, halves=halves) for halves in (True, False) for sign in (1, -1))
+        if example.ndim == 2 and example.shape[axis] == 2 < example.shape[axis + 1] and example.dtype.kind == "i":
+            yield _undirected(axis)
+    if example.ndim > 1 and example.size > 1:
+        yield Invariant(lambda v: abs(v.sum() - 1) <= tolerance, lambda v: v / v.sum() if tolerance else v)
+    if example.ndim > 2 and tolerance and example.shape[-1] * example.shape[-2] > 1:
+        yield Invariant(lambda v: abs(v.sum((-2, -1)) - 1) <= tolerance, lambda v: v / v.sum((-2, -1), keepdims=True))
+
+
+def _palindrome(axis: int, tolerance: float) -> Invariant:
+    return Invariant(
+        lambda v: abs(v - np.flip(v, axis)) <= tolerance * abs(v).max(), lambda v: (v + np.flip(v, axis)) / 2, axis
+    )
+
+
+def _paired(axis: int, sign: int, *, halves: bool) -> Invariant:
+    """Each value comes twice, in the two halves or side by side, as in the tables of a rotary embedding."""
+
+    def pairs(values: Values) -> Values:
+        """The two of a pair lie along the last axis. It raises for an odd length."""
+        lines = np.moveaxis(values, axis, -1)
+        return (
+            lines.reshape(*lines.shape[:-1], 2, -1).swapaxes(-1, -2)
+            if halves
+            else lines.reshape(*lines.shape[:-1], -1, 2)
+        )
+
+    def repair(values: Values) -> Values:
+        both = pairs(values)[..., :1] * np.array([1, sign])
+        lines = both.swapaxes(-1, -2) if halves else both
+        return np.asarray(np.moveaxis(lines.reshape(*lines.shape[:-2], -1), -1, axis))
+
+    return Invariant(lambda v: pairs(v)[..., 1] == sign * pairs(v)[..., 0], repair, axis)
+
+
+def _undirected(axis: int) -> Invariant:
+    """A list of edges that holds each in both directions."""
+
+    def holds(values: Values) -> bool:
+        edges = list(map(tuple, np.moveaxis(values, axis, -1).tolist()))
+        return sorted(edges) == sorted(edge[::-1] for edge in edges)
+
+    return Invariant(holds, axis=axis)
+
+
+def _corners_in_order(values: Values) -> Values:
+    low, high = np.split(values, 2, -1)
+    return np.concatenate([np.minimum(low, high), np.maximum(low, high)], -1)
+
+
+def _order_facts(example: Values, axis: int) -> Iterator[Invariant]:
+    is_integer = example.dtype.kind == "i"
+    if is_integer and not (is_mask(example) and example.ndim > 1):
+        yield Invariant(
+            lambda v: np.moveaxis(np.sort(v, axis), axis, -1) == np.arange(v.shape[axis]),
+            lambda v: v.argsort(axis, kind="stable").argsort(axis),
+            axis,
+        )
+    if example.dtype.kind == "c" or (example.size < 3 and not is_integer):
+        return
+    for sign in (1, -1):
+        yield _sorted(axis, sign)
+        if sign > 0 or not is_integer:  # lengths that fall may be equal
+            yield _strictly_sorted(axis, sign)
+
+
+def _sorted(axis: int, sign: int) -> Invariant:
+    return Invariant(lambda v: sign * np.diff(v, axis=axis) >= 0, lambda v: sign * np.sort(sign * v, axis), axis)
+
+
+def _strictly_sorted(axis: int, sign: int) -> Invariant:
+    def spread(line: Values) -> Values:
+        return resampled(sign * np.unique(sign * line), len(line))
+
+    return Invariant(lambda v: sign * np.diff(v, axis=axis) > 0, lambda v: np.apply_along_axis(spread, axis, v), axis)
+
+
+def resampled(line: Values, count: int) -> Values:
+    """`count` values from its first to its last."""
+    values = np.interp(np.linspace(0, len(line) - 1, count), np.arange(len(line)), line)
+    return values.round().astype(line.dtype) if line.dtype.kind == "i" else values
+
+
+def _sum_facts(example: Values, axis: int, tolerance: float) -> Iterator[Invariant]:
+    def total(values: Values) -> Values:
+        return np.asarray(values.sum(axis, keepdims=True))
+
+    def one_hot(values: Values) -> Values:
+        return np.asarray((values.cumsum(axis) == 1) & (values == 1), values.dtype)
+
+    yield Invariant(
+        lambda v: abs(total(v) - 1) <= tolerance, one_hot if is_mask(example) else lambda v: v / total(v), axis
+    )
+    if not tolerance or is_mask(example):
+        return
+    yield Invariant(lambda v: abs(total(v)) <= tolerance * total(abs(v)), lambda v: v - total(v) / v.shape[axis], axis)
+    yield Invariant(lambda v: abs(total(np.exp(v)) - 1) <= tolerance, lambda v: v - np.log(total(np.exp(v))), axis)
+    yield Invariant(lambda v: abs(total(abs(v) ** 2) - 1) <= tolerance, lambda v: v / total(abs(v) ** 2) ** 0.5, axis)
+
+
+def _matrix_facts(example: Values, tolerance: float) -> Iterator[Invariant]:
+    if example.ndim < 2 or min(example.shape[-2:]) < 2 or not example.size or (example == example.flat[0]).all():
+        return
+    parts = [fact for side in (np.less, np.equal, np.greater) for fact in _constant_part(example, side)]
+    if not is_mask(example) or hold(parts, example):  # a part of a mask is often constant by chance
+        yield from parts
+    if example.shape[-1] == example.shape[-2]:
+        yield from (_mirrored(sign, conjugates, tolerance) for sign in (1, -1) for conjugates in (False, True))
+    if tolerance and max(example.shape[-2:]) <= MAX_FACTORED and np.isfinite(example).all():
+        yield Invariant(lambda v: abs(np.linalg.svd(v, compute_uv=False) - 1) <= 4 * tolerance, _orthogonal)
+        if hold([_mirrored(1, True, tolerance)], example):
+            yield _definite(float(np.linalg.eigvalsh(example).min()), float(abs(example).max()) * tolerance)
+
+
+def _constant_part(example: Values, side: np.ufunc) -> Iterator[Invariant]:
+    """The diagonal, or all that lies to one side of it."""
+
+    def part(values: Values) -> Any:
+        return side.outer(*map(np.arange, values.shape[-2:]))
+
+    chosen = example[..., part(example)]
+    if (constant := chosen.flat[0]) == 0 or chosen.size > 1:
+        yield Invariant(lambda v: v[..., part(v)] == constant, lambda v: np.where(part(v), constant, v))
+
+
+def _mirrored(sign: int, conjugates: bool, tolerance: float) -> Invariant:
+    def mirror(values: Values) -> Values:
+        return sign * (values.conj() if conjugates else values).swapaxes(-1, -2)
+
+    return Invariant(
+        lambda v: v.shape[-1] == v.shape[-2] and np.allclose(v, mirror(v), 0, tolerance * abs(v[np.isfinite(v)]).max()),
+        lambda v: (v + mirror(v)) / 2 if tolerance else np.triu(v) + mirror(np.triu(v, 1)),
+    )
+
+
+def _orthogonal(values: Values) -> Values:
+    left, _, right = np.linalg.svd(values, full_matrices=False)
+    return np.asarray(left @ right)
+
+
+def _definite(lowest: float, rounding: float) -> Invariant:
+    """No eigenvalue falls far below the example's lowest, if that is not negative."""
+
+    def lifted(values: Values) -> Values:
+        lack = max(lowest, rounding) - np.linalg.eigvalsh(values)[..., :1, None]
+        return np.asarray(values + lack.clip(0) * np.eye(values.shape[-1]))
+
+    floor = lowest / 2 if lowest > rounding else -rounding
+    return Invariant(lambda v: np.linalg.eigvalsh(v) >= floor, lifted)

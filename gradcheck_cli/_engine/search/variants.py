@@ -1,0 +1,155 @@
+"""Putting a variant in place, and asking forward whether it takes it."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..._model.case import Case
+from ..._model.settings import MAX_LOST
+from ..call.repeatable import OutOfTime, Raised, RepeatableCall
+from ..sources.case.examiner import Examined, Examiner
+from ..sources.case.loading import Unusable
+from ..trace.finite import is_bad
+from ..util.precision import loose_tolerance
+from ..util.tensors import is_inexact, plain
+from .budget import SearchBudget
+from .mutations import Draft, Example, Invalid, Mutation, Variant, drafted, key_of
+from .places import installed
+
+PROBE = "probe: "  # marks a variant that forward may well refuse in any way, a crash included
+
+
+class TooManyLost(OutOfTime):
+    """So many variants have ended their process that the search gives up."""
+
+
+@dataclass(frozen=True)
+class Staged:
+    case: Case
+    subject: RepeatableCall
+
+
+class VariantRunner:
+    def __init__(self, examiner: Examiner, first: Examined, example: Example) -> None:
+        self.examiner, self.first, self.example = examiner, first, example
+        self.outputs = first.run.evaluation.outputs
+        self.is_wary = examiner.settings.is_wary
+        self.tried = 0
+        self.pace = SearchBudget(examiner.meter.deadline, examiner.settings.timeout)
+        self.lost: dict[str, Variant] = {}  # those that the search has come to again
+        self._fatal = {key for key, _ in examiner.settings.lost}
+        self._answers: dict[tuple[str, bool], list[Tensor] | None] = {}
+        self._last: tuple[Variant, Draft] | None = None
+        # A device dies of an index that the CPU refuses, so the CPU is asked first wherever it can run the case.
+        on_cpu = None if first.run.kernel_log.launches else examiner.subjects(first.case)[1]
+        self.asks_cpu = on_cpu is not None and _runs(on_cpu)
+        own = first.run.subject
+        self._on_host = {
+            slot.name for slot, v in zip(own.slots, own.values, strict=True) if v.is_cpu and not is_inexact(v)
+        }
+
+    @contextlib.contextmanager
+    def staged(self, variant: Variant, *, is_probe: bool = False) -> Iterator[Staged]:
+        key = PROBE * is_probe + key_of(variant)
+        if key in self._fatal:
+            self.lost[key] = variant
+            raise TooManyLost if len(self.lost) >= MAX_LOST else Invalid
+        # What has ended one process would end the next in most other variants too.
+        if any(_is_beyond(variant, other) for name, other in self.lost.items() if not name.startswith(PROBE)):
+            raise Invalid
+        draft = self._draft(variant)
+        self.examiner.meter.monitor.trying(key, self.tried)
+        with installed(self.first.case, draft.changed) as case:
+            # Only the code itself was seen to take another rank as a batch, or to give that gradient.
+            if any(edit.kind in ("rank", "broadcast") or edit.enables_grad for edit in variant):
+                case = replace(case, reference=None)
+            try:
+                subject, on_cpu = self.examiner.subjects(case)
+            except Unusable:
+                raise Invalid from None
+            if on_cpu is not None:
+                rows = zip(subject.slots, subject.values, on_cpu.values, strict=True)
+                subject = replace(subject, values=tuple(host if s.name in self._on_host else v for s, v, host in rows))
+                if self.asks_cpu and not _runs(on_cpu):
+                    raise Invalid
+            own = self.first.run.subject
+            self.examiner.meter.is_probing = True
+            yield Staged(case, replace(subject, clones_arguments=own.clones_arguments, left_out=own.left_out))
+
+    def _draft(self, variant: Variant) -> Draft:
+        if self._last is None or self._last[0] != variant:
+            self._last = variant, drafted(self.example, variant)
+        return self._last[1]
+
+    def can_build(self, variant: Variant) -> bool:
+        """Whether it keeps the facts of the example, and is neither too large nor too slow."""
+        try:
+            self._draft(variant)
+        except Invalid:
+            return False
+        return self.pace.affords(variant)
+
+    def forward(self, *edits: Mutation, is_probe: bool = True) -> list[Tensor] | None:
+        """The outputs, or None if the variant is refused. A kernel refuses a probe by straying out of bounds."""
+        if (key := (key_of(edits), is_probe)) not in self._answers:
+            self._answers[key] = None
+            with contextlib.suppress(Invalid, Raised), self.staged(edits, is_probe=is_probe) as staged:
+                with staged.subject.entered() as invocation:
+                    invocation.kernel_log.watches = is_probe
+                    outputs = [plain(output).clone() for output in invocation.forward()]
+                strays = any(launch.hazards for launch in invocation.kernel_log.launches.values())
+                if self.are_usable(outputs) and not strays:
+                    self._answers[key] = outputs
+        return self._answers[key]
+
+    def forget(self) -> None:
+        self._answers.clear()
+
+    def gradients(self, *edits: Mutation) -> list[Tensor] | None:
+        """For the example's upstream gradients, of a variant that keeps its shapes."""
+        with contextlib.suppress(Invalid, Raised), self.staged(edits, is_probe=True) as staged:
+            return [g for g in staged.subject.evaluate(self.first.run.upstream).gradients if g is not None]
+        return None
+
+    def are_usable(self, outputs: Sequence[Tensor]) -> bool:
+        """Whether they are as finite as the example's."""
+        if not any(map(is_bad, outputs)):
+            return bool(outputs)
+        return any(map(is_bad, self.outputs)) and not any(output.isnan().any() for output in outputs)
+
+    def alike(self, ours: Sequence[Tensor] | None, theirs: Sequence[Tensor] | None) -> bool:
+        """Whether two results are the same but for rounding."""
+        if ours is None or theirs is None or [t.shape for t in ours] != [t.shape for t in theirs]:
+            return False
+        tolerance = loose_tolerance(self.first.run.lowest_precision)
+        for pair in zip(ours, theirs, strict=True):
+            one, other = (t.cpu().to(torch.complex128).nan_to_num(0, 0, 0) for t in pair)
+            if one.numel() and (one - other).abs().max() > tolerance * other.abs().max():
+                return False
+        return True
+
+    def ignores(self, edit: Mutation) -> bool:
+        """Whether forward gives the example's very bits."""
+        outputs = self.forward(edit)
+        return (
+            outputs is not None and len(outputs) == len(self.outputs) and all(map(torch.equal, outputs, self.outputs))
+        )
+
+
+def _runs(subject: RepeatableCall) -> bool:
+    try:
+        subject.evaluate()
+    except Raised:
+        return False
+    return True
+
+
+def _is_beyond(variant: Variant, lost: Variant) -> bool:
+    """Whether it has the lost variant's edits, a size above 1 standing for every larger one."""
+    return all(
+        any(e.text == gone.text or (e.knob == gone.knob and 1 < (gone.size or 0) <= (e.size or 0)) for e in variant)
+        for gone in lost
+    )

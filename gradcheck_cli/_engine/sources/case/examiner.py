@@ -1,0 +1,123 @@
+"""Applying the checks to a case that has been built."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from ...._model.case import Case
+from ...._model.records import CheckStatus, Finding, Outcome
+from ...._model.settings import Settings
+from ...._model.waivers import waive
+from ... import devices
+from ...call.repeatable import Meter, RepeatableCall
+from ...call.targets import Calls, Target, whole_target
+from ...call.traced_run import TracedRun, observe
+from ...checks import CHECKS
+from ...checks.protocol import Context
+from ...checks.runner import run_checks, without_fatal_probes
+from ...compat import torch_messages
+from ...hooks import aliases
+from ...messages.errors import error_finding
+from ...trace.recorder import Recorder
+from ...util.randomness import probe_generator
+from .loading import make_subject
+from .placement import domains_guarded, with_integers_on_cpu
+from .summaries import summaries
+
+SMALL_ELEMENTS = 2**15  # torch's own grain size
+_WENT_ON = "a kernel failed on a probe, though not on the case's own inputs; the case went on without that probe"
+
+
+@dataclass(frozen=True)
+class Examined:
+    case: Case
+    outcome: Outcome
+    run: TracedRun
+    failed: tuple[Target, ...] = ()
+
+
+@dataclass(frozen=True)
+class Examiner:
+    """Checks one case, and any variants of it."""
+
+    name: str | None
+    settings: Settings
+    meter: Meter
+    device: torch.device
+
+    def subjects(self, case: Case) -> tuple[RepeatableCall, RepeatableCall | None]:
+        return make_subject(case, self.settings, self.meter, self.device)
+
+    def waived(self, finding: Finding, case: Case) -> Finding:
+        return waive(finding, (*self.settings.ignore, *case.ignore), self.name)
+
+    def check(
+        self, case: Case, trace: Recorder | None = None, *, only: Collection[str] | None = None, explains: bool = True
+    ) -> Examined:
+        """`trace` is the one that the case was built under, and `only` names the checks to run."""
+        settings, trace = self.settings, trace or Recorder()
+        subject, on_cpu, run = self._first_run(case, trace)
+        with contextlib.ExitStack() as scopes:
+            scopes.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")  # the first run has shown the user's own
+            if classes := {unseen.cls for unseen in run.unseen_functions if unseen.cls}:
+                scopes.enter_context(aliases.rebound(classes))
+                run = observe(subject, probe_generator(settings.seed, "first run"), trace)
+            if run.raised and (reason := devices.backend_of(self.device).refusal(run.raised.error)):
+                return Examined(case, Outcome(checks=(CheckStatus("runs", "inconclusive", reason),)), run)
+            if run.raised and devices.any_is_broken():
+                finding = error_finding(run.raised.error, run.trace, in_backward=run.raised.in_backward)
+                return Examined(case, Outcome((CheckStatus("runs", "fail"),), (finding,)), run)
+            scopes.enter_context(threads_for(run))
+            if on_cpu:
+                scopes.enter_context(domains_guarded())
+            self.meter.is_probing = True
+            whole, order = whole_target(run), max(settings.order, case.order)
+            context = Context(
+                whole, Calls(whole, settings.seed), settings.seed, order, case.reference, on_cpu, settings.device
+            )
+            context = replace(context, compile=settings.compile)
+            chosen = [spec for spec in CHECKS if only is None or spec.name in only]
+            specs = without_fatal_probes(chosen, settings.avoid, self.meter)
+            tally = run_checks(specs, context, lambda finding: self.waived(finding, case), explains=explains)
+        findings = sorted(tally.findings, key=lambda finding: finding.severity != "error")
+        tensors = tuple(summaries(run)) if explains and not devices.any_is_broken() else ()
+        notes = tuple(dict.fromkeys([*tally.notes, *[_WENT_ON] * bool(settings.avoid)]))
+        outcome = Outcome(tuple(tally.statuses), tuple(findings), tensors, tuple(tally.comparisons), notes)
+        return Examined(case, replace(outcome, fatal_check=tally.fatal_check), run, tuple(tally.failed))
+
+    def _first_run(self, case: Case, trace: Recorder) -> tuple[RepeatableCall, RepeatableCall | None, TracedRun]:
+        subject, on_cpu = self.subjects(case)
+        self.meter.monitor.stage("runs")
+        self.meter.is_probing, seed = False, self.settings.seed
+        run = observe(subject, probe_generator(seed, "first run"), trace)
+        if on_cpu and _wants_cpu(run):
+            runs = (observe(s, probe_generator(seed, "first run")) for s in with_integers_on_cpu(subject, on_cpu))
+            run = max(
+                (run, *runs),
+                key=lambda evaluated: (not evaluated.raised, len(evaluated.trace.ops), not _wants_cpu(evaluated)),
+            )
+            subject = run.subject
+        return subject, on_cpu, run
+
+
+def _wants_cpu(run: TracedRun) -> bool:
+    return bool(run.raised and torch_messages.says(run.raised.error, torch_messages.WANTS_CPU))
+
+
+@contextlib.contextmanager
+def threads_for(run: TracedRun) -> Iterator[None]:
+    """Small ops gain nothing from threads, and on a busy machine wait for them a hundred times as long as they work."""
+    sizes = (math.prod(fact.shape) for op in run.trace.ops for fact in (*op.operands, *op.results))
+    threads = torch.get_num_threads()
+    if threads > 1 and max(sizes, default=0) <= SMALL_ELEMENTS:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)

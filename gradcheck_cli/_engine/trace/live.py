@@ -1,0 +1,216 @@
+"""The trace of a running program, which hands samples of its hand-written calls to a listener."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ..._model.settings import Monitor
+from ..compat import op_names, torch_private
+from ..compat.bugs import OWN_CODE
+from ..compat.torch_private import Untraced, is_jit_tracing, is_view
+from ..devices import backend_of
+from ..hooks import intercept
+from ..util import source
+from ..util.source import Site
+from ..util.trees import tensors_in
+from .facts import Call, Cut, Failure, NonFiniteOrigin, Op, Sample
+from .finite import is_bad
+from .graph import BackwardPass, node_of
+from .indices import INDEXING
+from .pace import TraceSchedule
+from .skimmed_pass import SkimmedPass
+from .tape import UNSKIMMED, Tape, targets_of
+from .tracer import Tracer, frees_graph, roots_of
+
+MAX_PLAIN = 2**12  # functions can be made on the fly
+_NO_KEYWORDS: dict[str, Any] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class BackwardCall:
+    """The program's own call of `backward` or `grad`."""
+
+    roots: tuple[Tensor, ...]
+    graph: BackwardPass
+    accumulates: bool  # into `.grad`, which `torch.autograd.grad` does not
+    has_upstream: bool  # it was given an upstream gradient
+
+
+class SampleListener(Protocol):
+    def take(
+        self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], tracked: Sequence[Tensor]
+    ) -> Sample | None:
+        """A sample of this call, if one is wanted."""
+
+    def during(self, graph: BackwardPass) -> contextlib.AbstractContextManager[None]:
+        """Entered around each backward pass, also one inside another."""
+
+    def reached(self, samples: Sequence[Sample]) -> None:
+        """The outermost pass is over, and these samples have their upstream gradients."""
+
+
+class LiveTracer(Tracer):
+    """Where its `pace` says so, it only skims the ops."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        super().__init__()
+        self.monitor = monitor
+        self.ledger.taints.deferred.enabled = True
+        self.listener: SampleListener | None = None
+        self.pace = TraceSchedule()
+        self.overheard: dict[Any, Callable[..., None]] = {}  # each gets the arguments of a function, before it runs
+        self._tape, self._serials = Tape(self.ledger), self.ledger.serials
+        self._plain: dict[Any, str | None] = {}  # the names of the functions that need no care; None if passive
+        self._unskimmed = set(UNSKIMMED)
+        self._passes = 0  # that accumulated
+
+    @property
+    def steps(self) -> int:
+        return self._passes
+
+    @property
+    def kind_of_pass(self) -> type[BackwardPass]:
+        return SkimmedPass if self.pace.skims else BackwardPass
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """In a skimmed round this is all that an op costs, so it makes few calls."""
+        if (name := self._plain.get(func, "")) is None:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        kwargs = kwargs or _NO_KEYWORDS
+        if not name or not self.pace.skims or self.paused or "out" in kwargs or kwargs.get("inplace"):
+            return self._with_care(func, types, args, kwargs)
+        return self._skim(name, func, args, kwargs, None)
+
+    def _with_care(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        name = op_names.name_of(func)
+        is_skimmed = name is not None and name not in self._unskimmed and "::" not in name
+        if func in self.overheard:
+            with OWN_CODE, torch_private.untraced():
+                self.overheard[func](*args, **kwargs)
+        elif (name is None or (is_skimmed and not op_names.writes_in_place(name))) and len(self._plain) < MAX_PLAIN:
+            self._plain[func] = name
+        if name is None or not is_skimmed or not self.pace.skims or self._is_off():
+            return super().__torch_function__(func, types, args, kwargs)
+        with OWN_CODE, torch_private.untraced():
+            targets = targets_of(name, args, kwargs)
+            written = (self._tape.before_write(name, source.nearest_line(), targets), targets) if targets else None
+        return self._skim(name, func, args, kwargs, written)
+
+    def _skim(self, name: str, func: Any, args: Any, kwargs: Any, written: tuple[int, list[Tensor]] | None) -> Any:
+        """`written` is the op's serial and what it writes to, if it does write."""
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            with OWN_CODE, torch_private.untraced():
+                self._tape.read()
+                self.failure = Failure(self.new_op(name, tensors_in(args, kwargs)), func, args, kwargs, error)
+            raise
+        if not written and (result is None or (args and result is args[0]) or is_jit_tracing()):
+            return result
+        try:
+            with Untraced():
+                serial, results = written or (next(self._serials), result if isinstance(result, tuple) else (result,))
+                for tensor in results:
+                    # A view has no values of its own, and saves none.
+                    if isinstance(tensor, Tensor) and (written or not is_view(tensor)):
+                        site, size = source.nearest_line(), tensor.numel()
+                        if (name, site, size) not in self.pace.known:
+                            self._meet(name, site, tensor)
+                        node = node_of(tensor) if written else tensor.grad_fn
+                        if self._tape.add((name, site, serial, args, kwargs, tensor, node), size):
+                            self._release()
+        except Exception:
+            with OWN_CODE:
+                raise
+        return result
+
+    def _release(self) -> None:
+        self.monitor.alive()
+        if self._is_off():
+            self._tape.clear()
+        else:
+            self._tape.release()
+
+    def _meet(self, name: str, site: Site | None, result: Tensor) -> None:
+        """Only what trains is news."""
+        if torch.is_grad_enabled():
+            self.pace.meet(name, site, result.numel())
+        # On a device, an index has to be looked at before it is used.
+        if not backend_of(result.device).is_host and not self._unskimmed.issuperset(INDEXING):
+            self._unskimmed.update(INDEXING)
+            self._plain.clear()
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            undo.callback(intercept.install())
+            undo.enter_context(torch_private.fast_paths_kept(self))
+            undo.enter_context(super().active())
+            yield
+
+    def sample(
+        self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], tracked: Sequence[Tensor]
+    ) -> Sample | None:
+        return self.listener.take(call, args, kwargs, tracked) if self.listener else None
+
+    def after_op(self, op: Op, returned: Any, results: Sequence[Tensor], cut: Cut | None) -> None:
+        self.monitor.alive()
+        if not self.pace.skims:
+            site = source.nearest_line()
+            for result in results:
+                if (op.name, site, result.numel()) not in self.pace.known:
+                    self._meet(op.name, site, result)
+
+    def before_backward(self, call: BackwardCall) -> None:
+        """An outermost pass is about to run."""
+
+    def after_backward(self, call: BackwardCall, nonfinite: tuple[Tensor, NonFiniteOrigin] | None) -> None:
+        """It has run. `nonfinite` is the first leaf that it left a NaN or Inf in, which makes its samples useless."""
+        samples, self.samples = self.samples, []
+        if self.listener:
+            self.listener.reached(() if nonfinite else samples)
+        if call.accumulates:
+            self._passes += 1
+            self.ledger.flow.next_round()
+            self.next_round()
+
+    def next_round(self) -> None:
+        self._tape.clear()
+        self.pace.next_round(self.steps)
+        if self.pace.skims:  # nothing will unmark a storage that is used again
+            self.ledger.taints.forget()
+
+    def user_backward(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        roots, outermost = roots_of(args, kwargs), not self.in_backward
+        if not self.pace.skims:  # it may have woken only after some of the ops
+            with OWN_CODE:
+                self._tape.read()
+        if outermost:
+            self.failure, self.passes = None, []
+        has_upstream = kwargs.get("gradient", kwargs.get("grad_tensors")) is not None
+        with self.backward(roots, frees=frees_graph(kwargs)) as graph, contextlib.ExitStack() as undo:
+            with OWN_CODE:
+                call = BackwardCall(tuple(roots), graph, func is not torch.autograd.grad, has_upstream)
+                graph.accumulates, graph.is_inner = call.accumulates, not outermost
+                if outermost:
+                    self.before_backward(call)
+                if self.listener:
+                    undo.enter_context(self.listener.during(graph))
+            result = self.run_backward(func, args, kwargs)
+        if not outermost and self.passes and call.accumulates and self.pace.is_whole:
+            self.passes[0].inner.append(graph)
+        if outermost:
+            with OWN_CODE:
+                self.after_backward(call, _first_nonfinite(graph) if call.accumulates else None)
+        return result
+
+
+def _first_nonfinite(graph: BackwardPass) -> tuple[Tensor, NonFiniteOrigin] | None:
+    """A parameter if there is one: the leaves that a checkpoint makes mean nothing to the user."""
+    found = sorted(graph.nonfinite_leaves, key=lambda pair: not isinstance(pair[0], torch.nn.Parameter))
+    with torch_private.untraced():
+        return next(((leaf, origin) for leaf, origin in found if is_bad(leaf.grad)), None)

@@ -1,0 +1,53 @@
+"""Which rounds of a running program are traced in full. A round ends with a backward pass, and most are skimmed."""
+
+from collections.abc import Hashable
+
+FIRST_STEPS = 32
+LATER_STEPS = 4  # in each later stretch: enough to see what one step leaves to the next
+MAX_ROUNDS_PER_STEP = 16  # a stretch ends even if the program rarely steps, or never
+GROWTH = 2  # each gap is half of the rounds so far
+SHAPE_SHARE = 0.05  # of all rounds, the most that new shapes may have traced
+MAX_KNOWN = 2**14
+
+
+class TraceSchedule:
+    """The first steps, a few at growing intervals, and a few after anything new."""
+
+    def __init__(self) -> None:
+        self.skims = False
+        self.is_whole = True  # whether this round has been traced from its start
+        self.known: set[tuple[str, Hashable, int]] = set()  # each op of each line, with each size of its result
+        self._lines: set[Hashable] = set()
+        self._rounds = self._steps = self._due = self._shape_rounds = 0
+        self._start, self._length = (0, 0), FIRST_STEPS
+
+    def wake(self) -> None:
+        """Trace from here on, for a few steps."""
+        if self.skims or self._left() < LATER_STEPS:
+            self.skims, self._start, self._length = False, (self._rounds + 1, self._steps + 1), LATER_STEPS
+
+    def meet(self, name: str, line: Hashable, size: int) -> None:
+        """An op that is not `known` has run."""
+        if len(self.known) >= MAX_KNOWN:
+            return
+        self.known.add((name, line, size))
+        if (name, line) not in self._lines:
+            self._lines.add((name, line))
+            self.wake()
+        elif self.skims and self._shape_rounds <= SHAPE_SHARE * self._rounds:
+            self._shape_rounds += LATER_STEPS
+            self.wake()
+
+    def next_round(self, steps: int) -> None:
+        self._rounds, self._steps = self._rounds + 1, steps
+        if self.skims and self._rounds >= self._due:
+            self.skims, self._start, self._length = False, (self._rounds, steps), LATER_STEPS
+        elif not self.skims and self._left() <= 0:
+            traced = self._rounds - self._start[0]
+            gap = max(self._rounds // GROWTH, FIRST_STEPS * traced // self._length)
+            self.skims, self._due = True, self._rounds + gap
+        self.is_whole = not self.skims
+
+    def _left(self) -> int:
+        rounds, steps = self._rounds - self._start[0], self._steps - self._start[1]
+        return self._length - min(rounds, max(steps, rounds // MAX_ROUNDS_PER_STEP))

@@ -1,0 +1,166 @@
+"""What the watcher tells the rules. An event holds the script's own objects, so a rule must not keep it.
+
+Those about ops, and about clearing, clipping and writing gradients, come only in rounds that are traced in full.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import Optimizer
+
+from ..trace.facts import NonFiniteOrigin, Op
+from ..trace.live import BackwardCall
+from ..util.source import Site
+from .gradients import GradState
+
+
+@dataclass(frozen=True, eq=False)
+class Event:
+    step: int  # the optimiser steps completed before it, or the backward passes if there is no optimiser
+    site: Site | None  # the user's line that caused it
+
+
+@dataclass(frozen=True, eq=False)
+class OptimiserSeen(Event):
+    """An optimiser got a group of parameters, or one was found that already had them."""
+
+    optimiser: Optimizer
+    parameters: tuple[Tensor, ...]
+    built: bool  # by the watched code
+
+
+@dataclass(frozen=True, eq=False)
+class TraceResumed(Event):
+    """Rounds have been skimmed, so what was known of the gradients before them no longer holds."""
+
+
+@dataclass(frozen=True, eq=False)
+class ParameterMade(Event):
+    parameter: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class RequiresGradSet(Event):
+    """A parameter is about to be frozen or thawed."""
+
+    parameter: Tensor
+    thawed: bool
+
+
+@dataclass(frozen=True, eq=False)
+class OpRan(Event):
+    """Only the rules that list the op in their `ops` hear of it."""
+
+    op: Op
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    result: Tensor  # its first
+
+
+@dataclass(frozen=True, eq=False)
+class GradientWritten(Event):
+    """The program itself assigns a tensor to a `.grad`, or writes to one in place."""
+
+    storage: int
+
+
+@dataclass(frozen=True, eq=False)
+class BeforeRescale(Event):
+    """A clip, a GradScaler or the program is about to scale or clamp the tensors in these storages."""
+
+    storages: frozenset[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Clip(Event):
+    """Gradients are about to be clipped, by norm or by value."""
+
+    leaves: tuple[Tensor, ...]
+    gradients: tuple[GradState, ...]  # those that are not all zero
+    any_gradient: bool  # it may be one that no traced backward pass made
+    limit: float
+    changes: bool
+
+
+@dataclass(frozen=True, eq=False)
+class SteppedByHand(Event):
+    """The program is about to write something made from a gradient to a leaf that is in no optimiser."""
+
+    leaf: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class AutocastEntered(Event):
+    """The outermost autocast block begins."""
+
+
+@dataclass(frozen=True, eq=False)
+class ZeroGrad(Event):
+    """`zero_grad` has run."""
+
+    owner: Optimizer | torch.nn.Module
+
+
+@dataclass(frozen=True, eq=False)
+class BeforeScale(Event):
+    """A GradScaler is about to scale these losses."""
+
+    losses: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class BeforeBackward(Event):
+    """The script calls `backward` or `grad`. A pass inside another, as in a checkpoint, has no events of its own."""
+
+    call: BackwardCall
+    scaler: torch.amp.GradScaler | None  # the one that scaled its loss
+
+
+@dataclass(frozen=True, eq=False)
+class AfterBackward(Event):
+    call: BackwardCall
+    scaler: torch.amp.GradScaler | None
+    nonfinite: (
+        tuple[Tensor, NonFiniteOrigin] | None
+    )  # the first leaf that it left a NaN or Inf in, and where that began
+
+
+@dataclass(frozen=True, eq=False)
+class BeforeStep(Event):
+    """Where one optimiser wraps another, only the outer one has events."""
+
+    optimiser: Optimizer
+    parameters: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class GradientsTaken(Event):
+    """A step is about to read the gradients: at its start, or else each time that its closure has made new ones."""
+
+    optimiser: Optimizer
+    parameters: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class AfterStep(Event):
+    optimiser: Optimizer
+    parameters: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class StepInOtherThread(Event):
+    """An optimiser steps in a thread that is not traced. This event arrives in that thread."""
+
+
+@dataclass(frozen=True, eq=False)
+class SchedulerStep(Event):
+    """A scheduler has moved on. The step that its constructor takes does not count."""
+
+    scheduler: LRScheduler
+
+
+EACH_ROUND = (BeforeScale, BeforeBackward, AfterBackward, BeforeStep, GradientsTaken, AfterStep, SchedulerStep)

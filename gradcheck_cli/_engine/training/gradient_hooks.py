@@ -1,0 +1,140 @@
+"""Hooking what clears, scales, clips, reads and writes the gradients."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer
+
+from ..compat import op_names, torch_private
+from ..trace.facts import Op
+from ..util import source
+from ..util.tensors import is_readable
+from ..util.trees import tensors_in
+from . import events
+from .gradients import GradState
+from .parameters import parameters_of
+from .patching import hooked
+
+if TYPE_CHECKING:
+    from .watcher import Watcher
+
+_CLEARING = {"zero_", "fill_", "_foreach_zero_"}
+_NOT_READING = {"data", "detach", "detach_", "requires_grad_", *_CLEARING, *op_names.TEMPLATED}
+_CLAMPS = {"clamp_", "clip_", "clamp_min_", "clamp_max_", "_foreach_clamp_min_", "_foreach_clamp_max_"}
+_RESCALING = {
+    *("mul", "mul_", "div", "div_", "true_divide", "_foreach_mul_", "_foreach_div_", "clamp", "clip", "sign", "sign_"),
+    *_CLAMPS,
+}
+_GLANCES = {"norm", "vector_norm", "_foreach_norm", "mean", "std", "max", "min", "isfinite", "isnan", "isinf"}
+_WRITING = {"add_", "sub_", "copy_", "addmm_", "addcmul_", "index_add_", "scatter_add_", "__setitem__"}
+
+
+class GradientHooks:
+    def __init__(self, watcher: "Watcher") -> None:
+        self.scaler: torch.amp.GradScaler | None = None  # the one that scaled the coming backward
+        self._watcher, self._gradients = watcher, watcher.gradients
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        scaler, (measuring, clipping) = torch.amp.GradScaler, torch_private.clipping_functions()
+        with contextlib.ExitStack() as undo:
+            for hook in (
+                hooked(Optimizer, "zero_grad", inside=self._untraced, after=self._zeroed),
+                hooked(torch.nn.Module, "zero_grad", inside=self._untraced, after=self._zeroed),
+                hooked(scaler, "scale", before=self._before_scale),
+                hooked(scaler, "unscale_", before=self._before_unscale, inside=self._untraced),
+                *(hooked(*place, inside=self._untraced) for place in measuring),
+                *(hooked(*place, first=_listed, before=self._before_clip, inside=self._untraced) for place in clipping),
+            ):
+                undo.enter_context(hook)
+            yield
+
+    @contextlib.contextmanager
+    def _untraced(self) -> Iterator[None]:
+        """What torch itself does with the gradients is no use of them by the program."""
+        watcher = self._watcher
+        if watcher.paused or not watcher.in_own_thread():
+            yield
+            return
+        watcher.paused = True
+        try:
+            with torch_private.set_aside(watcher):
+                yield
+        finally:
+            watcher.paused = False
+
+    def _zeroed(self, owner: Optimizer | torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        if self._watcher.follows_gradients:
+            self._gradients.clearing = source.here()
+            self._gradients.refresh(parameters_of(owner) if isinstance(owner, Optimizer) else None)
+            self._watcher.emit(events.ZeroGrad, owner)
+
+    def _before_scale(self, scaler: torch.amp.GradScaler, outputs: Any) -> None:
+        if self._watcher.in_own_thread() and scaler.is_enabled() and isinstance(outputs, Tensor | list | tuple):
+            self._watcher.emit(events.BeforeScale, tuple(tensors_in([outputs])))
+            self.scaler = scaler
+
+    def _before_unscale(self, scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
+        if self._watcher.follows_gradients and scaler.is_enabled():
+            for held in self._rescaling(parameters_of(optimizer)):
+                held.scale = 1.0
+
+    def _before_clip(self, parameters: Any, max_norm: float, total_norm: Tensor, foreach: Any = None) -> None:
+        if not self._watcher.follows_gradients or not isinstance(parameters, Tensor | Sequence):
+            return  # a generator can be walked only once
+        leaves = [parameters] if isinstance(parameters, Tensor) else parameters
+        gradients = self._rescaling(leaves)
+        if math.isfinite(limit := float(max_norm)):
+            norm = float(total_norm)
+            self._watcher.emit(events.Clip, tuple(leaves), tuple(gradients), norm != 0, limit, norm > limit)
+
+    def _rescaling(self, leaves: Sequence[Tensor]) -> list[GradState]:
+        storages = frozenset(torch_private.storage_key(leaf.grad) for leaf in leaves if leaf.grad is not None)
+        self._watcher.emit(events.BeforeRescale, storages)
+        self._gradients.refresh(leaves)
+        gradients = self._gradients.among(leaves)
+        for held in gradients:
+            held.rescaled = True
+        return gradients
+
+    def assigned(self, leaf: Tensor, value: object) -> None:
+        if not self._watcher.pace.is_whole or self._watcher.paused:
+            return
+        if isinstance(value, Tensor):
+            self._watcher.emit(events.GradientWritten, torch_private.storage_key(value))
+        else:
+            self._gradients.clearing = source.here()
+
+    def before_op(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if op.name in _RESCALING:
+            self._watcher.emit(events.BeforeRescale, frozenset(fact.key for fact in op.operands))
+        elif op.name in _WRITING and op.operands:
+            self._watcher.emit(events.GradientWritten, op.operands[0].key)
+        gradients = [held for fact in op.operands if (held := self._gradients.stored_in(fact.key))]
+        if gradients and self._watcher.follows_gradients:
+            self._uses(gradients, op, args, kwargs)
+
+    def _uses(self, gradients: Sequence[GradState], op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if op.name in _CLEARING:
+            self._gradients.clearing = op.site
+        elif op.name in _CLAMPS:
+            self._before_clamp(gradients, tensors_in(args[:1]), (*args[1:], *kwargs.values()))
+        elif op.name not in _NOT_READING:
+            for held in gradients:
+                self._gradients.note_read(held, is_glance=op.name in _GLANCES)
+
+    def _before_clamp(self, gradients: Sequence[GradState], tensors: Sequence[Tensor], bounds: Sequence[Any]) -> None:
+        limit = min((abs(bound) for bound in bounds if isinstance(bound, int | float)), default=math.inf)
+        for held in gradients:
+            held.rescaled = True
+        if 0 < limit < math.inf:
+            changes = any(bool((tensor.abs() > limit).any()) for tensor in tensors if is_readable(tensor))
+            self._watcher.emit(events.Clip, (), tuple(gradients), True, float(limit), changes)
+
+
+def _listed(parameters: Any) -> Any:
+    return list(parameters) if isinstance(parameters, Iterator) else parameters

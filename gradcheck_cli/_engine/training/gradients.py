@@ -1,0 +1,172 @@
+"""What is in each leaf's `.grad`: which backward passes put it there, and which steps have taken it.
+
+There are many ways to clear a gradient, and some leave no mark but the values. So each is known by its size.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
+
+from ..compat import torch_private
+from ..devices import is_foreign
+from ..util.source import Site
+from ..util.tensors import is_readable
+from .parameters import Parameters
+
+BY_HAND = 0  # in place of the id of an optimiser
+MAX_DEPOSITS = 16  # the latest are remembered for one leaf
+
+
+@dataclass(eq=False)
+class Accumulation:
+    """What one backward pass added to the gradients."""
+
+    site: Site | None
+    loss: Site | None  # the line that made its loss
+    step: int
+    route: int  # the same for passes that the program came to in the same way
+    holders: int = 0  # the parameters of optimisers whose gradients it is still a part of
+    stepped: dict[int, Site | None] = field(default_factory=dict)  # by each optimiser that took it, and where
+    owners: set[int] = field(default_factory=set)  # the optimisers whose step came straight after it
+    read: bool = False  # the program itself computed something from it, or kept it
+    kept: bool = False  # that was more than a norm or another summary
+    read_elsewhere: bool = False  # it did so at a leaf that is in no optimiser
+    overflowed: bool = False
+    cleared_at: Site | None = None
+
+
+@dataclass(eq=False)
+class GradState:
+    """A gradient that is not all zero."""
+
+    leaf: WeakIdRef
+    grad: WeakIdRef
+    size: float
+    deposits: list[Accumulation] = field(default_factory=list)
+    spent: dict[int, Site | None] = field(default_factory=dict)  # each optimiser that has stepped on some of it
+    fresh: bool = True  # a backward pass has added to it since the last step
+    scale: float = 1.0  # that a GradScaler has multiplied it by
+    rescaled: bool = False  # a clip or a scaler has changed it since its size was taken
+
+
+class GradTracker:
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters = parameters
+        self.latest: Accumulation | None = None
+        self.clearing: Site | None = None  # the last line that cleared a gradient
+        self.read = WeakIdKeyDictionary()  # the leaves whose gradients the program has computed something from
+        self._held = WeakIdKeyDictionary()
+        self._by_storage: dict[int, GradState] = {}
+        self._by_leaf_storage: dict[int, GradState] = {}
+
+    def forget(self) -> None:
+        self.latest = None
+        self._held.clear()
+        self._by_storage.clear()
+        self._by_leaf_storage.clear()
+
+    def of(self, leaf: Tensor) -> GradState | None:
+        held: GradState | None = self._held.get(leaf)
+        return held
+
+    def among(self, leaves: Iterable[Tensor]) -> list[GradState]:
+        return [held for held in map(self.of, leaves) if held]
+
+    def stored_in(self, key: int) -> GradState | None:
+        held = self._by_storage.get(key)
+        return held if held and held.grad() is not None else None
+
+    def of_leaf_in(self, key: int) -> GradState | None:
+        held = self._by_leaf_storage.get(key)
+        leaf = held.leaf() if held and held.deposits else None
+        return held if leaf is not None and torch_private.storage_key(leaf) == key else None
+
+    def note_read(self, held: GradState, *, is_glance: bool = False) -> None:
+        if (leaf := held.leaf()) is not None:
+            self.read[leaf] = True
+        for deposit in held.deposits:
+            deposit.read, deposit.kept = True, deposit.kept or not is_glance
+            deposit.read_elsewhere |= leaf is None or leaf not in self._parameters
+
+    def refresh(self, leaves: Iterable[Tensor] | None = None) -> None:
+        """Find out what the program has done to the gradients since they were last looked at."""
+        known = list(self._held.keys()) if leaves is None else [leaf for leaf in leaves if leaf in self._held]
+        for leaf, size in zip(known, sizes([leaf.grad for leaf in known]), strict=True):
+            held = self._held[leaf]
+            if not size or held.grad() is not leaf.grad:
+                # One that lives on apart from its leaf was taken away to be used.
+                self._drop(leaf, used=bool(size) or (leaf.grad is None and held.grad() is not None))
+                continue
+            if size != held.size and math.isfinite(size) and not held.rescaled:
+                held.scale = 1.0
+                if not held.fresh:  # it is decayed or overwritten between steps, and so is not just left there
+                    self._drop(leaf, used=True)
+            held.size, held.rescaled = size, False
+
+    def _drop(self, leaf: Tensor, *, used: bool) -> None:
+        held = self._held.pop(leaf)
+        for deposit in held.deposits:
+            deposit.holders -= leaf in self._parameters
+            deposit.read, deposit.kept = deposit.read or used, deposit.kept or used
+            deposit.cleared_at = self.clearing
+        held.deposits = []
+
+    def add(self, deposit: Accumulation, leaves: Sequence[Tensor], scale: float) -> None:
+        """A backward pass has reached these leaves."""
+        self.latest = deposit
+        for leaf, size in zip(leaves, sizes([leaf.grad for leaf in leaves]), strict=True):
+            held = self.of(leaf)
+            if size is None:
+                deposit.read = deposit.kept = True  # there is no telling
+            if not size or (held and held.size == size and held.grad() is leaf.grad):
+                continue
+            held = self._held[leaf] = held or GradState(WeakIdRef(leaf), WeakIdRef(leaf.grad), size)
+            held.grad, held.size, held.fresh, held.scale = WeakIdRef(leaf.grad), size, True, scale
+            held.deposits = [*held.deposits[1 - MAX_DEPOSITS :], deposit]
+            deposit.holders += leaf in self._parameters
+            for part in held.deposits if not math.isfinite(size) else ():
+                part.overflowed = True
+        pairs = ((held.grad(), held) for held in self._held.values())
+        self._by_storage = {torch_private.storage_key(grad): held for grad, held in pairs if grad is not None}
+        self._by_leaf_storage = {torch_private.storage_key(leaf): held for leaf, held in self._held.items()}
+
+    def take(self, optimiser: int, parameters: Sequence[Tensor], site: Site | None) -> None:
+        """A step is computed from these gradients. It may write to them, too."""
+        for held in self.among(parameters):
+            held.spent[optimiser], held.fresh = site, False
+            held.deposits[-1].owners.add(optimiser)
+            for deposit in held.deposits:
+                deposit.stepped[optimiser] = site
+
+    def accept(self, leaves: Sequence[Tensor]) -> None:
+        """Whatever has become of these gradients, it was not the program's own doing."""
+        for held in self.among(leaves):
+            held.rescaled = True
+        self.refresh(leaves)
+
+
+def are_empty(leaves: Sequence[Tensor]) -> bool:
+    """Whether every gradient is None or zero, also those that no backward pass made."""
+    return all(size == 0 for size in sizes([leaf.grad for leaf in leaves]))
+
+
+def sizes(tensors: Sequence[Tensor | None]) -> list[float | None]:
+    """The sum of the magnitudes in each: 0 for None, and None if it cannot be read. A device is waited for once."""
+    found: list[float | None] = [0.0 if tensor is None else None for tensor in tensors]
+    by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
+    for index, tensor in enumerate(tensors):
+        if tensor is None or is_foreign(tensor):
+            continue  # it may be sharded, and then to read it is a collective op
+        values = tensor.detach().coalesce().values() if tensor.layout == torch.sparse_coo else tensor.detach()
+        if is_readable(values) and values.element_size() > 1:
+            wide = torch.promote_types(values.dtype, torch.float32)
+            by_device[values.device][index] = torch.linalg.vector_norm(values, 1, dtype=wide)
+    for norms in by_device.values():
+        for index, size in zip(norms, torch.stack(list(norms.values())).tolist(), strict=True):
+            found[index] = size
+    return found

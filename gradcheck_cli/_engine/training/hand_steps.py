@@ -1,0 +1,45 @@
+"""Recognising an update that the program makes itself: it writes to a leaf something made from a gradient."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..compat import op_names, torch_private
+from ..trace.facts import Op, TensorInfo
+from ..util.trees import tensors_in
+from . import events
+from .gradients import BY_HAND
+
+if TYPE_CHECKING:
+    from .watcher import Watcher
+
+
+class HandSteps:
+    """It follows gradients through elementwise ops only, so a norm that is logged leads nowhere."""
+
+    def __init__(self, watcher: "Watcher") -> None:
+        self._watcher, self._gradients = watcher, watcher.gradients
+        self._derived: set[int] = set()  # the storages of what was made from a gradient since the last backward
+
+    def forget(self) -> None:
+        self._derived.clear()
+
+    def _carriers(self, op: Op) -> list[TensorInfo]:
+        if op.name in op_names.TEMPLATED:
+            return []
+        return [fact for fact in op.operands if fact.key in self._derived or self._gradients.stored_in(fact.key)]
+
+    def before_op(self, op: Op, args: Sequence[Any]) -> None:
+        if not op_names.writes_in_place(op.name) or not self._carriers(op):
+            return
+        for key in map(torch_private.storage_key, tensors_in(args[:1])):
+            if (held := self._gradients.of_leaf_in(key)) is None:
+                self._derived.add(key)
+            elif (leaf := held.leaf()) is not None and leaf not in self._watcher.parameters:
+                self._watcher.emit(events.SteppedByHand, leaf)
+                held.spent[BY_HAND], held.fresh = op.site, False
+
+    def after_op(self, op: Op) -> None:
+        shapes, given = {fact.shape for fact in self._carriers(op)}, {fact.key for fact in op.operands}
+        for fact in op.results:
+            if fact.key not in given:  # a new tensor may get the storage of one that is gone
+                (self._derived.add if fact.shape in shapes else self._derived.discard)(fact.key)

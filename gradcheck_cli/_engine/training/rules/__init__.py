@@ -1,0 +1,43 @@
+"""The rules of `diagnose`, one file for each. Others use `RULES` and the `Rule` that each of them is."""
+
+from .backward import BackwardSeen
+from .broadcasts import BroadcastLosses
+from .clips import MisplacedClips
+from .discarded import DiscardedGradients
+from .empty_steps import EmptySteps
+from .idle import IdleOptimisers
+from .indices import SqueezedIndices
+from .kernels import Kernels
+from .left_out import LeftOut
+from .loss_inputs import LossInputs
+from .loss_terms import LossTerms
+from .nonfinite import NonFiniteRule
+from .old_weights import OldWeights
+from .protocol import Rule
+from .replicas import Replicas
+from .stale import StaleGradients
+from .starved import StarvedParameters
+from .zeros import ZeroGradients
+
+__all__ = ["RULES", "Rule"]
+
+# Each event goes to them in this order, so a root cause comes before what follows from it.
+RULES: tuple[type[Rule], ...] = (
+    BackwardSeen,
+    Kernels,
+    NonFiniteRule,
+    LossTerms,
+    LeftOut,
+    StarvedParameters,
+    ZeroGradients,
+    BroadcastLosses,
+    LossInputs,
+    IdleOptimisers,
+    DiscardedGradients,
+    EmptySteps,
+    StaleGradients,
+    OldWeights,
+    MisplacedClips,
+    Replicas,
+    SqueezedIndices,
+)

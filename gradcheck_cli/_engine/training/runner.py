@@ -1,0 +1,155 @@
+"""The one place that dates a run's findings, waives them, removes repeats, halts, and decides how each check stands."""
+
+import contextlib
+import os
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from ..._model.records import CheckStatus, Finding, Outcome, Severity
+from ..._model.settings import Monitor, Settings
+from ..._model.waivers import waive
+from ..._model.wording import count
+from ..checks.protocol import CheckResult, Fault, Found, Inconclusive, Passed, Skipped
+from ..compat import torch_private
+from ..messages.training import dated
+from ..repro.scripts import Script
+from ..sources.history import WAIVED
+from ..sources.program.sampler import Sampler
+from .delayed_writes import DelayedWrites
+from .events import EACH_ROUND, BeforeBackward, Event, OpRan
+from .rules import RULES, Rule
+from .watcher import Watcher
+
+MAX_FINDINGS = 50  # of each severity, so that waived ones cannot crowd out an error
+FINISHED = CheckStatus("runs", "pass")
+_WORST_FIRST = ("fail", "inconclusive", "skipped", "pass")
+
+
+class Halt(BaseException):
+    """Ends the watched code. Its own `except Exception` does not catch this."""
+
+    def __init__(self, ending: CheckStatus) -> None:
+        self.ending = ending
+
+
+class RuleRunner:
+    def __init__(self, settings: Settings, monitor: Monitor, script: Script | None = None) -> None:
+        """Waivers may name the script, and saved calls import from it."""
+        self.watcher = Watcher(monitor, self._on_event, self._on_step)
+        self._sampler = Sampler(settings, self.watcher, waive=self._waive, report=self._on_finding, script=script)
+        self._rules = [rule(self.watcher) for rule in RULES]
+        self._delayed = DelayedWrites(self.watcher, self._sampler.delayed)
+        self._always = [rule for rule in self._rules if not rule.needs_trace]
+        self.watcher.heard_ops = frozenset(name for rule in RULES for name in rule.ops)
+        self._settings, self._monitor, self._name = settings, monitor, os.path.basename(script.path) if script else None
+        self._deadline = settings.timeout and time.monotonic() + settings.timeout
+        self._findings: dict[object, Finding] = {}
+        self._counts: Counter[Severity] = Counter()
+        self._severities: dict[str, set[Severity]] = defaultdict(set)  # of the findings of each check
+        self._stop: Halt | None = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Raises `Halt` if the run was halted, even if the code inside swallowed it."""
+        with self._sampler:
+            yield
+        if self._stop is not None:
+            raise self._stop
+
+    def _on_event(self, event: Event) -> None:
+        if self._stop is not None and isinstance(event, BeforeBackward):
+            raise self._stop
+        self._delayed.on(event)
+        for rule in self._always if isinstance(event, EACH_ROUND) and not self.watcher.pace.is_whole else self._rules:
+            if isinstance(event, OpRan) and event.op.name not in rule.ops:
+                continue
+            for fault in rule.on(event):
+                severity = self._report(fault, event.step)
+                self._severities[rule.name].add(severity)
+                if severity == "error" and rule.halts:
+                    self._halt(CheckStatus("runs", "skipped", f"it was stopped when the {rule.name} check failed"))
+
+    def _on_finding(self, finding: Finding) -> None:
+        self._report(Fault(finding), self.watcher.steps)
+
+    def _on_step(self) -> None:
+        steps = self.watcher.steps
+        self._monitor.stage(f"step {steps}")
+        if self._settings.steps is not None and steps >= self._settings.steps:
+            self._halt(FINISHED)
+        if self._deadline and time.monotonic() > self._deadline:
+            reason = f"the time limit was reached after {steps} steps; raise --timeout, or use --steps"
+            self._halt(CheckStatus("runs", "inconclusive", reason))
+
+    def _halt(self, ending: CheckStatus) -> None:
+        self._stop = Halt(ending)
+        raise self._stop
+
+    def _waive(self, finding: Finding) -> Finding:
+        return waive(finding, self._settings.ignore, self._name)
+
+    def _report(self, fault: Fault, step: int | None) -> Severity:
+        """Each fault is reported once, at the step where it first shows. Returns its severity once waivers apply."""
+        finding = self._waive(fault.finding)
+        # Names are left out: one line is one fault, whichever parameters it reaches from step to step.
+        key = finding.code, fault.site, finding.severity
+        if key not in self._findings and self._counts[finding.severity] < MAX_FINDINGS:
+            if fault.explain is not None and finding.severity != "waived":
+                finding = fault.explain()
+            step = finding.evidence.get("step", step)  # another rank's part of it may have come later
+            self._findings[key] = finding if step is None else dated(finding, step)
+            self._counts[finding.severity] += 1
+            self._monitor.found(self._findings[key])
+        return finding.severity
+
+    def raised(self, finding: Finding, step: int | None) -> CheckStatus:
+        """Report the error that ended the watched code, and return that ending."""
+        severity = self._report(Fault(finding), step)
+        for rule in self._rules:
+            if finding.code in rule.codes:
+                self._severities[rule.name].add(severity)
+        if severity == "error":
+            return CheckStatus("runs", "fail")
+        return CheckStatus("runs", "inconclusive", "the script raised an error that is waived, and did not finish")
+
+    def conclude(self, ending: CheckStatus) -> Outcome:
+        statuses: dict[str, list[CheckStatus]] = defaultdict(list)
+        statuses[ending.name].append(ending)
+        if ending.name != "runs":
+            statuses["runs"].append(CheckStatus("runs", "skipped", "it did not finish"))
+        self._sampler.delayed.finish()
+        notes = [f"{count(self.watcher.steps, 'step')} watched"]
+        results = [(rule, self._finish(rule, ending)) for rule in self._rules if rule.applies]
+        for rule, result in results:
+            statuses[rule.name].append(self._status(rule.name, result))
+            notes += result.notes if isinstance(result, Passed) else ()
+        checks = [min(group, key=lambda check: _WORST_FIRST.index(check.status)) for group in statuses.values()]
+        return Outcome(
+            (*checks, *self._sampler.checks()),
+            tuple(self._findings.values()),
+            notes=(*notes, *self._sampler.notes()),
+            calls=self._sampler.meter.calls,
+        )
+
+    def _finish(self, rule: Rule, ending: CheckStatus) -> CheckResult:
+        """A run that broke off proves nothing by what it lacks, and its ending already says why."""
+        with torch_private.untraced():
+            result = rule.finish()
+        if isinstance(result, Inconclusive) and ending.status != "pass":
+            return Skipped("the script did not finish")
+        if not isinstance(result, Found):
+            return result
+        if ending.status in ("fail", "skipped") or (rule.needs_end and ending.status != "pass"):
+            return Skipped("the script did not finish")
+        self._severities[rule.name].update(self._report(fault, None) for fault in result.faults)
+        return result.otherwise
+
+    def _status(self, name: str, result: CheckResult) -> CheckStatus:
+        if "error" in self._severities[name]:
+            return CheckStatus(name, "fail")
+        if isinstance(result, Inconclusive):
+            return CheckStatus(name, "inconclusive", result.reason)
+        if "waived" in self._severities[name]:
+            return CheckStatus(name, "skipped", WAIVED)
+        return CheckStatus(name, "skipped", result.reason) if isinstance(result, Skipped) else CheckStatus(name, "pass")

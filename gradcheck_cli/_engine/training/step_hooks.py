@@ -1,0 +1,184 @@
+"""Hooking optimisers and schedulers."""
+
+import contextlib
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from ..compat import torch_private
+from ..sources.modules import live_instances
+from ..trace.facts import OPTIMISER_STEP, Lineage
+from ..util import source
+from . import events
+from .parameters import parameters_of
+from .patching import guarded, hooked
+
+if TYPE_CHECKING:
+    from .watcher import Watcher
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class StepHooks:
+    """An optimiser's own arithmetic is not worth tracing, but its closure holds the forward pass."""
+
+    def __init__(self, watcher: "Watcher") -> None:
+        self.steps = 0
+        self._watcher = watcher
+        self._optimisers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        self._wrapped: set[type] = set()
+        self._depth = 0  # more than 1 where an optimiser wraps another
+        self._wrappers = 0  # of ours, around the step that is running
+        self._taken_in: int | None = None  # the round in which that step last took the gradients
+        self._undo, self._untraced = contextlib.ExitStack(), contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with self._undo as undo:
+            undo.callback(self._wrapped.clear)
+            undo.enter_context(hooked(Optimizer, "add_param_group", after=self._group_added))
+            undo.enter_context(hooked(LRScheduler, "step", after=self._scheduler_stepped))
+            undo.callback(register_optimizer_step_pre_hook(guarded(self._before_step)).remove)
+            undo.callback(register_optimizer_step_post_hook(guarded(self._after_step)).remove)
+            guarded(self._find_optimisers)()
+            yield
+
+    def _find_optimisers(self) -> None:
+        """These may be left over from other work, so they count for `steps` only once they are used."""
+        for optimiser in live_instances(Optimizer, "param_groups"):
+            if id(optimiser) not in self._optimisers:
+                self._enrol(optimiser, parameters_of(optimiser), built=False)
+
+    def _group_added(self, optimiser: Optimizer, param_group: dict[str, Any]) -> None:
+        self._watcher.parameters.any_optimiser = True
+        self._enrol(optimiser, tuple(param_group["params"]), built=True)
+
+    def _enrol(self, optimiser: Optimizer, parameters: tuple[Tensor, ...], *, built: bool) -> None:
+        watcher, self._optimisers[id(optimiser)] = self._watcher, optimiser
+        watcher.pace.meet("an optimiser", source.here(), len(parameters))
+        for parameter in parameters:
+            provenance = watcher.ledger.fact(parameter).provenance._replace(name="parameter")
+            watcher.ledger.learn(parameter, provenance, Lineage(watcher.parameters.enrol(parameter)))
+        watcher.emit(events.OptimiserSeen, optimiser, parameters, built)
+        if built and type(optimiser) not in self._wrapped:
+            self._wrapped.add(type(optimiser))
+            scope = functools.partial(_around_step, weakref.ref(self))  # a scheduler keeps the step that it finds
+            self._undo.enter_context(hooked(type(optimiser), "step", inside=scope))
+
+    @contextlib.contextmanager
+    def around_step(self) -> Iterator[None]:
+        """No hook of torch's runs after a step that raises, so only inside this may the trace be taken away."""
+        depth, own = self._depth, self._watcher.in_own_thread()
+        self._wrappers += own
+        try:
+            yield
+        finally:
+            self._wrappers -= own
+            if own and not depth:
+                self.recover()
+
+    def recover(self, *args: Any, **kwargs: Any) -> None:
+        """In case a step has raised, and the script went on."""
+        if not self._wrappers and self._watcher.paused:
+            self._depth = 0
+            self._untraced.close()
+
+    def _leave_trace(self) -> None:
+        self._watcher.paused = True
+        self._untraced.callback(setattr, self._watcher, "paused", False)
+        if self._wrappers:
+            self._untraced.enter_context(torch_private.set_aside(self._watcher))
+
+    def _before_step(self, optimiser: Optimizer, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments | None:
+        watcher = self._watcher
+        if not watcher.in_own_thread():
+            watcher.emit(events.StepInOtherThread)
+            return None
+        if self._depth:
+            self._depth += 1
+            return None
+        parameters, watcher.parameters.any_optimiser = parameters_of(optimiser), True
+        if id(optimiser) not in self._optimisers:  # it was copied or unpickled
+            self._enrol(optimiser, parameters, built=False)
+        watcher.emit(events.BeforeStep, optimiser, parameters)
+        self._taken_in, given = None, (*args[1:], *kwargs.values())
+        if not any(map(callable, given)):
+            self._take(optimiser)
+        elif watcher.follows_gradients:  # some read the gradients before they call their closure, too
+            watcher.gradients.refresh(parameters)
+            for held in watcher.gradients.among(parameters):
+                watcher.gradients.note_read(held)
+        self._depth = 1
+        if not all(map(_is_closure, filter(callable, given))):
+            return None
+        self._leave_trace()
+        follow = functools.partial(self._followed, optimiser)
+        return (args[0], *map(follow, args[1:])), {name: follow(value) for name, value in kwargs.items()}
+
+    def _followed(self, optimiser: Optimizer, argument: Any) -> Any:
+        if not callable(argument):
+            return argument
+
+        @functools.wraps(argument)
+        def closure(*args: Any, **kwargs: Any) -> Any:
+            self._untraced.close()
+            try:
+                result = argument(*args, **kwargs)
+                guarded(self._take)(optimiser)
+                return result
+            finally:
+                self._leave_trace()
+
+        return closure
+
+    def _take(self, optimiser: Optimizer) -> None:
+        watcher = self._watcher
+        if self._taken_in == watcher.ledger.flow.round:
+            return
+        self._taken_in, parameters = watcher.ledger.flow.round, parameters_of(optimiser)
+        if watcher.follows_gradients:
+            watcher.gradients.refresh(parameters)
+        watcher.emit(events.GradientsTaken, optimiser, parameters)
+        if watcher.follows_gradients:
+            watcher.gradients.take(id(optimiser), parameters, source.here())
+
+    def _after_step(self, optimiser: Optimizer, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        watcher = self._watcher
+        if not watcher.in_own_thread():
+            return
+        self._depth = max(self._depth - 1, 0)
+        if self._depth:
+            return
+        self._untraced.close()
+        parameters, step = parameters_of(optimiser), watcher.new_op(OPTIMISER_STEP, ())
+        step = step if watcher.pace.skims else replace(step, caller=source.caller_of(step.site))
+        for parameter in parameters:
+            if parameter.grad is not None:
+                watcher.ledger.writes.put(torch_private.storage_key(parameter), step)
+        if watcher.follows_gradients:
+            watcher.gradients.accept(parameters)
+        watcher.emit(events.AfterStep, optimiser, parameters)
+        self.steps += 1
+        if not watcher.ledger.flow.round:  # its gradients all come from `torch.autograd.grad`
+            watcher.next_round()
+        watcher.on_step()
+
+    def _scheduler_stepped(self, scheduler: LRScheduler, *args: Any, **kwargs: Any) -> None:
+        if self._watcher.in_own_thread() and scheduler.last_epoch > 0:
+            self._watcher.emit(events.SchedulerStep, scheduler)
+
+
+def _around_step(reference: Callable[[], StepHooks | None]) -> contextlib.AbstractContextManager[None]:
+    return hooks.around_step() if (hooks := reference()) else contextlib.nullcontext()
+
+
+def _is_closure(argument: Any) -> bool:
+    """Another callable, such as a module, could not be replaced by a function."""
+    return inspect.isroutine(argument) or isinstance(argument, functools.partial)

@@ -1,0 +1,153 @@
+"""The trace of a training loop, which emits an event for each thing that happens to its gradients."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..._model.settings import Monitor
+from ..compat import torch_private
+from ..devices.kernels import KernelLog, keeping
+from ..trace.facts import Cut, NonFiniteOrigin, Op
+from ..trace.live import BackwardCall, LiveTracer
+from ..trace.tracer import BACKWARDS
+from ..util import source
+from ..util.trees import tensors_in
+from . import events
+from .gradient_hooks import GradientHooks
+from .gradients import Accumulation, GradTracker
+from .hand_steps import HandSteps
+from .parameters import Parameters
+from .patching import hooked
+from .rank_hooks import RankHooks
+from .step_hooks import StepHooks
+
+_TENSOR: Any = Tensor  # the stubs do not show its attributes as descriptors
+
+
+class Watcher(LiveTracer):
+    """It judges nothing. `on_step` is called each time that `steps` has grown."""
+
+    def __init__(self, monitor: Monitor, on_event: Callable[[events.Event], None], on_step: Callable[[], None]) -> None:
+        super().__init__(monitor)
+        self.parameters = Parameters()
+        self.gradients = GradTracker(self.parameters)  # kept only while the pace is whole
+        self.kernel_log = KernelLog(watches=True)
+        self.heard_ops: frozenset[str] = frozenset()  # the names of the ops to emit events for
+        self.coordinates = WeakIdKeyDictionary()  # the tensors that were the `inputs` of `torch.autograd.grad`
+        self.has_hooks = False  # whether the program hooks a tensor's gradient, or retains it
+        self.on_step, self._on_event = on_step, on_event
+        self._step_hooks, self._gradient_hooks = StepHooks(self), GradientHooks(self)
+        self._hand_steps = HandSteps(self)
+        self.ranks = RankHooks(self)
+        self._arguments: dict[int, tuple[Sequence[Any], Mapping[str, Any]]] = {}  # of the heard ops under way
+        self._thread = threading.get_ident()
+        self.overheard = {
+            _TENSOR.grad.__set__: self._gradient_hooks.assigned,
+            _TENSOR.requires_grad.__set__: self._requires_grad_set,
+            Tensor.requires_grad_: self._requires_grad_set,
+            Tensor.retain_grad: self._hook_added,
+            Tensor.register_hook: self._hook_added,
+            torch.autograd.grad: self._differentiating,
+            **dict.fromkeys(BACKWARDS - {torch.autograd.grad}, self._step_hooks.recover),
+        }
+
+    @property
+    def steps(self) -> int:
+        """Code with no optimiser is counted in backward passes."""
+        return self._step_hooks.steps if self.parameters.any_optimiser else super().steps
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        self._thread = threading.get_ident()
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(keeping(self.kernel_log))
+            undo.enter_context(hooked(torch.autocast, "__enter__", after=self._autocast_entered))
+            undo.enter_context(self._gradient_hooks.installed())
+            undo.enter_context(self._step_hooks.installed())
+            undo.enter_context(self.ranks.installed())
+            undo.enter_context(super().active())
+            yield
+
+    def in_own_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    @property
+    def follows_gradients(self) -> bool:
+        """Not inside a backward pass, where `gradients` is behind."""
+        return self.pace.is_whole and self.in_own_thread() and not (self.passes and self.failure is None)
+
+    def emit(self, kind: Callable[..., events.Event], *fields: object) -> None:
+        site = source.nearest_line() if self.pace.skims and kind in events.EACH_ROUND else source.here()
+        with torch_private.untraced():
+            self._on_event(kind(self.steps, site, *fields))
+
+    def bit_for(self, leaf: Tensor) -> int:
+        return self.parameters.bit(leaf)
+
+    def _requires_grad_set(self, tensor: Tensor, requires_grad: bool = True) -> None:
+        if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad != bool(requires_grad):
+            self.emit(events.RequiresGradSet, tensor, bool(requires_grad))
+
+    def _hook_added(self, *args: Any, **kwargs: Any) -> None:
+        self.has_hooks = True
+
+    def _differentiating(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> None:
+        if self.pace.is_whole:
+            self.coordinates.update(dict.fromkeys(tensors_in([inputs])))
+
+    def _autocast_entered(self, block: torch.autocast) -> None:
+        if self.in_own_thread() and torch_private.autocast_depth() == 1:
+            self.emit(events.AutocastEntered)
+
+    def before_op(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if not self.pace.is_whole:
+            return
+        self._gradient_hooks.before_op(op, args, kwargs)
+        if self.follows_gradients:
+            self._hand_steps.before_op(op, args)
+        if op.name in self.heard_ops:
+            self._arguments[len(self._running)] = args, kwargs
+
+    def after_op(self, op: Op, returned: Any, results: Sequence[Tensor], cut: Cut | None) -> None:
+        super().after_op(op, returned, results, cut)
+        if self.follows_gradients:
+            self._hand_steps.after_op(op)
+        if (arguments := self._arguments.pop(len(self._running), None)) and results and op.name in self.heard_ops:
+            self._on_event(events.OpRan(self.steps, op.site, op, *arguments, results[0]))
+        if op.name in ("Parameter", "__deepcopy__") and isinstance(returned, torch.nn.Parameter):
+            self._on_event(events.ParameterMade(self.steps, op.site, returned))
+
+    def before_backward(self, call: BackwardCall) -> None:
+        if not self.parameters.any_optimiser:
+            self.parameters.any_optimiser = any(leaf in self.parameters for leaf in call.graph.leaves)
+        if self.pace.is_whole and call.accumulates:
+            with torch_private.untraced():
+                self.gradients.refresh()
+            self._hand_steps.forget()
+        self.emit(events.BeforeBackward, call, self._gradient_hooks.scaler)
+
+    def after_backward(self, call: BackwardCall, nonfinite: tuple[Tensor, NonFiniteOrigin] | None) -> None:
+        scaler = self._gradient_hooks.scaler
+        if self.pace.is_whole and call.accumulates:
+            with torch_private.untraced():
+                loss = self.ledger.fact(call.roots[0]).provenance.site if call.roots else None
+                deposit = Accumulation(call.graph.site, loss, self.steps, source.route())
+                self.gradients.add(deposit, call.graph.all_leaves(), scaler.get_scale() if scaler else 1.0)
+        self.emit(events.AfterBackward, call, scaler, nonfinite)
+        super().after_backward(call, nonfinite)
+        if call.accumulates:
+            self._gradient_hooks.scaler = None
+            if not self.parameters.any_optimiser:
+                self.on_step()
+
+    def next_round(self) -> None:
+        was_whole = self.pace.is_whole
+        super().next_round()
+        if self.pace.is_whole and not was_whole:
+            self.gradients.forget()
+            self.emit(events.TraceResumed)

@@ -1,0 +1,1 @@
+"""Plain helpers for tensors, dtypes, nested containers, generators and source lines. They know nothing of checks."""

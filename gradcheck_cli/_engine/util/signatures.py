@@ -1,0 +1,60 @@
+"""The names that a callable gives its arguments."""
+
+import contextlib
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..compat import torch_private
+
+
+def is_function_class(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, torch.autograd.Function)
+
+
+def argument_names(fn: Any, count: int) -> list[str]:
+    """The function's own names for its first `count` positional arguments."""
+    names = [parameter.name for parameter in torch_private.operator_parameters(fn) or ()] or _bound_names(fn, count)
+    return [names[i] if i < len(names) else "input" if count == 1 else f"args[{i}]" for i in range(count)]
+
+
+def declared_parameters(fn: Any) -> list[inspect.Parameter]:
+    """Those of a Function are positional only, since `apply` takes no keywords."""
+    if (from_schema := torch_private.operator_parameters(fn)) is not None:
+        return from_schema
+    body, takes_context = _body(fn)
+    try:
+        parameters = list(inspect.signature(body).parameters.values())
+    except (TypeError, ValueError):
+        return []
+    with contextlib.suppress(Exception):  # an annotation in quotes may name anything
+        parameters = list(inspect.signature(body, eval_str=True).parameters.values())
+    if not is_function_class(getattr(fn, "__self__", None)):
+        return parameters
+    positional = (p for p in parameters[takes_context:] if p.kind <= p.POSITIONAL_OR_KEYWORD)
+    return [p.replace(kind=p.POSITIONAL_ONLY) for p in positional]
+
+
+def _body(fn: Any) -> tuple[Any, bool]:
+    """What has the signature, and whether that begins with a Function's context."""
+    owner: Any = getattr(fn, "__self__", None)
+    if is_function_class(owner):
+        return owner.forward, owner.setup_context is torch.autograd.Function.setup_context
+    return fn.forward if isinstance(fn, torch.nn.Module) else fn, False
+
+
+def _bound_names(fn: Any, count: int) -> Sequence[str]:
+    body, takes_context = _body(fn)
+    try:
+        bound = inspect.signature(body).bind_partial(*range(count + takes_context))
+    except (TypeError, ValueError):
+        return []
+    names: list[str] = []
+    for name, value in bound.arguments.items():
+        if isinstance(value, tuple):
+            names += [f"{name}[{position - max(value[0], takes_context)}]" for position in value]
+        else:
+            names.append(name)
+    return names[takes_context:]

@@ -1,0 +1,154 @@
+"""The one walker for nested arguments and outputs: lists, tuples, mappings and dataclasses.
+
+A container that is reached twice is walked once, so that shared and cyclic structures take linear time.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+MAX_NESTING = 100
+
+
+class TooDeep(ValueError):
+    def __init__(self) -> None:
+        super().__init__(f"containers are nested more than {MAX_NESTING} levels deep")
+
+
+class Branch(NamedTuple):
+    key: Any
+    label: str  # how to write it after its container's name
+    value: Any
+
+
+def children(tree: Any) -> list[Branch]:
+    if isinstance(tree, list | tuple):
+        # A subclass may give iteration and len() a meaning of its own, or refuse them.
+        items = list.__iter__(tree) if isinstance(tree, list) else tuple.__iter__(tree)
+        fields = dict(enumerate(getattr(type(tree), "_fields", ())))
+        return [Branch(i, f".{fields[i]}" if i in fields else f"[{i}]", value) for i, value in enumerate(items)]
+    if isinstance(tree, Mapping):
+        return [Branch(key, f"[{key!r}]", value) for key, value in tree.items()]
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type | torch.nn.Module):
+        return [Branch(f.name, f".{f.name}", getattr(tree, f.name, None)) for f in dataclasses.fields(tree)]
+    return []
+
+
+def size_of(container: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> int:
+    return next(kind.__len__(container) for kind in (list, tuple, dict) if isinstance(container, kind))  # type: ignore[arg-type]
+
+
+def walk(tree: Any, name: str = "") -> Iterator[tuple[str, Any, bool]]:
+    """Every part of the tree in reading order: its name, itself, and whether it is a leaf."""
+    pending, seen = [(name, tree, 0)], {}
+    while pending:
+        name, part, depth = pending.pop()
+        if id(part) in seen:
+            continue
+        if below := [] if isinstance(part, Tensor) else children(part):
+            if depth == MAX_NESTING:
+                raise TooDeep
+            seen[id(part)] = part
+            pending += [(name + child.label, child.value, depth + 1) for child in reversed(below)]
+        yield name, part, not below
+
+
+def named_leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    return ((label, part) for label, part, is_leaf in walk(tree, name) if is_leaf)
+
+
+def reachable_tensors(tree: Any, name: str, depth: int = 2) -> list[tuple[str, Tensor]]:
+    """The tensors in the tree, and those that its other objects hold as attributes, as a distribution does."""
+    found = []
+    for label, leaf in named_leaves(tree, name):
+        if isinstance(leaf, Tensor):
+            found.append((label, leaf))
+        elif depth and not callable(leaf) and not isinstance(leaf, ModuleType):
+            for attribute, value in getattr(leaf, "__dict__", {}).items():
+                found += reachable_tensors(value, f"{label}.{attribute}", depth - 1)
+    return found
+
+
+def tensors_in(args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> list[Tensor]:
+    """The tensors among an op's arguments, where torch itself would look for them. This runs for every traced op."""
+    found: list[Tensor] = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple) and not _holds_numbers(value):
+            try:
+                found += [leaf for _, leaf in named_leaves(value) if isinstance(leaf, Tensor)]
+            except TooDeep:  # the op will refuse it, or has no use for the tensors in it
+                continue
+    return found
+
+
+def tensors_inside(values: Sequence[Any]) -> list[Tensor]:
+    """The tensors in the containers among these values, dicts included."""
+    return tensors_in([[value] for value in values if not isinstance(value, Tensor)])
+
+
+def _holds_numbers(items: list[Any] | tuple[Any, ...]) -> bool:
+    """Whether it is a shape or plain data. A long one is judged by its first item."""
+    if type(items) not in (list, tuple, torch.Size):
+        return False
+    return all(isinstance(item, int | float) for item in (items[:1] if len(items) > 64 else items))
+
+
+def map_tensors(tree: Any, change: Callable[[Tensor], Any], *, cycles: bool = True) -> Any:
+    """A copy of the containers, with each tensor changed. Without `cycles`, one that holds itself is too deep."""
+    done: dict[int, tuple[Any, Any]] = {}
+
+    def visit(part: Any, depth: int) -> Any:
+        if isinstance(part, Tensor):
+            return change(part)
+        if id(part) in done:
+            return done[id(part)][1]
+        if not (below := children(part)):
+            return part
+        if depth == MAX_NESTING:
+            raise TooDeep
+        if cycles:
+            done[id(part)] = part, part
+        done[id(part)] = part, _rebuilt(part, below, [visit(child.value, depth + 1) for child in below])
+        return done[id(part)][1]
+
+    return visit(tree, 0)
+
+
+def replaced(tree: Any, keys: Sequence[Any], value: Any) -> Any:
+    """A copy of the containers along `keys`, with `value` at their end."""
+    if not keys:
+        return value
+    below = children(tree)
+    return _rebuilt(tree, below, [replaced(c.value, keys[1:], value) if c.key == keys[0] else c.value for c in below])
+
+
+def _rebuilt(container: Any, below: list[Branch], values: list[Any]) -> Any:
+    if isinstance(container, tuple):
+        unchanged = all(value is child.value for value, child in zip(values, below, strict=True))
+        return container if unchanged else _tuple_like(container, values)
+    mapped = {child.key: value for child, value in zip(below, values, strict=True)}
+    if isinstance(container, Mapping) and not isinstance(container, MutableMapping):
+        return mapped
+    fresh = copy.copy(container)
+    for key, value in mapped.items():
+        if isinstance(fresh, list | MutableMapping):
+            fresh[key] = value
+        else:
+            object.__setattr__(fresh, key, value)
+    return fresh
+
+
+def _tuple_like(template: tuple[Any, ...], values: list[Any]) -> Any:
+    """A subclass's constructor may take anything, so it is passed by, except for those that are written in C."""
+    if hasattr(template, "n_sequence_fields"):
+        return type(template)(values)
+    fresh = tuple.__new__(type(template), values)
+    getattr(fresh, "__dict__", {}).update(getattr(template, "__dict__", {}))
+    return fresh
