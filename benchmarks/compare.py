@@ -2,7 +2,7 @@
 
 Each of torch's tools is used as its docs advise. `gradcheck` gets float64 inputs. `opcheck` takes only registered ops,
 so the function is registered as one; its tests that trace are not held against code that reads its data.
-The line to edit is the first that gradcheck-cli gives, which tests/engine/test_bundled_faults.py pins for each fault.
+The line to edit is the first that gradcheck-cli gives. tests/engine/checks/test_bundled_faults.py pins it.
 A tool shows it if it is anywhere in its traceback or its message.
 """
 

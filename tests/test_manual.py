@@ -44,7 +44,7 @@ def test_the_findings_page_is_current():
 def test_each_example_draws_its_code_and_its_twin_passes(project, options):
     expected = {}
     for name, code in CODES.items():
-        if code.is_script:  # test_training_rules.py runs those
+        if code.is_script:  # test_silent_faults.py runs those
             continue
         if code.options == options and ("import triton" not in code.example or importlib.util.find_spec("triton")):
             project.write(f"case_{name}_faulty.py", code.faulty)

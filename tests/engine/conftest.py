@@ -15,7 +15,7 @@ def seed(request):
 
 @pytest.fixture
 def diagnose(tmp_path, monkeypatch):
-    from training_scripts import Diagnose  # it imports the engine
+    from tests.support.training_scripts import Diagnose  # it imports the engine
 
     monkeypatch.setattr(sys, "argv", [])
     monkeypatch.setattr(sys, "path", sys.path[:])

@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 import torch
-from ops_strategies import PATIENCE_SECONDS
 
 from gradcheck_cli.ops import kernel_path
 from gradcheck_cli.ops._backends import build, cpu
+from tests.support.ops_strategies import PATIENCE_SECONDS
 
 
 @pytest.fixture(scope="session")

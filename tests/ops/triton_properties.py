@@ -1,4 +1,4 @@
-"""The Triton kernels on the device that OPS_DEVICE names. test_ops_gpu.py runs this file in a process of its own."""
+"""The Triton kernels on the device that OPS_DEVICE names. test_gpu.py runs this file in a process of its own."""
 
 import contextlib
 import math
@@ -10,7 +10,17 @@ import torch
 import triton
 from hypothesis import given
 from hypothesis import strategies as st
-from ops_strategies import (
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.backends.compiler import GPUTarget
+
+from gradcheck_cli import _engine
+from gradcheck_cli._engine.compat.torch_private import poisoned_memory
+from gradcheck_cli._engine.devices.kernels import Conditions, KernelLog, keeping
+from gradcheck_cli.cases import _references as references
+from gradcheck_cli.ops import kernel_path, last_index_max_pool2d, psroi_pool, roi_pool
+from gradcheck_cli.ops._backends import gpu
+from tests.support.ops_strategies import (
     ALL_FLOATS,
     LAYOUTS,
     SCALES,
@@ -23,16 +33,6 @@ from ops_strategies import (
     psroi_arguments,
     roi_arguments,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from triton.backends.compiler import GPUTarget
-
-from gradcheck_cli import _engine
-from gradcheck_cli._engine.compat.torch_private import poisoned_memory
-from gradcheck_cli._engine.devices.kernels import Conditions, KernelLog, keeping
-from gradcheck_cli.cases import _references as references
-from gradcheck_cli.ops import kernel_path, last_index_max_pool2d, psroi_pool, roi_pool
-from gradcheck_cli.ops._backends import gpu
 
 DEVICE = os.environ["OPS_DEVICE"]
 _engine.prepare(DEVICE)

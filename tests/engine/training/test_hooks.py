@@ -1,0 +1,151 @@
+"""The watcher and the sampler by themselves, and what becomes of an error in one of our hooks."""
+
+import copy
+import textwrap
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler, StepLR
+
+from gradcheck_cli._engine.sources.program.cancelling import Cancellations
+from gradcheck_cli._engine.sources.program.sampler import Sampler
+from gradcheck_cli._engine.training.gradient_hooks import GradientHooks
+from gradcheck_cli._engine.training.rules import RULES
+from gradcheck_cli._engine.training.runner import FINISHED, RuleRunner
+from gradcheck_cli._engine.training.step_hooks import StepHooks
+from gradcheck_cli._engine.training.watcher import Watcher
+from gradcheck_cli._model.settings import Monitor, Settings
+from tests.support.gallery import leaf, op
+from tests.support.training_faults import SETUP
+
+
+def patched():
+    owners = (torch.optim.Optimizer, nn.Module, torch.amp.GradScaler, LRScheduler, torch.autograd.Function)
+    return [
+        vars(owner).get(name) for owner in owners for name in ("add_param_group", "zero_grad", "scale", "step", "apply")
+    ]
+
+
+def test_the_watcher_emits_dated_events_and_leaves_no_hook():
+    model, seen = nn.Linear(2, 1), []
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    before, watcher = patched(), Watcher(Monitor(), seen.append, lambda: None)
+
+    def train():
+        optimiser.zero_grad()
+        model(torch.ones(2)).sum().backward()
+        optimiser.step()
+
+    with watcher.active():
+        assert any(event.optimiser is optimiser for event in seen)
+        seen.clear()
+        scheduler = StepLR(optimiser, 1)
+        train()
+        scheduler.step()
+    train()
+    first = train.__code__.co_firstlineno
+    assert [(type(event).__name__, event.step, event.site.line - first) for event in seen] == [
+        ("ZeroGrad", 0, 1),
+        ("BeforeBackward", 0, 2),
+        ("AfterBackward", 0, 2),
+        ("BeforeStep", 0, 3),
+        ("GradientsTaken", 0, 3),
+        ("AfterStep", 0, 3),
+        ("SchedulerStep", 1, 10),
+    ]
+    assert patched() == before
+
+
+@pytest.mark.parametrize("copied", [False, True], ids=["built earlier", "copied"])
+def test_the_rules_see_an_optimiser_that_they_did_not_see_built(copied):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    runner = RuleRunner(Settings(), Monitor())
+
+    def features():
+        return model[0](torch.ones(2)).detach()
+
+    with runner.watching():
+        model, optimiser = copy.deepcopy((model, optimiser)) if copied else (model, optimiser)
+        for _ in range(1 + copied):
+            model[1](features()).sum().backward()
+            optimiser.step()
+    (finding,) = runner.conclude(FINISHED).findings
+    assert (finding.code, finding.names[:2]) == ("graph-cut", ("0.weight", "0.bias"))
+    assert finding.locations[0].line == features.__code__.co_firstlineno + 1
+
+
+def test_the_sampler_needs_no_script_and_can_be_entered_again():
+    findings, before = [], patched()
+    sampler = Sampler(Settings(), report=findings.append)
+
+    def differentiate(name, factor):
+        op(torch.sin, lambda grad, x: factor * grad * x.cos(), name)(leaf(3)).sum().backward()
+
+    with sampler:
+        with sampler:
+            differentiate("Inner", 1)
+        differentiate("Outer", 1)
+    differentiate("Outside", 2)
+    with sampler:
+        differentiate("Later", 2)
+    assert [(c.name, c.status) for c in sampler.checks()] == [("Inner", "pass"), ("Outer", "pass"), ("Later", "fail")]
+    assert [(finding.code, finding.names[0]) for finding in findings] == [("wrong-gradient", "Later")]
+    assert patched() == before
+
+
+FORGIVING = """
+import contextlib
+
+class Double(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, grad: 2 * grad)
+
+with contextlib.suppress(Exception):
+    scaler, scheduler = torch.amp.GradScaler("cpu"), torch.optim.lr_scheduler.StepLR(opt, 1)
+    opt.add_param_group({"params": [torch.ones(1, requires_grad=True)]})
+    update(scaler.scale(Double.apply(model(torch.randn(4))).sum()))
+    scheduler.step()
+"""
+STEP_HOOKS = ("_find_optimisers", "_group_added", "_scheduler_stepped", "_before_step", "_after_step")
+HOOKS = [
+    *((Watcher, name) for name in ("before_backward", "after_backward", "after_op", "bit_for")),
+    *((StepHooks, name) for name in STEP_HOOKS),
+    *((GradientHooks, name) for name in ("_zeroed", "_before_scale", "before_op")),
+    *((Sampler, name) for name in ("take", "during", "reached")),
+    *((Cancellations, name) for name in ("_through_call", "_settle")),
+    *((RuleRunner, name) for name in ("_on_event", "_on_step")),
+    *((rule, name) for rule in RULES for name in ("on", "finish")),
+]
+
+
+@pytest.mark.parametrize(("owner", "name"), HOOKS, ids=lambda value: getattr(value, "__name__", value))
+def test_our_own_error_comes_out_although_the_script_catches_it(diagnose, monkeypatch, owner, name):
+    planted, original = RuntimeError("planted"), getattr(owner, name)
+
+    def hook(*args, **kwargs):
+        # Where it can, it waits until the script is inside its `suppress`.
+        if name in ("_find_optimisers", "finish") or "contextlib" in vars(__import__("__main__")):
+            raise planted
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, hook)
+    if owner in RULES:  # also one that this script gives nothing to look at
+        monkeypatch.setattr(owner, "applies", True)
+    with pytest.raises(RuntimeError) as raised:
+        diagnose(FORGIVING)
+    assert raised.value is planted
+
+
+def test_our_own_error_ends_the_command_with_status_4_and_the_report_so_far(project):
+    plant = """
+        update(F.cross_entropy(model(torch.randn(5, 4)).softmax(1), torch.randint(3, (5,))))
+        from gradcheck_cli._engine.training.rules import RULES
+        RULES[-1].on = lambda rule, event: 1 / 0
+        """
+    project.write("train.py", SETUP + textwrap.dedent(plant) + FORGIVING)
+    finished = project.run("diagnose", "--format", "json", "train.py")
+    assert (finished.status, "ZeroDivisionError" in finished.stderr) == (4, True), finished
+    case = finished.cases["train.py"]
+    assert (case["verdict"], [finding["code"] for finding in case["findings"]]) == ("inconclusive", ["loss-input"])

@@ -1,0 +1,62 @@
+"""The GitHub Action and the pre-commit hooks: their commands are run here as their hosts would run them."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.paths import ROOT
+
+ACTION = ROOT / ".github" / "actions" / "gradcheck"
+CASES = """
+import torch
+
+def case_sound():
+    return torch.tanh, (torch.randn(3, requires_grad=True),)
+
+def case_cut():
+    return (lambda x: x * x.detach()), (torch.randn(3, requires_grad=True),)
+"""
+
+
+def run_action(project, **given):
+    action = yaml.safe_load((ACTION / "action.yml").read_text())
+    values = {name: item["default"] for name, item in action["inputs"].items()} | {"python": sys.executable} | given
+    install, step = action["runs"]["steps"]
+    assert (ACTION / install["run"].partition("$GITHUB_ACTION_PATH/")[2].rstrip('"') / "pyproject.toml").is_file()
+    assert "${{" not in install["run"] + step["run"]
+    project.variables |= {name: values[re.search(r"inputs\.(\S+)", text)[1]] for name, text in step["env"].items()}
+    project.variables |= {"GITHUB_ACTION_PATH": str(ACTION), "RUNNER_TEMP": str(project.folder)}
+    project.variables["GITHUB_OUTPUT"] = str(outputs := project.write("outputs", ""))
+    project.variables["GITHUB_STEP_SUMMARY"] = str(summary := project.write("summary", "earlier\n"))
+    finished = project.run(command=("bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]))
+    written = dict(line.split("=", 1) for line in outputs.read_text().splitlines())
+    assert written.keys() == action["outputs"].keys() and written["status"] == str(finished.status)
+    return finished, Path(written["report"]), summary.read_text()
+
+
+def test_the_action_annotates_and_writes_the_summary_and_the_report(project):
+    project.write("my cases.py", CASES)
+    finished, report, summary = run_action(project, args="run 'my cases.py'\n--seed 1")
+    assert finished.status == 1 and "::error file=my cases.py,line=7," in finished.stdout
+    assert summary.startswith("earlier\n") and "x.detach()" in summary and "x.detach()" in report.read_text()
+
+
+@pytest.mark.parametrize(("args", "cause"), [("run $(touch${IFS}made)", "no target $(touch"), ("run 'a", "quotation")])
+def test_the_actions_arguments_are_never_shell_code(project, args, cause):
+    finished, *_ = run_action(project, args=args)
+    assert finished.status == 2 and cause in finished.stderr and not (project.folder / "made").exists()
+
+
+def test_the_hooks_pick_their_files_and_run_them(project):
+    whole, changed = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
+    files = ["README.md", "src/op.cu", "pyproject.toml", "showcase_a.py", "tests/case_a.py", "a_cases.py"]
+    assert [file for file in files if re.search(whole["files"], file)] == files[1:]
+    assert [file for file in files if re.search(changed["files"], file)] == files[4:]
+    project.write("a_cases.py", CASES)
+    project.write("pyproject.toml", '[tool.gradcheck-cli]\ntargets = ["a_cases.py::case_sound"]\n')
+    assert project.run(*shlex.split(whole["entry"])[1:]).status == 0
+    assert project.run(*shlex.split(changed["entry"])[1:], "a_cases.py").status == 1
