@@ -1,4 +1,4 @@
-"""Users' text stays text: it cannot move a terminal's cursor, break a document or command a CI runner."""
+"""Escaping users' text, so that it cannot move a terminal's cursor, break a document or command a CI runner."""
 
 import html
 import re
@@ -35,10 +35,10 @@ def for_log(text: str) -> str:
 
 
 def for_markup(document: str) -> str:
-    """The same for XML and HTML, where a character reference keeps the text as it was."""
+    """Disarm CI commands in XML or HTML. A character reference keeps the text as it was."""
     return COMMAND.sub(lambda match: f"{match['indent']}&#58;" if match["colon"] else "&#35;", document)
 
 
 def for_json(document: str) -> str:
-    """The same for JSON, where no line starts with a colon and `#` occurs only inside strings."""
+    """Disarm CI commands in JSON. No line starts with a colon there, and `#` occurs only inside strings."""
     return COMMAND.sub(lambda match: "\\u0023", document)

@@ -21,8 +21,9 @@ def render(report: Report) -> str:
             title = f"inconclusive: {result.id}"
             lines.append(_command("warning", result.reason or "", file=_path(result.file), title=title))
     lines += [_annotation(finding, None, report) for finding in report.findings]
-    problems = (*report.errors, *[INCOMPLETE] * report.incomplete)
-    lines += [_command("error", message, title="gradcheck-cli") for message in problems]
+    lines += [_command("error", message, title="gradcheck-cli") for message in report.errors]
+    if report.incomplete:
+        lines.append(_command("error", INCOMPLETE, title="gradcheck-cli"))
     counts = Counter(line.partition(" ")[0] for line in lines)
     if max(counts["::error"], counts["::warning"]) > SHOWN:
         lines.insert(0, _command("notice", TOO_MANY, title="gradcheck-cli"))
@@ -30,7 +31,6 @@ def render(report: Report) -> str:
 
 
 def _annotation(finding: Finding, result: Result | None, report: Report) -> str:
-    level = "error" if report.fails_on(finding) else "notice" if finding.severity == "waived" else "warning"
     properties = {"file": _path(result.file)} if result else {}
     # A library's line cannot be annotated, so the first one in the repository stands in, or else the case's file.
     if places := [place for place in finding.locations if not values.is_installed(place.file)]:
@@ -44,11 +44,17 @@ def _annotation(finding: Finding, result: Result | None, report: Report) -> str:
         "; ".join(f"{key}: {text}" for key, text in values.evidence(finding.evidence)),
         finding.hint,
     ]
-    return _command(level, "\n".join(filter(None, body)), **properties)
+    return _command(_level(finding, report), "\n".join(filter(None, body)), **properties)
+
+
+def _level(finding: Finding, report: Report) -> str:
+    if report.fails_on(finding):
+        return "error"
+    return "notice" if finding.severity == "waived" else "warning"
 
 
 def _path(file: str) -> str:
-    """GitHub resolves paths from the root of the checkout, wherever the step ran."""
+    """A file's path from the root of the checkout. GitHub resolves paths from there, wherever the step ran."""
     root = os.environ.get("GITHUB_WORKSPACE")
     if root and (real := os.path.realpath(file)).startswith(inside := os.path.join(os.path.realpath(root), "")):
         return real[len(inside) :]

@@ -9,7 +9,7 @@ from .._model.records import Finding, Location, Result
 from .._model.wording import SEARCH_NOTE
 from . import escaping, pictures, values
 from .escaping import html_text
-from .record import INCOMPLETE, VERDICT_WORDS, Report
+from .record import VERDICT_WORDS, Report
 
 ORDER = tuple(VERDICT_WORDS)
 OPEN_CASES = 20  # a browser lays out only what is open, which keeps a report of thousands of failures quick
@@ -22,7 +22,6 @@ def render(report: Report) -> str:
     results = sorted(report.results, key=lambda result: (ORDER.index(result.verdict), not result.findings))
     notable = [result for result in results if result.findings or result.verdict == "inconclusive"]
     opened = {result.id for result in (notable or results[:1])[:OPEN_CASES]}
-    problems = (*[INCOMPLETE] * report.incomplete, *report.errors)
     tone = ("pass", "fail", "fail", "inconclusive")[report.status]
     style = files(__package__).joinpath("report.css").read_text(encoding="utf-8")
     parts = [
@@ -32,7 +31,7 @@ def render(report: Report) -> str:
         f"<title>gradcheck-cli: {html_text(report.summary)}</title>\n<style>\n{style}</style>\n</head>\n<body>",
         f'<header><h1>gradcheck-cli <span class="{tone}">{html_text(report.summary)}</span></h1>',
         f'<p class="quiet">{html_text(values.environment(report.environment))}</p></header>\n<main>',
-        *(f'<p class="problem">{html_text(text)}</p>' for text in problems),
+        *(f'<p class="problem">{html_text(text)}</p>' for text in report.problems),
         *map(_finding, report.findings),
         *(_case(result, result.id in opened) for result in results),
         "</main>\n</body>\n</html>\n",
@@ -49,7 +48,7 @@ def _case(result: Result, opened: bool) -> str:
     if result.verdict == "skipped":
         facts = [("skipped", result.reason or "no reason given")]
     parts = [
-        f'<details class="case"{" open" * opened}><summary>',
+        f'<details class="case"{" open" if opened else ""}><summary>',
         f'<span class="badge {result.verdict}">{result.verdict}</span>',
         f'<code>{html_text(result.id)}</code> <span class="codes">{html_text(codes)}</span>',
         f'<span class="quiet time">{values.seconds(result.seconds)}</span></summary>',

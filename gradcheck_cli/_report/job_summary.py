@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from .._model.records import Result
 from . import escaping, text, values
-from .record import INCOMPLETE, VERDICT_WORDS, Report
+from .record import VERDICT_WORDS, Report
 
 LARGEST = 500_000  # bytes; GitHub drops a step's whole summary past 1 MiB, and other commands may add to it
 OPEN_CASES = 10
@@ -25,7 +25,7 @@ def render(report: Report) -> str:
 def _blocks(report: Report) -> Iterator[str]:
     yield f"<h3>gradcheck-cli: {_text(report.summary)}</h3>"
     yield f"<p><code>{_text(values.environment(report.environment))}</code></p>"
-    for problem in (*[INCOMPLETE] * report.incomplete, *report.errors, *(f.message for f in report.findings)):
+    for problem in (*report.problems, *(f.message for f in report.findings)):
         yield f"<pre>{_text(problem)}</pre>"
     notable = [result for result in report.results if result.findings or result.verdict == "inconclusive"]
     notable.sort(key=lambda result: list(VERDICT_WORDS).index(result.verdict))
@@ -37,7 +37,7 @@ def _case(result: Result, *, is_open: bool) -> str:
     codes = ", ".join(dict.fromkeys(finding.code for finding in result.findings))
     title = f"<b>{result.verdict.upper()}</b> <code>{_text(result.id)}</code> {_text(codes)}"
     body = _text(text.render_result(result).rstrip())
-    return f"<details{' open' * is_open}><summary>{title}</summary><pre>{body}</pre></details>"
+    return f"<details{' open' if is_open else ''}><summary>{title}</summary><pre>{body}</pre></details>"
 
 
 def _text(words: str) -> str:

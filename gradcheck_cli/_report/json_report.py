@@ -27,9 +27,8 @@ def render(report: Report) -> str:
 
 def _strict(value: object) -> object:
     if isinstance(value, str):
-        return (
-            escaping.unstyled(value).encode(errors="backslashreplace").decode()
-        )  # a lone surrogate is not Unicode text
+        # A lone surrogate is not Unicode text.
+        return escaping.unstyled(value).encode(errors="backslashreplace").decode()
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if isinstance(value, list | tuple):

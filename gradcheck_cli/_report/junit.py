@@ -66,8 +66,10 @@ def _case(suite: Element, label: str, result: Result, report: Report) -> None:
 
 
 def _whole_run(root: Element, report: Report) -> None:
-    """What belongs to no case still needs a test case, or the file would look green when the run was not."""
-    entries = [("error", "incomplete", INCOMPLETE)] * report.incomplete
+    """Add a test case for each problem that belongs to no case. Otherwise a failed run would look green."""
+    entries = []
+    if report.incomplete:
+        entries.append(("error", "incomplete", INCOMPLETE))
     entries += [("error", "could not run", message) for message in report.errors]
     for finding in report.findings:
         tag = "failure" if report.fails_on(finding) else "system-out"

@@ -21,7 +21,7 @@ class Page:
         self._lines: list[Sequence[Span]] = []
 
     def line(self, *spans: Span) -> None:
-        """One line, never wrapped."""
+        """Add one line, which is never wrapped."""
         self._lines.append([(escaping.one_line(text), style) for text, style in spans])
 
     def blank(self) -> None:
@@ -29,7 +29,7 @@ class Page:
             self._lines.append([])
 
     def prose(self, text: str, indent: int = 0, *, lead: Span = ("", ""), style: str = "", hang: int = -1) -> None:
-        """Wrapped text after a lead. Later lines hang under the text, or by `hang` columns."""
+        """Add wrapped text after a lead. Later lines hang under the text, or by `hang` columns."""
         used = cell_len(escaping.one_line(lead[0]))
         hang = used if hang < 0 else hang
         rows = _wrap(escaping.printable(text), self.width - indent - used, self.width - indent - hang)
@@ -38,7 +38,7 @@ class Page:
             self.line((" " * (indent + hang), ""), (row, style))
 
     def verbatim(self, text: str, gutter: str, *, continued: str | None = None, style: str = "") -> None:
-        """One line of source or output, folded if need be."""
+        """Add one line of source or output, folded if need be."""
         text = escaping.one_line(text).rstrip()
         room = self.width - len(gutter)
         lead = len(text) - len(text.lstrip())
@@ -48,7 +48,7 @@ class Page:
             self.line((margin, "blue"), (row, style))
 
     def table(self, rows: Sequence[Sequence[str]], indent: int, *, names: int = 1) -> None:
-        """Columns under a header row. The column `names` gives way when the table is too wide."""
+        """Add columns under a header row. The column `names` is shortened when the table is too wide."""
         cells = [[escaping.one_line(cell) for cell in row] for row in rows]
         widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
         excess = indent + sum(widths) + 2 * (len(widths) - 1) - self.width
@@ -74,7 +74,7 @@ def _render(spans: Sequence[Span], colour: bool) -> str:
 
 
 def _shorten(text: str, width: int) -> str:
-    """Keep the end, which tells one parameter from the next."""
+    """Cut a name to `width` from the front, since its end tells one parameter from the next."""
     if cell_len(text) <= width:
         return text
     while cell_len(text) > width - 3:
@@ -83,7 +83,7 @@ def _shorten(text: str, width: int) -> str:
 
 
 def _wrap(text: str, first: int, rest: int) -> Iterator[str]:
-    """Break at spaces, by terminal cells rather than characters. Only a word longer than a line is split."""
+    """Break text into rows at spaces, counting terminal cells. Only a word longer than a line is split."""
     room, rest = max(first, 1), max(rest, 8)
     if len(text) > LONGEST_TEXT:
         text = f"{text[:LONGEST_TEXT]} [{len(text) - LONGEST_TEXT:,} more characters]"

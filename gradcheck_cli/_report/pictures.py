@@ -40,7 +40,12 @@ def _largest(grid: Grid) -> float:
 def _colour(cell: float, scale: float) -> str:
     if math.isnan(cell):
         return UNRESOLVED
-    share = 1.0 if math.isinf(cell) else abs(cell) / scale if scale else 0.0
+    if math.isinf(cell):
+        share = 1.0
+    elif scale:
+        share = abs(cell) / scale
+    else:
+        share = 0.0
     ends = zip(NEUTRAL, POSITIVE if cell > 0 else NEGATIVE, strict=True)
     return "#" + "".join(f"{round(start + share * (end - start)):02x}" for start, end in ends)
 
@@ -69,7 +74,10 @@ def _map(name: str, grid: Grid, scale: float, wrong: Sequence[Sequence[bool]] = 
 
 
 def _curve(curve: Sequence[tuple[float, float]]) -> str:
-    """On logarithmic axes. An error that no step makes smaller lies in the gradient, not in the differences."""
+    """Plot the error against the step, on logarithmic axes.
+
+    An error that no step makes smaller lies in the gradient, and not in the finite differences.
+    """
     points = sorted(point for point in curve if all(0 < part < math.inf for part in point))
     if len(points) < 2:
         return ""

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from .._model.records import Finding, Result
+from .._model.wording import count
 
 VERDICT_WORDS = {"fail": "failed", "inconclusive": "inconclusive", "pass": "passed", "skipped": "skipped"}
+INCOMPLETE = "The run was stopped early, so this report is incomplete."
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,11 @@ class Report:
     def counts(self) -> dict[str, int]:
         seen = Counter[str](result.verdict for result in self.results)
         return {verdict: seen[verdict] for verdict in VERDICT_WORDS}
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        """Every reason why the run did not do all that was asked."""
+        return (INCOMPLETE, *self.errors) if self.incomplete else self.errors
 
     def fails_on(self, finding: Finding) -> bool:
         return finding.severity == "error" or (self.strict and finding.severity == "warning")
@@ -44,10 +51,7 @@ class Report:
         findings = [*self.findings, *(finding for result in self.results for finding in result.findings)]
         severities = Counter(finding.severity for finding in findings)
         if warnings := severities["warning"]:
-            parts.append(f"{warnings:,} warning{'s' * (warnings > 1)}")
+            parts.append(count(warnings, "warning"))
         if severities["waived"]:
             parts.append(f"{severities['waived']:,} waived")
         return f"{', '.join(parts) or 'no cases'} in {self.seconds:.1f}s"
-
-
-INCOMPLETE = "The run was stopped early, so this report is incomplete."

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 from .._model.records import Finding, Result
 
@@ -10,13 +11,27 @@ INDEX = re.compile(r"\[[\d, ]*\]$")
 
 
 def shared_notes(results: Sequence[Result]) -> list[str]:
-    """The notes of every case that was checked. One that crashed has neither checks nor notes."""
+    """The notes that every checked case has. A case that crashed has neither checks nor notes, and is left out."""
     notes = [result.notes for result in results if result.verdict != "skipped" and (result.checks or result.notes)]
     return [note for note in notes[0] if all(note in others for others in notes)] if len(notes) > 1 else []
 
 
-def tensor_names(result: Result) -> set[str]:
-    """An input and its gradient go by the same name."""
+def trimmed(result: Result) -> Result:
+    """A failed result with only the checks that passed and the tensors that its findings name.
+
+    A check that failed, or that a failure cut short, says nothing that the findings have not.
+    """
+    names = _tensor_names(result)
+    return replace(
+        result,
+        checks=tuple(check for check in result.checks if check.status == "pass"),
+        tensors=tuple(tensor for tensor in result.tensors if tensor.name in names),
+        comparisons=tuple(item for item in result.comparisons if item.name in names),
+    )
+
+
+def _tensor_names(result: Result) -> set[str]:
+    """The names of the tensors that a result's findings are about. An input and its gradient share a name."""
     known = {tensor.name for tensor in result.tensors} | {item.name for item in result.comparisons}
     return {name for finding in result.findings if finding.severity != "waived" for name in _named(finding, known)}
 

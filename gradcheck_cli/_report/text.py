@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from rich.cells import cell_len
 
-from .._model.records import Finding, Location, Picture, Result
+from .._model.records import Comparison, Finding, Location, Picture, Result
 from . import escaping, relevance, values
 from .page import WIDTH, Page
 from .record import INCOMPLETE, Report
@@ -72,7 +72,7 @@ def _has_warning(result: Result) -> bool:
 
 
 def _listing(page: Page, results: Sequence[Result], shared: Sequence[str]) -> None:
-    """A line for each case. A note is told once, below them, and the lines refer to it by number."""
+    """Write one line for each case. Each note is written once, below them, and the lines refer to it by number."""
     numbers: dict[str, int] = {}
     page.blank()
     for result in results:
@@ -98,7 +98,7 @@ def _listing(page: Page, results: Sequence[Result], shared: Sequence[str]) -> No
 
 
 def _case(page: Page, result: Result, *, verbose: bool, told: Collection[str] = ()) -> None:
-    """`told` holds the notes that the page already has."""
+    """Write one case in full, but for the notes in `told`, which the page already has."""
     title = f"{escaping.one_line(result.id)} ({values.seconds(result.seconds)})"
     page.prose(title, lead=_verdict(result), style="bold", hang=2)
     if result.verdict == "skipped":
@@ -107,24 +107,24 @@ def _case(page: Page, result: Result, *, verbose: bool, told: Collection[str] = 
     for finding in result.findings:
         _finding(page, finding, 2)
         page.blank()
-    # A check that a failure cut short says nothing that the finding has not.
-    checks = [check for check in result.checks if result.verdict != "fail" or check.status == "pass" or verbose]
-    rows = values.checks(checks) + [("note", note) for note in result.notes if note not in told]
+    if result.verdict == "fail" and not verbose:
+        result = relevance.trimmed(result)
+    rows = values.checks(result.checks) + [("note", note) for note in result.notes if note not in told]
     for label, text in rows:
         page.prose(text, 2, lead=(f"{label:<8} ", "yellow" if label == "unsure" else "dim"))
-    tensors, comparisons = result.tensors, result.comparisons
-    if result.verdict == "fail" and not verbose:
-        names = relevance.tensor_names(result)
-        tensors = tuple(tensor for tensor in tensors if tensor.name in names)
-        comparisons = tuple(item for item in comparisons if item.name in names)
-    if tensors:
-        _table(page, values.tensor_table(tensors), verbose)
-    if comparisons:
-        ranked = sorted(comparisons, key=lambda item: item.relative, reverse=True)
-        crowded = len(ranked) > TABLE_ROWS and not verbose
-        _table(page, values.comparison_table(ranked if crowded else comparisons), verbose)
+    if result.tensors:
+        _table(page, values.tensor_table(result.tensors), verbose)
+    if result.comparisons:
+        _comparisons(page, result.comparisons, verbose)
     if result.output.strip():
         _output(page, result.output, verbose)
+
+
+def _comparisons(page: Page, comparisons: Sequence[Comparison], verbose: bool) -> None:
+    """Write the table against the CPU. If it must be cut short, the largest differences come first."""
+    if len(comparisons) > TABLE_ROWS and not verbose:
+        comparisons = sorted(comparisons, key=lambda item: item.relative, reverse=True)
+    _table(page, values.comparison_table(comparisons), verbose)
 
 
 def _finding(page: Page, finding: Finding, indent: int) -> None:
@@ -160,7 +160,7 @@ def _location(page: Page, location: Location, indent: int) -> None:
 
 
 def _fitted(path: str, room: int) -> str:
-    """A path below the working folder stays whole, so that it can be opened. Others lose their first folders."""
+    """Shorten an absolute path to `room` by dropping its first folders. A relative one stays whole, to be opened."""
     if not os.path.isabs(path) or cell_len(path) <= room:
         return path
     parts = path.split(os.sep)[1:]
@@ -170,31 +170,41 @@ def _fitted(path: str, room: int) -> str:
 
 
 def _map(page: Page, picture: Picture, indent: int) -> None:
-    """One mark for each cell, or for each band of rows in a tall map. A band is right only if all of it is."""
-    marks = [
-        [
-            "X" if wrong else "?" if math.isnan(analytic - expected) else "."
-            for wrong, analytic, expected in zip(*row, strict=True)
-        ]
-        for row in zip(picture.wrong, picture.analytic, picture.numeric, strict=True)
-    ]
+    """Draw one mark for each cell, or for each band of rows in a tall map. A band is right only if all of it is."""
+    grids = (picture.wrong, picture.analytic, picture.numeric)
+    marks = [[_mark(*cell) for cell in zip(*row, strict=True)] for row in zip(*grids, strict=True)]
     if sum(map(len, marks)) < 2:
         return
-    step = -(-len(marks) // MAP_ROWS)
+    step = math.ceil(len(marks) / MAP_ROWS)
     bands = [marks[start : start + step] for start in range(0, len(marks), step)]
     rows = [[max(column, key=".?X".index) for column in zip(*band, strict=True)] for band in bands]
     page.prose(picture.title, indent, style="dim")
     gap = " " if indent + 2 + 2 * len(rows[0]) <= page.width else ""
     for row in rows:
         page.line((" " * (indent + 2), ""), *((mark + gap, "bold red" if mark == "X" else "dim") for mark in row))
-    legend = "X wrong, . right" + (", ? not resolved" if any("?" in row for row in rows) else "")
-    merged = f", {step} to a line" if step > 1 else ""
-    axes = [f"down: {picture.rows}{merged}"] * (len(marks) > 1) + [f"across: {picture.columns}"] * (len(rows[0]) > 1)
-    page.prose("; ".join([legend, *axes]), indent, style="dim")
+    page.prose(_legend(picture, rows, step), indent, style="dim")
+
+
+def _mark(is_wrong: bool, analytic: float, expected: float) -> str:
+    if is_wrong:
+        return "X"
+    return "?" if math.isnan(analytic - expected) else "."
+
+
+def _legend(picture: Picture, rows: Sequence[Sequence[str]], step: int) -> str:
+    """What a map's marks and axes mean. Each of its `rows` stands for `step` rows of the picture."""
+    parts = ["X wrong, . right, ? not resolved" if any("?" in row for row in rows) else "X wrong, . right"]
+    if step > 1:
+        parts.append(f"down: {picture.rows}, {step} to a line")
+    elif len(rows) > 1:
+        parts.append(f"down: {picture.rows}")
+    if len(rows[0]) > 1:
+        parts.append(f"across: {picture.columns}")
+    return "; ".join(parts)
 
 
 def _table(page: Page, rows: Sequence[Sequence[str]], verbose: bool) -> None:
-    """A long table keeps the first rows of each role."""
+    """Write a table. Unless `verbose`, a long one keeps only the first rows of each role."""
     header, *body = rows
     kept = body
     if len(body) > TABLE_ROWS and not verbose:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from .._model.records import CheckStatus, Comparison, TensorSummary
@@ -18,7 +19,7 @@ def value(item: object, digits: int = DIGITS) -> str:
 
 
 def evidence(facts: Mapping[str, object]) -> list[tuple[str, str]]:
-    """Two different numbers get as many digits as it takes to tell them apart. A key may be a user's name."""
+    """A finding's evidence as pairs of key and text. Different numbers get enough digits to tell them apart."""
     numbers = {item for item in facts.values() if isinstance(item, float) and math.isfinite(item)}
     digits = next(n for n in range(DIGITS, 18) if len({value(item, n) for item in numbers}) == len(numbers))
     return [(key, value(item, 2 if key == "bound" else digits)) for key, item in facts.items()]
@@ -29,7 +30,7 @@ def is_installed(file: str) -> bool:
 
 
 def path(file: str) -> str:
-    """An installed library's file is known by its package, not by where the environment lies."""
+    """Shorten an installed library's path to begin at its package. Where the environment lies is of no use."""
     return re.sub(r"^.*/(?:site|dist)-packages/", ".../", file)
 
 
@@ -56,25 +57,37 @@ def comparison_table(comparisons: Sequence[Comparison]) -> list[list[str]]:
 
 def checks(done: Sequence[CheckStatus]) -> list[tuple[str, str]]:
     """What was checked and how closely, then what was not and why, each under a label."""
-    passed = [check for check in done if check.status == "pass"]
-    rows = [("checked", _measured(check)) for check in passed if check.dtype or check.sensitivity or check.reason]
-    if plain := [check.name for check in passed if not (check.dtype or check.sensitivity or check.reason)]:
+    by_status: defaultdict[str, list[CheckStatus]] = defaultdict(list)
+    for check in done:
+        by_status[check.status].append(check)
+    rows = [("checked", _measured(check)) for check in by_status["pass"] if _has_details(check)]
+    if plain := [check.name for check in by_status["pass"] if not _has_details(check)]:
         rows.append(("checked", ", ".join(plain)))
-    if failed := [check.name for check in done if check.status == "fail"]:
-        rows.append(("failed", ", ".join(failed)))
-    for status, label in (("inconclusive", "unsure"), ("skipped", "skipped")):
-        by_reason: dict[str | None, list[str]] = {}
-        for check in done:
-            if check.status == status:
-                by_reason.setdefault(check.reason, []).append(check.name)
-        rows += [(label, ", ".join(names) + (f": {why}" if why else "")) for why, names in by_reason.items()]
+    if by_status["fail"]:
+        rows.append(("failed", ", ".join(check.name for check in by_status["fail"])))
+    rows += [("unsure", text) for text in _by_reason(by_status["inconclusive"])]
+    rows += [("skipped", text) for text in _by_reason(by_status["skipped"])]
     return rows
+
+
+def _has_details(check: CheckStatus) -> bool:
+    return bool(check.dtype or check.sensitivity or check.reason)
+
+
+def _by_reason(done: Sequence[CheckStatus]) -> list[str]:
+    """One line for each reason, with the names of the checks that gave it."""
+    by_reason: dict[str | None, list[str]] = {}
+    for check in done:
+        by_reason.setdefault(check.reason, []).append(check.name)
+    return [", ".join(names) + (f": {reason}" if reason else "") for reason, names in by_reason.items()]
 
 
 def breadth(done: Sequence[CheckStatus]) -> str:
     """What --compile and --search added to a pass, to follow `closeness`."""
-    compiled = "; compiled too" * any(check.name == "compile" and check.status == "pass" for check in done)
-    return compiled + "".join(f"; search: {check.reason}" for check in done if check.name == "search")
+    text = ""
+    if any(check.name == "compile" and check.status == "pass" for check in done):
+        text += "; compiled too"
+    return text + "".join(f"; search: {check.reason}" for check in done if check.name == "search")
 
 
 def closeness(done: Sequence[CheckStatus]) -> tuple[str, bool]:

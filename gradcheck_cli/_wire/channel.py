@@ -13,7 +13,10 @@ COUNTER_BYTES = 8
 
 
 class Channel:
-    """JSON messages, one a line, apart from stdout so that nothing the user prints can pass for a result."""
+    """Sends and receives JSON messages, one a line.
+
+    It is not stdout, so nothing that the user prints can pass for a result.
+    """
 
     def __init__(self, incoming: int, outgoing: int) -> None:
         self.incoming, self.outgoing = incoming, outgoing

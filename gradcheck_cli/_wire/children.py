@@ -29,7 +29,7 @@ class Child:
 
     @property
     def ends_the_run(self) -> bool:
-        """For one that has ended. The script may terminate a process of its own, and go on."""
+        """Whether the end of this process ends the run. A script may terminate a process of its own, and go on."""
         return self.rank is not None and (self.outcome.broke_off if self.outcome else self.status != -signal.SIGTERM)
 
 

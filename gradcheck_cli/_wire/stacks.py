@@ -40,7 +40,7 @@ def dump_on_exit(descriptor: int) -> None:
             leave(status)
 
     def discard() -> None:
-        """The end of a forked process, such as a DataLoader's, is not the worker's."""
+        """Keep a forked process, such as a DataLoader's, from writing stacks. Its end is not the worker's."""
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), descriptor, inheritable=False)
 
@@ -83,5 +83,5 @@ def is_waiting(stack: Iterable[Frame]) -> bool:
 
 
 def _is_reportable(file: str) -> bool:
-    """Code with no file, such as the `<string>` that starts a worker, has no line to show."""
+    """Whether a report can point into this file. The `<string>` that starts a worker has no line to show."""
     return not (file.startswith("<") or is_machinery(file))

@@ -8,12 +8,12 @@ from ..._model.records import Location, Result
 
 
 def _shell() -> Any:
-    """IPython's, if the code runs in one."""
+    """IPython's shell, if the code runs in one."""
     return ipython.get_ipython() if (ipython := sys.modules.get("IPython")) else None
 
 
 def with_cell_names(result: Result) -> Result:
-    """A cell's code has the name of a file that does not exist. IPython knows its number."""
+    """Name each location in a notebook by its cell's number, in place of a file that does not exist."""
     if (shell := _shell()) is None:
         return result
 

@@ -6,8 +6,10 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..._model.options import Options
+from ..._model.records import Result
 from ..._model.settings import UsageError
 from ..._report import text
 from ..._report.page import Page
@@ -31,35 +33,62 @@ name a target: a case file, a folder, or a bundled op such as psroi
 
 
 def run(flags: Mapping[str, object], specs: Sequence[str], *, verbose: bool) -> int:
+    """Check the cases of the targets, write the reports, and return the exit status."""
     given, found, here = parse_flags(flags), config.find(Path.cwd()), Path.cwd()
-    defaults = dict(found.values)
-    if "format" in given or "output" in given:
-        defaults = {key: value for key, value in defaults.items() if key not in ("format", "output")}
-    options = merge_options(defaults, given)
+    options = merge_options(_defaults(found.values, given), given)
     if not options.targets:
         raise UsageError(NO_TARGET)
     arguments = inputs.parse_all(specs, options.case_limits().memory or math.inf)
     sources = targets.resolve(options.targets, arguments, here if "targets" in given else found.folder)
     destinations = outputs.plan(options.output, options.format, here if "output" in given else found.folder)
-    # A waiver can be called unused only by a run of everything that it was written for.
-    whole = "targets" not in given and not options.keyword
-    waivers = () if options.shard else options.ignore if whole else given.get("ignore", ())
     with Signals() as signals:
         started = time.perf_counter()
         pool = _execute(sources, options, signals, list_only=False)
-        results, problems = pool.results(), pool.problems()
-        bugs = [bug for job in pool.jobs for bug in job.bugs]
+        results = pool.results()
         if pool.error and not results:
             raise pool.error
-        if pool.error:
-            (problems if isinstance(pool.error, USER_ERRORS) else bugs).append(describe(pool.error))
-        if results and not options.shard and all(result.verdict == "skipped" for result in results):
-            problems.append("every case is skipped, so nothing was checked")
+        problems = _problems(pool, results, options)
         if problems and not results and not signals.number:
             raise UsageError("\n".join(problems))
+        waivers = _waivers_that_must_match(options, given)
         report = build_report(results, options, [job.worker for job in pool.jobs], waivers, signals)
         report = replace(report, seconds=time.perf_counter() - started, errors=tuple(problems), verbose=verbose)
-        return publish(report, destinations, bool(options.output), signals, bugs)
+        return publish(report, destinations, bool(options.output), signals, _bugs(pool))
+
+
+def _defaults(configured: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The configured values that still apply. --format or --output replaces both, since they make one choice."""
+    if "format" in given or "output" in given:
+        return {key: value for key, value in configured.items() if key not in ("format", "output")}
+    return dict(configured)
+
+
+def _waivers_that_must_match(options: Options, given: Mapping[str, Any]) -> Sequence[str]:
+    """The waivers to report if nothing uses them. Only a run of all that one was written for can call it unused."""
+    if options.shard:
+        return ()
+    if "targets" in given or options.keyword:
+        on_the_command_line: Sequence[str] = given.get("ignore", ())
+        return on_the_command_line
+    return options.ignore
+
+
+def _problems(pool: WorkerPool, results: Sequence[Result], options: Options) -> list[str]:
+    """Why some of what was asked for was not checked, as far as the user can mend it."""
+    problems = pool.problems()
+    if isinstance(pool.error, USER_ERRORS):
+        problems.append(describe(pool.error))
+    if results and not options.shard and all(result.verdict == "skipped" for result in results):
+        problems.append("every case is skipped, so nothing was checked")
+    return problems
+
+
+def _bugs(pool: WorkerPool) -> list[str]:
+    """The tracebacks of our own errors."""
+    bugs = [bug for job in pool.jobs for bug in job.bugs]
+    if pool.error and not isinstance(pool.error, USER_ERRORS):
+        bugs.append(describe(pool.error))
+    return bugs
 
 
 def list_cases(names: Sequence[str], keyword: str | None) -> int:
@@ -78,7 +107,11 @@ def list_cases(names: Sequence[str], keyword: str | None) -> int:
         terminal.emit(sys.stderr, text.render_result(failure) + "\n")
     for problem in problems:
         terminal.print_error(problem)
-    return 128 + signals.number if signals.number else 1 if failures else COULD_NOT_RUN if problems else 0
+    if signals.number:
+        return 128 + signals.number
+    if failures:
+        return 1
+    return COULD_NOT_RUN if problems else 0
 
 
 def _execute(sources: Sequence[Source], options: Options, signals: Signals, *, list_only: bool) -> WorkerPool:

@@ -28,7 +28,7 @@ def width(stream: TextIO) -> int:
 
 
 def emit(stream: TextIO, text: str, encoding: str | None = None) -> None:
-    """A reader that has gone, such as `head`, does not change the verdict."""
+    """Write text to a stream. A reader that has gone, such as `head`, is no error and keeps the verdict."""
     try:
         stream.flush()
         stream.buffer.write(text.encode(encoding or stream.encoding, errors="backslashreplace"))
@@ -44,7 +44,7 @@ def show(page: Page, stream: TextIO) -> None:
 
 
 def print_error(message: str) -> None:
-    """The first line stays whole, so that a path or a suggestion in it can be copied and searched for."""
+    """Print an error on stderr. Its first line is not wrapped, so that it can be copied and searched for."""
     page = Page(width(sys.stderr))
     first, *rest = message.split("\n")
     page.line(("error: ", "bold red"), (first, ""))
@@ -55,7 +55,7 @@ def print_error(message: str) -> None:
 
 @contextmanager
 def progress() -> Iterator[Callable[[int, int, str], None]]:
-    """Yields a function of the cases done, the cases known so far, and what is running."""
+    """Show a progress bar on a terminal. Yields a function of the cases done, those known, and what is running."""
     if not _is_terminal(sys.stderr):
         yield lambda done, total, current: None
         return

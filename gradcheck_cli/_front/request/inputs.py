@@ -21,8 +21,8 @@ LARGEST = {
     "float16": 65504.0,
     "bfloat16": 3.38e38,
     "float32": 3.4e38,
-    "float64": 8.9e307,
-}  # the last leaves room to add
+    "float64": 8.9e307,  # half of the largest, which leaves room to add
+}
 FILE = re.compile(r"(.+\.(?:npy|npz|pt|pth|safetensors))((?::[^:/]*)*)", re.IGNORECASE | re.DOTALL)
 KEYWORD = re.compile(r"([^\W\d]\w*)\s*=(.*)", re.DOTALL)
 SHAPE = re.compile(r"[0-9]{1,18}(\s*[xX×]\s*[0-9]{1,18})*")
@@ -36,7 +36,7 @@ COPIES, BYTES_TO_DIFFERENTIATE = 2, 4 * 8
 
 
 def parse_all(specs: Sequence[str], memory: float) -> list[Input]:
-    """`memory` is what one case may take, in bytes."""
+    """Parse each --input, and refuse inputs whose check would take more than `memory` bytes."""
     items = [parse(spec) for spec in specs]
     names = [item.name for item in items if item.name]
     if twice := next((name for name in names if names.count(name) > 1), None):
@@ -63,7 +63,7 @@ def parse(spec: str) -> Input:
 
 
 def _keyword_value(spec: str, text: str) -> Input:
-    """After `NAME=`, a literal that cannot be read as a shape or a file needs no second equals sign."""
+    """Parse what follows `NAME=`. A literal that cannot be read as a shape or a file needs no second equals sign."""
     if SHAPE.fullmatch(text.partition(":")[0].strip()) or text.startswith("="):
         return _value(spec, text)
     if text.isidentifier() or _is_literal(text):
@@ -166,5 +166,7 @@ def _least_memory(item: Input) -> int:
     if item.shape is None:
         return os.path.getsize(item.path) if item.path else 0
     dtype = item.dtype or "float32"
-    is_differentiated = dtype in DIFFERENTIABLE and not item.const
-    return math.prod(item.shape) * (COPIES * _bits(dtype) // 8 + BYTES_TO_DIFFERENTIATE * is_differentiated)
+    per_element = COPIES * _bits(dtype) // 8
+    if dtype in DIFFERENTIABLE and not item.const:
+        per_element += BYTES_TO_DIFFERENTIATE
+    return math.prod(item.shape) * per_element

@@ -36,6 +36,9 @@ def find(name: str) -> tuple[str, str]:
 
 
 def _top_level(name: str) -> ModuleSpec | None:
-    """As under `python -m`, the working folder comes first. An editable install may answer with a finder of its own."""
+    """Find a top-level module as `python -m` does, in the working folder first.
+
+    An editable install may answer with a finder of its own.
+    """
     spec = PathFinder.find_spec(name, [os.getcwd(), *sys.path])
     return spec if spec and spec.origin else importlib.util.find_spec(name) or spec

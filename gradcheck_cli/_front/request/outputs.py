@@ -26,26 +26,34 @@ class Destination:
 
 
 def plan(specs: Sequence[str], format: str | None, folder: Path) -> list[Destination]:
-    outputs = list(dict.fromkeys(_parse(spec, format, folder) for spec in specs)) or [
-        Destination(format or "text", None)
-    ]
+    """Where each report goes, given --output and --format. Relative paths start from `folder`."""
+    outputs = list(dict.fromkeys(_parse(spec, format, folder) for spec in specs))
+    if not outputs:
+        outputs.append(Destination(format or "text", None))
     if format and all(output.format != format for output in outputs):
         outputs.append(Destination(format, None))
-    streamed = [output.format for output in outputs if output.path is None]
-    if len(streamed) > 1 and not set(streamed) <= LINE_FORMATS:
-        raise UsageError(f"--output: {' and '.join(streamed)} cannot both go to stdout")
-    paths = [output.path for output in outputs if output.path]
-    for path in paths:
-        if [os.path.realpath(other) for other in paths].count(os.path.realpath(path)) > 1 and not _is_device(path):
-            raise UsageError(f"--output: two reports would both be written to {shown(path)}")
-        _try(path)
+    _check_stdout([output.format for output in outputs if output.path is None])
+    _check_paths([output.path for output in outputs if output.path])
     if any(output.format == "github" for output in outputs) and (summary := _job_summary()):
         outputs.append(Destination("summary", summary))
     return outputs
 
 
+def _check_stdout(formats: Sequence[str]) -> None:
+    if len(formats) > 1 and not set(formats) <= LINE_FORMATS:
+        raise UsageError(f"--output: {' and '.join(formats)} cannot both go to stdout")
+
+
+def _check_paths(paths: Sequence[str]) -> None:
+    real_paths = [os.path.realpath(path) for path in paths]
+    for path, real in zip(paths, real_paths, strict=True):
+        if real_paths.count(real) > 1 and not _is_device(path):
+            raise UsageError(f"--output: two reports would both be written to {shown(path)}")
+        _check_writable(path)
+
+
 def _job_summary() -> str | None:
-    """A container that a step starts may inherit the variable without the file."""
+    """The file of GitHub's job summary, if it can be written. A container may inherit only the variable."""
     path = os.environ.get("GITHUB_STEP_SUMMARY", "")
     return path if os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK) else None
 
@@ -74,7 +82,7 @@ def _parse(spec: str, format: str | None, folder: Path) -> Destination:
 
 
 def _is_device(path: str) -> bool:
-    """A pipe or a device is written in place, since a rename would replace it."""
+    """Whether a path is a pipe or a device. It is written in place, since a rename would replace it."""
     return os.path.exists(path) and (not os.path.isfile(path) or path.startswith(("/dev/fd/", "/dev/std", "/proc/")))
 
 
@@ -82,7 +90,7 @@ def _sibling(path: str) -> str:
     return os.path.join(os.path.dirname(path), f".gradcheck-{secrets.token_hex(6)}.tmp")
 
 
-def _try(path: str) -> None:
+def _check_writable(path: str) -> None:
     real = os.path.realpath(path)
     try:
         with suppress(FileNotFoundError):

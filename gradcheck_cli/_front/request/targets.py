@@ -38,7 +38,7 @@ With no case, name a function: `run file.py::name --input 4x10`. For a training 
 
 
 def resolve(targets: Sequence[str], inputs: Sequence[Input], folder: Path) -> list[Source]:
-    """One source for each file, however often and in whatever form it was named."""
+    """Turn targets into sources, one for each file, however often and in whatever form it was named."""
     sources: dict[str, Source] = {}
     for target in targets:
         for source in _sources(target, folder):
@@ -75,30 +75,47 @@ def _merged(first: Source, second: Source) -> Source:
 
 
 def _sources(target: str, folder: Path) -> list[Source]:
+    """What one target names, tried in this order: a bundled op, a file, a folder, a glob and a name in a module."""
     if not target.strip():
         raise UsageError("a target is empty; is a shell variable unset?")
     if target == "all":
         return [Source(op, module=BUNDLED[op]) for op in OPS]
-    base, separator, name = target.rpartition("::")
-    if not separator or os.path.exists(absolute(target, folder)):
-        base, separator, name = target, "", ""
-    if separator and not name:
-        raise UsageError(f"{target} has no name after the ::")
-    names = (name,) if name else ()
+    base, names = _split(target, folder)
     path = absolute(base, folder)
     if base in BUNDLED:
-        if not name and os.path.isdir(path) and any(case_files(path)):
-            raise UsageError(f"{base} is both a bundled target and a folder with cases; write ./{base} for the folder")
-        return [Source(base, module=BUNDLED[base], names=names, whole=not name)]
+        return [_bundled(base, path, names)]
     if os.path.isfile(path):
         return [_file(path, names)]
-    if os.path.isdir(path) and not name:
+    if not names and os.path.isdir(path):
         return _folder(path, base)
-    if not name and (matches := sorted(glob.glob(base, root_dir=folder, recursive=True))) and glob.has_magic(base):
-        return [source for match in matches for source in _sources(os.path.join(os.curdir, match), folder)]
+    if not names and (found := _globbed(base, folder)):
+        return found
     if (match := MODULE_TARGET.fullmatch(target)) and not match[1].endswith(".py"):
         return [Source(match[1], module=match[1], names=(match[2],), whole=False)]
     raise UsageError(_unknown(base, path, folder))
+
+
+def _split(target: str, folder: Path) -> tuple[str, tuple[str, ...]]:
+    """Split `base::name` into its base and its one name. A path that exists stays whole, whatever is in it."""
+    base, separator, name = target.rpartition("::")
+    if not separator or os.path.exists(absolute(target, folder)):
+        return target, ()
+    if not name:
+        raise UsageError(f"{target} has no name after the ::")
+    return base, (name,)
+
+
+def _bundled(op: str, path: str, names: tuple[str, ...]) -> Source:
+    if not names and os.path.isdir(path) and any(case_files(path)):
+        raise UsageError(f"{op} is both a bundled target and a folder with cases; write ./{op} for the folder")
+    return Source(op, module=BUNDLED[op], names=names, whole=not names)
+
+
+def _globbed(pattern: str, folder: Path) -> list[Source]:
+    if not glob.has_magic(pattern):
+        return []
+    matches = sorted(glob.glob(pattern, root_dir=folder, recursive=True))
+    return [source for match in matches for source in _sources(os.path.join(os.curdir, match), folder)]
 
 
 def _file(path: str, names: tuple[str, ...]) -> Source:
@@ -134,7 +151,7 @@ def case_files(root: str) -> Iterator[str]:
 
 
 def _is_foreign(folder: str) -> bool:
-    """Hidden folders and environments hold other people's files."""
+    """Whether a folder is hidden or an environment, and so holds other people's files."""
     name = os.path.basename(folder)
     environment = any(os.path.exists(os.path.join(folder, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
     return environment or name.startswith(".") or name in FOREIGN_FOLDERS

@@ -16,7 +16,7 @@ class Attempt:
     suspect: str | None = None  # the variant of a crash that may have been an earlier probe's doing
 
     def after(self, outcome: Outcome, variant: str | None, has_searched: bool) -> "Attempt | None":
-        """The next attempt, unless the outcome stands.
+        """The next attempt at a case that ended in `outcome`, or None if that outcome stands.
 
         Native code that is probed with sizes which do not match can damage memory and crash much later. So the first
         crash counts only if it comes again without such probes.

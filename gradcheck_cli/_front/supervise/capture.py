@@ -26,7 +26,7 @@ class Capture:
             self._dropped += excess
 
     def take(self) -> str:
-        """Everything since the last call."""
+        """Return what was printed since the last call, and forget it."""
         gap = f"\n[{self._dropped:,} bytes left out]\n".encode() if self._dropped else b""
         text = (self._kept[:HEAD_BYTES] + gap + self._kept[HEAD_BYTES:]).decode(errors="backslashreplace")
         self._kept, self._dropped = b"", 0

@@ -13,14 +13,18 @@ WAIT_AFTER_A_LOSS = 0.5  # seconds for the other ranks to come to the place wher
 
 
 class CaseRanks:
-    """`host` has imported the file by itself, and holds the store where the ranks meet, so that it outlives any one."""
+    """Runs a case on one worker for each rank.
+
+    `host` has imported the file by itself. It holds the store where the ranks meet, so that the store outlives any
+    rank.
+    """
 
     def __init__(self, host: Worker, new_worker: Callable[[], Worker]) -> None:
         self._host, self._new_worker = host, new_worker
         self._loaded: Source | None = None
 
     def release(self) -> None:
-        """The host is about to be replaced."""
+        """End the ranks, because their host is about to be replaced."""
         self._loaded = None
         for worker in self._host.companions:
             worker.kill()
@@ -81,5 +85,5 @@ class CaseRanks:
 
 
 def _ends_its_process(answer: Message) -> bool:
-    """A file that failed to import has no checks, and the other ranks may be waiting for it."""
+    """Whether a rank answered that its import failed. The other ranks may then be waiting for it."""
     return "outcome" in answer and "seconds" not in answer

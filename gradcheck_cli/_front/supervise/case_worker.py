@@ -58,7 +58,7 @@ class CaseWorker:
         return self._loaded == source and self.worker.alive
 
     def start(self) -> None:
-        """Have a worker ready that has run none of the user's code."""
+        """Make sure of a running worker that has run none of the user's code."""
         if self._used or not self.worker.alive:
             self._loaded = None
             self._ranks.release()

@@ -27,7 +27,10 @@ DEVICE_FAILED = Finding(
 
 
 def outcome_of(lost: WorkerLost, limits: Limits, definition: Location | None) -> Outcome:
-    """`definition` stands in when no frame of the user's was on the stack, as in a backward written in C++."""
+    """The outcome of a case whose worker crashed, hung or ran out of memory.
+
+    `definition` is the location when no frame of the user's was on the stack, as in a backward written in C++.
+    """
     evidence: dict[str, object] = {"stage": lost.stage}
     if lost.code == "timeout":
         awaited = "no training step ended" if limits.overall else "no call returned"
@@ -45,7 +48,10 @@ def outcome_of(lost: WorkerLost, limits: Limits, definition: Location | None) ->
 
 
 def outcome_on_rank(lost: WorkerLost, limits: Limits, definition: Location | None, *, timed_out: bool) -> Outcome:
-    """A rank that was waiting, or was ended for another's sake, is not at fault. `timed_out` says that any rank did."""
+    """The outcome of one rank whose worker was lost. `timed_out` says whether any rank timed out.
+
+    A rank that was waiting, or was ended for another's sake, is not at fault.
+    """
     was_ended = lost.status == -stacks.DUMP_AND_EXIT
     if was_ended and timed_out:
         lost, was_ended = replace(lost, code="timeout"), False

@@ -15,9 +15,10 @@ RANK_VARIABLES = {"OMP_NUM_THREADS": "1"}  # as under torchrun
 def together(
     workers: Sequence[Worker], work: Callable[[Worker], T], ends_all: Callable[[T], bool], grace: float = GRACE
 ) -> list["Future[T]"]:
-    """Do the work on each at once. Once it has raised on one, or `ends_all`, the others have `grace` seconds left.
+    """Run `work` on all workers at once, and return its futures when all have ended.
 
-    Those that are still at it then leave their stacks and are lost.
+    Once it has raised on one, or returned what `ends_all` accepts, the others have `grace` seconds left. Those that are
+    still busy then write their stacks and are ended.
     """
     with ThreadPoolExecutor(len(workers)) as threads:
         try:

@@ -36,12 +36,23 @@ class SourceQueue:
         return self.listing is not None or self.problem is not None
 
     @property
+    def is_imported(self) -> bool:
+        return self.listing is not None and not self.listing.failure
+
+    @property
+    def is_empty(self) -> bool:
+        return self.listing is not None and self.is_imported and not self.listing.cases
+
+    @property
     def has_backlog(self) -> bool:
         return len(self.waiting) >= self.workers > 0 and not self.closed
 
 
 class WorkerPool:
-    """Each job is one worker, driven by its own thread. Results keep the order of the targets, whoever ran them."""
+    """Runs the cases of many sources on several workers, each driven by its own thread.
+
+    Results keep the order of the targets, whoever ran them.
+    """
 
     def __init__(self, sources: Sequence[Source], options: Options, stop: threading.Event, *, list_only: bool) -> None:
         self.queues = [SourceQueue(source, position) for position, source in enumerate(sources)]
@@ -57,7 +68,7 @@ class WorkerPool:
             thread.start()
 
     def wait(self, seconds: float) -> bool:
-        """Whether every job has ended."""
+        """Wait up to `seconds`, and say whether every job has ended."""
         if running := [thread for thread in self._threads if thread.is_alive()]:
             running[0].join(seconds)
         return not running
@@ -88,16 +99,18 @@ class WorkerPool:
     def problems(self) -> list[str]:
         """Why some or all of what was asked for could not run."""
         problems = [queue.problem for queue in self.queues if queue.problem]
-        listings = [queue.listing for queue in self.queues if queue.listing]
-        empty = [listing.source for listing in listings if not listing.cases and not listing.failure]
-        if len(empty) < len(self.queues):
-            empty = [source for source in empty if source.required]
-        if empty:
+        if empty := self._wrongly_empty():
             problems.append(f"no cases in {', '.join(source.label for source in empty)}\n\n{HOW_TO_WRITE_A_CASE}")
-        whole = len(listings) == len(self.queues) and not any(listing.failure for listing in listings)
-        if whole and not problems and not any(queue.matched for queue in self.queues):
+        if not problems and all(queue.is_imported and not queue.matched for queue in self.queues):
             problems.append(f"no case has {self._options.keyword!r} in its id; `gradcheck-cli list TARGET` shows them")
         return list(dict.fromkeys(problems))
+
+    def _wrongly_empty(self) -> list[Source]:
+        """The sources that should have had a case. One that was only found in a folder need not, unless none has."""
+        empty = [queue.source for queue in self.queues if queue.is_empty]
+        if len(empty) == len(self.queues):
+            return empty
+        return [source for source in empty if source.required]
 
     def _drive(self, job: CaseWorker) -> None:
         try:
@@ -117,7 +130,7 @@ class WorkerPool:
             job.worker.close()
 
     def _next_queue(self) -> SourceQueue | None:
-        """A file that nobody has opened, or else the one with the most cases left for each of its workers."""
+        """Choose a source to work on: one not yet opened, or else the one with most cases left for each worker."""
         with self._lock:
             while not self._stop.is_set():
                 if queue := next((queue for queue in self.queues if not queue.claimed), None):
@@ -133,6 +146,7 @@ class WorkerPool:
         return None
 
     def _open(self, job: CaseWorker, queue: SourceQueue) -> bool:
+        """Import a source into a fresh worker, and say whether its cases can run there."""
         first = not queue.known
         self.current = queue.source.label
         job.start()
@@ -150,6 +164,7 @@ class WorkerPool:
         return not listing.failure
 
     def _choose(self, queue: SourceQueue, listing: Listing) -> None:
+        """Queue the cases of a source that -k and --shard select."""
         names = [name for name in listing.cases if (self._options.keyword or "") in listing.id(name)]
         queue.matched = len(names)
         if self._options.shard:
@@ -159,7 +174,8 @@ class WorkerPool:
             names = [name for name in names if name in mine]
         with self._lock:
             queue.chosen, queue.workers, queue.listing = names, 1, listing
-            queue.waiting.extend(() if self._list_only else names)
+            if not self._list_only:
+                queue.waiting.extend(names)
             self._lock.notify_all()
 
     def _work(self, job: CaseWorker, queue: SourceQueue) -> None:

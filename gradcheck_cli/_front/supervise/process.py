@@ -215,7 +215,10 @@ class Worker:
             self.output.drain(self._host.stdout.fileno())
 
     def memory(self) -> int:
-        """Pages of libraries and other mapped files are left out, since the system can drop them."""
+        """The bytes that the worker and its descendants have taken since it started.
+
+        Pages of libraries and other mapped files are left out, since the system can drop them.
+        """
         with suppress(psutil.Error):
             if self._process:
                 usage = self._process.memory_info()
@@ -223,11 +226,14 @@ class Worker:
         return 0
 
     def _measure_descendants(self) -> None:
-        """What the processes that the user's code started hold, beyond the pages that they share with the worker."""
+        """Measure the memory of the processes that the user's code started, less what they share with the worker."""
         self._descendant_memory = 0
-        for member in processes.descendants(self._host.pid) if self._host else ():
+        if self._host is None:
+            return
+        for member in processes.descendants(self._host.pid):
             with suppress(psutil.Error):
-                self._descendant_memory += member.memory_full_info().uss if member != self._process else 0
+                if member != self._process:
+                    self._descendant_memory += member.memory_full_info().uss
 
     def _stack(self) -> list[stacks.Frame]:
         return stacks.parse(os.pread(self._dump.fileno(), 1 << 20, 0).decode(errors="replace"))

@@ -30,7 +30,7 @@ Ending = Outcome | WorkerLost
 def run_script(
     script: str, module: str | None, args: list[str], options: Options, signals: Signals, stdout: int
 ) -> tuple[Result, Worker, list[str]]:
-    """The list holds the tracebacks of errors of our own."""
+    """Run a script under `diagnose`. Return its result, its first worker and the tracebacks of our own errors."""
     run = _Run({"script": script, "module": module, "args": args}, options, signals, stdout)
     with contextlib.closing(run.first), tempfile.TemporaryDirectory(prefix="gradcheck-") as folder:
         try:
@@ -51,7 +51,10 @@ def _interrupted() -> Outcome:
 
 
 class _Run:
-    """With --ranks, the first worker runs no script. Like torchrun's agent, it holds the store of the ranks."""
+    """One run of a script, on one worker or on one for each rank.
+
+    With --ranks, the first worker runs no script. Like torchrun's agent, it holds the store of the ranks.
+    """
 
     def __init__(self, command: Message, options: Options, signals: Signals, stdout: int) -> None:
         memory = options.max_memory and options.max_memory * GIB
@@ -88,9 +91,7 @@ class _Run:
         timed_out = any(isinstance(ending, WorkerLost) and ending.code == "timeout" for ending in endings)
         outcomes = {}
         for rank, (worker, ending) in enumerate(zip(self._workers, endings, strict=True)):
-            own = (
-                self._as_outcome(worker, ending, timed_out=timed_out) if has_ranks else self._as_outcome(worker, ending)
-            )
+            own = self._as_outcome(worker, ending, has_ranks=has_ranks, timed_out=timed_out)
             outcomes[rank] = script_children.with_children(own, folders[worker], self._limits, self.bugs, timed_out)
         if launcher.torchrun_rank() is not None and not self._signals.count:
             return self._with_other_ranks(outcomes[0])
@@ -118,29 +119,32 @@ class _Run:
         return _with_streamed_findings(worker, replace(_interrupted(), broke_off=True))
 
     def _end_others(self, worker: Worker, folder: str) -> None:
-        """The other ranks leave their stacks first, since this one's end would wake them from their waits."""
+        """Make the other ranks write their stacks and exit. This rank's end would wake them from their waits."""
         for other in self._workers:
             if other is not worker:
                 other.signal(stacks.DUMP_AND_EXIT)
         script_children.end_with_stacks(folder)
 
-    def _as_outcome(self, worker: Worker, ending: Ending, *, timed_out: bool | None = None) -> Outcome:
-        """`timed_out` is given only if there are other ranks."""
+    def _as_outcome(self, worker: Worker, ending: Ending, *, has_ranks: bool, timed_out: bool) -> Outcome:
+        """Turn the way that a worker ended into an outcome. `timed_out` says whether any rank timed out."""
         if not isinstance(ending, WorkerLost):
             return ending
-        if timed_out is None:
+        if not has_ranks:
             return _with_streamed_findings(worker, crashes.outcome_of(ending, self._limits, None))
         return _with_streamed_findings(worker, crashes.outcome_on_rank(ending, self._limits, None, timed_out=timed_out))
 
     def _await_exit(self, worker: Worker, *, briefly: bool) -> None:
-        """The script's threads and exit handlers may still have work to do, such as writing logs."""
+        """Wait for a worker to exit. The script's threads and exit handlers may still be writing logs."""
         deadline = time.monotonic() + (0 if briefly else max(self._limits.timeout or math.inf, GRACE))
         while not self._signals.count and time.monotonic() < deadline and not worker.await_end(TICK):
             pass
         worker.await_end(GRACE)
 
     def _with_other_ranks(self, own: Outcome) -> Outcome:
-        """Under torchrun, by way of its agent's store. It takes a new worker, since the script's may have crashed."""
+        """Merge this rank's outcome with those of torchrun's other ranks, by way of its agent's store.
+
+        It takes a new worker, since the script's may have crashed.
+        """
         self.first.kill()
         self.first.start()
         try:

@@ -17,6 +17,7 @@ from .process import GRACE, TICK, WorkerLost
 
 
 def end_with_stacks(folder: str) -> None:
+    """Make the script's ranks that still run write their stacks and exit, and wait until they have."""
     running = [child for child in children.read_all(folder) if child.rank is not None and child.is_running]
     processes = []
     for child in running:
@@ -31,16 +32,21 @@ def end_with_stacks(folder: str) -> None:
 
 
 def with_children(own: Outcome, folder: str, limits: Limits, bugs: list[str], timed_out: bool) -> Outcome:
-    """`own` is the script's. If it has not trained itself, all that it adds is what else went wrong in it."""
+    """Combine a script's `own` outcome with those of the processes that it started to train in.
+
+    A script that has not trained itself is no rank, and adds only what else went wrong in it.
+    """
     outcomes: dict[int, Outcome] = {}
     for child in children.read_all(folder):
-        bugs += [child.bug] if child.bug else []
+        if child.bug:
+            bugs.append(child.bug)
         if child.rank is not None:
             outcomes[child.rank] = joined(outcomes.get(child.rank, Outcome()), _outcome_of(child, limits, timed_out))
     if not outcomes:
         return own
     if children.has_trained(own):
-        return merged({min(set(range(len(outcomes) + 1)) - outcomes.keys()): own, **outcomes})
+        free_rank = min(set(range(len(outcomes) + 1)) - outcomes.keys())
+        return merged({free_rank: own, **outcomes})
     outcome = merged(outcomes)
     is_explained = any(finding.code == "timeout" for finding in outcome.findings)
     findings = tuple(finding for finding in own.findings if not (finding.code == "timeout" and is_explained))

@@ -10,7 +10,7 @@ from .process import Worker
 
 
 class Signals:
-    """`number` is the first signal that asked to stop, and `count` how many have."""
+    """Turns signals into the event `stop`. `number` is the first that came, and `count` how many have."""
 
     def __init__(self) -> None:
         self.stop = threading.Event()
@@ -38,7 +38,7 @@ class Signals:
             self.stop.set()
 
     def _suspend(self, number: int, frame: object) -> None:
-        """Workers have sessions of their own, so Ctrl-Z does not reach them by itself."""
+        """Suspend the workers along with this process. They have sessions of their own, so Ctrl-Z misses them."""
         workers = [one for worker in self.workers for one in (worker, *worker.companions)]
         for worker in workers:
             worker.signal(signal.SIGSTOP)
