@@ -73,6 +73,10 @@ class Project:
         path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).lstrip("\n").encode())
         return path
 
+    def copy(self, program, name=None):
+        """Put a file of tests/programs into the folder, under its own name or another."""
+        return self.write(name or program.name, program.read_bytes())
+
     def start(self, *words, command=COMMAND, **options):
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         options = {"cwd": self.folder, "env": self.variables, "encoding": "utf-8", **streams, **options}

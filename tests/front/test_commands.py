@@ -12,33 +12,11 @@ import pytest
 import torch
 
 from gradcheck_cli._model.codes import CODES
+from tests.support.paths import PROGRAMS, marked_line
 from tests.support.reports import SCHEMA
 
 SOUND = "import torch\n\ndef case_{}():\n    {}\n    return torch.sin, (torch.randn(3, requires_grad=True),)\n"
-MIXED = """
-    import torch
-    from gradcheck_cli import Case
-
-    DRAWN_AT_IMPORT = torch.randn(3, 4, requires_grad=True)
-
-    class Reverse(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x.clone()
-
-        @staticmethod
-        def backward(ctx, upstream):
-            return -upstream
-
-    def case_reversed():
-        return Reverse.apply, (torch.randn(3, 4, requires_grad=True),)
-
-    def case_later():
-        return Case(torch.sin, (torch.randn(3, requires_grad=True),), skip="not yet")
-
-    for name in ("sin", "cos", "tanh", "exp"):
-        globals()[f"case_{name}"] = lambda name=name: (getattr(torch, name), (DRAWN_AT_IMPORT,))
-"""
+MIXED = PROGRAMS / "front" / "mixed.py"
 
 
 def sound(name, statement="pass"):
@@ -51,7 +29,7 @@ def timeless(finished):
 
 @pytest.fixture(scope="module")
 def serial(shared_project):
-    shared_project.write("gate/mixed_cases.py", MIXED)
+    shared_project.copy(MIXED, "gate/mixed_cases.py")
     shared_project.write("gate/one_cases.py", sound("only"))
     files = ("--output", "r.xml", "--output", "r.html", "--output", "github:r.log")
     return shared_project.run("run", "gate", "--output", "json:-", *files)
@@ -63,7 +41,8 @@ def test_one_run_writes_every_format(serial, shared_project):
     assert serial.report["summary"] == {"pass": 5, "fail": 1, "inconclusive": 0, "skipped": 1}
     assert ElementTree.parse(shared_project.folder / "r.xml").getroot().get("tests") == "7"
     assert "<svg" in (shared_project.folder / "r.html").read_text()
-    assert (shared_project.folder / "r.log").read_text().startswith("::error file=gate/mixed_cases.py,line=13,")
+    annotation = f"::error file=gate/mixed_cases.py,line={marked_line(MIXED)},"
+    assert (shared_project.folder / "r.log").read_text().startswith(annotation)
     assert "error[wrong-gradient]" in serial.stderr and "\x1b" not in serial.stderr
     assert max(map(len, serial.stderr.splitlines())) <= 80
 
@@ -91,7 +70,7 @@ def test_list_names_cases_as_targets(serial, shared_project):
 
 
 def test_configuration_makes_a_bare_run_the_gate_and_flags_win(project):
-    project.write("gate/mixed_cases.py", MIXED)
+    project.copy(MIXED, "gate/mixed_cases.py")
     table = 'targets = ["gate"]\nseed = 3\nstrict = true\nignore = ["wrong-gradient:Reverse", "graph-cut"]\n'
     project.write("pyproject.toml", f'[tool.gradcheck-cli]\noutput = ["r.json"]\n{table}')
     strict = project.run("run", cwd=project.folder / "gate")
@@ -251,22 +230,12 @@ def test_a_terminal_gets_progress_and_colour_unless_told_otherwise(project):
     assert "\x1b" not in on_a_terminal(project, "explain", "crash", NO_COLOR="1")
 
 
-SCRIPT = """
-    import atexit, sys
-    import torch
-    from near import GREETING
-
-    log = open("log.txt", "w")
-    log.write("never closed")
-    atexit.register(print, "at exit")
-    print(GREETING, __name__, sys.argv, input())
-    torch.randn(3, requires_grad=True).sin().sum().backward()
-"""
+SCRIPT = PROGRAMS / "front" / "plain_script.py"
 
 
 def test_a_script_runs_as_under_python_and_leaves_stdout_to_the_report(project):
     project.write("job/near.py", "GREETING = 'hello'\n")
-    project.write("job/train.py", SCRIPT)
+    project.copy(SCRIPT, "job/train.py")
     finished = project.run("diagnose", "--format", "json", "job/train.py", "--format", "x", "--help", typed="typed\n")
     jsonschema.validate(finished.report, SCHEMA)
     assert (finished.status, finished.cases["train.py"]["verdict"]) == (0, "pass")
@@ -275,13 +244,7 @@ def test_a_script_runs_as_under_python_and_leaves_stdout_to_the_report(project):
 
 
 def test_a_script_that_crashes_keeps_its_earlier_findings(project):
-    training = """
-    weight = torch.randn(3, requires_grad=True)
-    Reverse.apply(weight).sin().sum().backward()
-    print("trained")
-    import os; os.abort()
-    """
-    project.write("train.py", MIXED + training)
-    finished = project.run("diagnose", "train.py", "--ignored-by-the-script")
+    script = str(PROGRAMS / "front" / "crashes_after_a_fault.py")
+    finished = project.run("diagnose", script, "--ignored-by-the-script")
     assert finished.status == 1 and finished.stdout.startswith("trained\n")
     assert "error[wrong-gradient]" in finished.stdout and "error[crash]" in finished.stdout

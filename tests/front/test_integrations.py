@@ -8,18 +8,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.paths import ROOT
+from tests.support.paths import PROGRAMS, ROOT, marked_line
 
 ACTION = ROOT / ".github" / "actions" / "gradcheck"
-CASES = """
-import torch
-
-def case_sound():
-    return torch.tanh, (torch.randn(3, requires_grad=True),)
-
-def case_cut():
-    return (lambda x: x * x.detach()), (torch.randn(3, requires_grad=True),)
-"""
+CASES = PROGRAMS / "front" / "sound_and_cut.py"
 
 
 def run_action(project, **given):
@@ -39,9 +31,9 @@ def run_action(project, **given):
 
 
 def test_the_action_annotates_and_writes_the_summary_and_the_report(project):
-    project.write("my cases.py", CASES)
+    project.copy(CASES, "my cases.py")
     finished, report, summary = run_action(project, args="run 'my cases.py'\n--seed 1")
-    assert finished.status == 1 and "::error file=my cases.py,line=7," in finished.stdout
+    assert finished.status == 1 and f"::error file=my cases.py,line={marked_line(CASES)}," in finished.stdout
     assert summary.startswith("earlier\n") and "x.detach()" in summary and "x.detach()" in report.read_text()
 
 
@@ -56,7 +48,7 @@ def test_the_hooks_pick_their_files_and_run_them(project):
     files = ["README.md", "src/op.cu", "pyproject.toml", "showcase_a.py", "tests/case_a.py", "a_cases.py"]
     assert [file for file in files if re.search(whole["files"], file)] == files[1:]
     assert [file for file in files if re.search(changed["files"], file)] == files[4:]
-    project.write("a_cases.py", CASES)
+    project.copy(CASES, "a_cases.py")
     project.write("pyproject.toml", '[tool.gradcheck-cli]\ntargets = ["a_cases.py::case_sound"]\n')
     assert project.run(*shlex.split(whole["entry"])[1:]).status == 0
     assert project.run(*shlex.split(changed["entry"])[1:], "a_cases.py").status == 1

@@ -9,69 +9,41 @@ import time
 import psutil
 import pytest
 
-PRELUDE = """\
-import ctypes, os, pathlib, resource, signal, subprocess, sys, threading, time
-import torch
+from tests.support.paths import PROGRAMS
 
-def point():
-    return (torch.randn(3, requires_grad=True),)
-"""
-# The statement that a case's function runs, and the code that it must draw at that line.
+# The code that each case of hazards.py must draw at a marked line.
 HAZARDS = {
-    "segfault": ("ctypes.string_at(0)", "crash"),
-    "abort": ("print('last words'); os.abort()", "crash"),
-    "exit": ("os._exit(0)", "crash"),
-    "terminate": ("os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)", "crash"),
-    "keyboard": ("raise KeyboardInterrupt", "crash"),
-    "hang": ("time.sleep(600)", "timeout"),
-    "memory": ("kept = [torch.ones(10_000_000) for _ in range(100)]; time.sleep(2)", "out-of-memory"),
-    "prompt": ("input('continue? ')", "forward-error"),
+    "segfault": "crash",
+    "abort": "crash",
+    "exit": "crash",
+    "terminate": "crash",
+    "keyboard": "crash",
+    "hang": "timeout",
+    "memory": "out-of-memory",
+    "prompt": "forward-error",
 }
-# Deaths that leave Python no time to tell the line.
-SUDDEN = {"killed": "os.kill(os.getpid(), signal.SIGKILL)", "host": "os.kill(os.getppid(), 9); time.sleep(60)"}
-# What a case leaves behind, and what the next one asserts.
-LEFTOVERS = {
-    "dtype": ("torch.set_default_dtype(torch.float64)", "torch.get_default_dtype() == torch.float32"),
-    "folder": ("os.chdir(os.sep)", "os.path.exists('hazards.py')"),
-    "variable": ("os.environ['LEFT'] = '1'", "'LEFT' not in os.environ"),
-    "anomaly": ("torch.set_anomaly_enabled(True)", "not torch.is_anomaly_enabled()"),
-    "precision": ("torch.set_float32_matmul_precision('high')", "torch.get_float32_matmul_precision() == 'highest'"),
-    "patch": ("torch.cosh = torch.sinh", "torch.cosh is not torch.sinh"),
-    "borrowed": ("torch.sinh = os.path.basename", "torch.sinh is not os.path.basename"),
-    "hook": ("torch.nn.modules.module.register_module_forward_hook(lambda *_: 7)", "torch.nn.Identity()(1) == 1"),
-    "mode": ("torch.set_default_device('meta')", "torch.ones(1).device.type == 'cpu'"),
-    "thread": (
-        "threading.Timer(600, print).start()",
-        "not any(type(t) is threading.Timer for t in threading.enumerate())",
-    ),
-    "saved": (
-        "torch.autograd.graph.saved_tensors_hooks(torch.zeros_like, torch.clone).__enter__()",
-        "torch.ones(1, requires_grad=True).sin().grad_fn._saved_self == 1",
-    ),
-    "limit": ("resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))", "pathlib.Path('hazards.py').read_text()"),
-    "stdout": ("sys.stdout.close()", "print('still open') is None"),
-}
-
-
-def in_forward(name, statement):
-    return (
-        f"\ndef case_{name}():\n    def fn(x):\n        {statement}\n        return x.sin()\n    return fn, point()\n"
-    )
-
-
-def in_setup(name, statement):
-    return f"\ndef case_{name}():\n    {statement}\n    return torch.sin, point()\n"
+SUDDEN = ("killed", "host")  # deaths that leave Python no time to tell the line
+# `case_leaves_NAME` changes its process, and `case_after_NAME` asserts that the change is gone.
+LEFTOVERS = (
+    "dtype",
+    "folder",
+    "variable",
+    "anomaly",
+    "precision",
+    "patch",
+    "borrowed",
+    "hook",
+    "mode",
+    "thread",
+    "saved",
+    "limit",
+    "stdout",
+)
 
 
 @pytest.fixture(scope="module")
 def hazards(shared_project):
-    parts = [in_forward(name, statement) for name, (statement, _) in HAZARDS.items()]
-    parts += [in_forward(name, statement) for name, statement in SUDDEN.items()]
-    parts.append(in_forward("noisy", """print('{"kind": "ended"}' * 5000); os.write(1, b'\\xff')"""))
-    parts.append(in_setup("daemon", "os.system('setsid sleep 600 & echo $! > daemon')"))
-    for name, (change, expectation) in LEFTOVERS.items():
-        parts += [in_setup(f"leaves_{name}", change), in_setup(f"after_{name}", f"assert {expectation}")]
-    shared_project.write("hazards.py", PRELUDE + "".join(parts))
+    shared_project.copy(PROGRAMS / "front" / "hazards.py")
     shared_project.write("dies.py", "import os\nos.abort()\n")
     limits = ("--timeout", "6", "--max-memory", "1")
     return shared_project.run("run", "dies.py", "hazards.py", "--format", "json", *limits)
@@ -79,10 +51,10 @@ def hazards(shared_project):
 
 @pytest.mark.parametrize("name", HAZARDS)
 def test_a_hazard_fails_its_case_at_its_line(hazards, name):
-    statement, code = HAZARDS[name]
     case = hazards.cases[f"case_{name}"]
     (finding,) = case["findings"]
-    assert (case["verdict"], finding["code"], finding["locations"][0]["source"].strip()) == ("fail", code, statement)
+    assert (case["verdict"], finding["code"]) == ("fail", HAZARDS[name])
+    assert finding["locations"][0]["source"].endswith("# <-"), finding
 
 
 @pytest.mark.parametrize("name", SUDDEN)
@@ -149,12 +121,9 @@ def stop_midway(project, number, *words):
     return finished
 
 
-WAIT = "subprocess.Popen(['sleep', '600']); pathlib.Path('waiting').touch(); time.sleep(600)"
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_run_leaves_no_process_and_reports_what_it_can(project, number):
-    project.write("slow.py", PRELUDE + in_setup("first", "pass") + in_forward("slow", WAIT) + in_setup("last", "pass"))
+    project.copy(PROGRAMS / "front" / "waits.py", "slow.py")
     finished = stop_midway(project, number, "run", "slow.py", "--output", "r.json")
     if number == signal.SIGKILL:
         assert not (project.folder / "r.json").exists()
@@ -166,13 +135,13 @@ def test_a_stopped_run_leaves_no_process_and_reports_what_it_can(project, number
 
 
 def test_an_interrupted_script_unwinds_and_is_reported(project):
-    project.write("train.py", f"{PRELUDE}\ntry:\n    {WAIT}\nfinally:\n    print('checkpoint saved')\n")
+    project.copy(PROGRAMS / "front" / "waits.py", "train.py")
     finished = stop_midway(project, signal.SIGINT, "diagnose", "--format", "json", "train.py")
     assert (finished.status, finished.report["incomplete"]) == (130, True)
     assert finished.cases["train.py"]["verdict"] == "inconclusive" and "checkpoint saved" in finished.stderr
 
 
 def test_a_script_that_runs_ops_for_ever_times_out(project):
-    project.write("train.py", f"{PRELUDE}\nwhile True: point()[0].sin(); time.sleep(0.01)\n")
+    project.copy(PROGRAMS / "front" / "never_steps.py", "train.py")
     finished = project.run("diagnose", "--format", "json", "--timeout", "1", "train.py")
     assert [finding["code"] for finding in finished.cases["train.py"]["findings"]] == ["timeout"]

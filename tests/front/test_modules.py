@@ -7,27 +7,13 @@ import pytest
 from gradcheck_cli._front.request import modules
 from gradcheck_cli._model.frames import Owner, owner_of
 from gradcheck_cli._model.settings import UsageError
-
-LAYERS = """
-    import torch
-
-    class Halved(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: 2 * x)
-        backward = staticmethod(lambda ctx, grad: grad.clone())
-"""
-TRAIN = """
-    import sys, torch
-    from .layers import Halved
-
-    print(__name__, __package__, sys.argv[1:], file=sys.stderr)
-    Halved.apply(torch.randn(3, requires_grad=True)).sin().sum().backward()
-"""
+from tests.support.paths import PROGRAMS
 
 
 @pytest.fixture
 def package(project):
-    for name, text in {"__init__": "", "layers": LAYERS, "train": TRAIN}.items():
-        project.write(f"first/net/{name}.py", text)
+    for name in ("__init__.py", "layers.py", "train.py"):
+        project.copy(PROGRAMS / "front" / "net" / name, f"first/net/{name}")
     return project
 
 

@@ -9,29 +9,10 @@ import torch
 
 import gradcheck_cli
 from gradcheck_cli import Case, Result, assert_gradients, check
-from tests.support.paths import DOCS
+from tests.support.paths import DOCS, PROGRAMS
 
 PYTEST = (sys.executable, "-m", "pytest", "-p", "no:cacheprovider")
-CASES = """
-    import os
-    import torch
-    from gradcheck_cli import Case
-
-    def point():
-        return (torch.randn(3, requires_grad=True),)
-
-    def case_dies():
-        os._exit(0)
-
-    def case_right():
-        return torch.sin, point()
-
-    def case_cut():
-        return (lambda x: x * x.detach()), point()
-
-    def case_later():
-        return Case(torch.sin, point(), skip="not yet")
-"""
+CASES = PROGRAMS / "front" / "for_pytest.py"
 
 
 class Halved(torch.autograd.Function):
@@ -95,7 +76,7 @@ def test_a_bad_option_is_a_value_error(options):
 
 def test_pytest_runs_each_case_as_a_test_on_several_processes(project):
     pytest.importorskip("xdist")
-    project.write("mixed_cases.py", CASES)
+    project.copy(CASES, "mixed_cases.py")
     project.write("broken_cases.py", "import no_such_module\n")
     project.write("test_plain.py", "def test_plain():\n    assert True\n")
     finished = project.run("--gradcheck", "-n", "2", "--junitxml", "r.xml", command=PYTEST)
@@ -112,14 +93,14 @@ def test_pytest_runs_each_case_as_a_test_on_several_processes(project):
 
 
 def test_pytest_selects_one_case_of_any_file_and_reads_the_configuration(project):
-    project.write("losses.py", f"    import sys\n    assert '_pytest' not in sys.modules\n{CASES}")
+    project.copy(CASES, "losses.py")
     project.write("pyproject.toml", '[tool.gradcheck-cli]\nignore = ["graph-cut"]\n')
     finished = project.run("--gradcheck", "losses.py::case_cut", command=PYTEST)
     assert finished.status == 0 and "1 passed" in finished.stdout
 
 
 def test_without_the_flag_pytest_collects_no_case_and_imports_no_torch(project):
-    project.write("mixed_cases.py", CASES)
+    project.copy(CASES, "mixed_cases.py")
     body = "assert 'gradcheck_cli' in sys.modules and not {'torch', 'gradcheck_cli._front'} & set(sys.modules)"
     project.write("test_plain.py", f"import sys\n\ndef test_plain():\n    {body}\n")
     finished = project.run(command=PYTEST)

@@ -1,14 +1,13 @@
 """`with gradcheck_cli.watch()`, in a test and in a notebook."""
 
 import re
-import textwrap
 
 import pytest
 import torch
 from torch import nn
 
 from gradcheck_cli import watch
-from tests.support.paths import DOCS
+from tests.support.paths import DOCS, PROGRAMS, marked_line
 
 
 class Gain(torch.autograd.Function):
@@ -93,23 +92,7 @@ def test_misuse_is_named():
     assert watched.result.verdict == "inconclusive"
 
 
-SETUP = """
-    import torch
-
-    class Halved(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return 2 * x
-
-        @staticmethod
-        def backward(ctx, grad):
-            return grad / 2
-
-    model = torch.nn.Linear(3, 1)
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.01)
-    halved, batches = Halved.apply, torch.randn(4, 2, 3)
-    loss_of = lambda batch: halved(model(batch)).square().mean()
-"""
+SETUP = PROGRAMS / "front" / "first_cell.py"
 
 
 def test_the_example_of_the_manual_in_a_notebook(tmp_path):
@@ -118,7 +101,7 @@ def test_the_example_of_the_manual_in_a_notebook(tmp_path):
 
     manual = (DOCS / "diagnose.md").read_text(encoding="utf-8")
     (example,) = (block for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "watch(" in block)
-    cells = (textwrap.dedent(SETUP).strip(), example, "print(watched.result.verdict, type(halved).__name__)")
+    cells = (SETUP.read_text(encoding="utf-8"), example, "print(watched.result.verdict, type(halved).__name__)")
     manager, messages = KernelManager(ip="127.0.0.1", connection_file=str(tmp_path / "kernel.json")), []
     manager.start_kernel(cwd=str(tmp_path))
     client = manager.client()
@@ -133,5 +116,5 @@ def test_the_example_of_the_manual_in_a_notebook(tmp_path):
         client.stop_channels()
         manager.shutdown_kernel(now=True)
     (shown,) = (message["content"]["data"] for message in messages if message["msg_type"] == "display_data")
-    assert "Cell In[1]:10" in shown["text/plain"] and "return grad / 2" in shown["text/html"]
+    assert f"Cell In[1]:{marked_line(SETUP)}" in shown["text/plain"] and "return grad / 2" in shown["text/html"]
     assert [m["content"]["text"] for m in messages if m["msg_type"] == "stream"][-1].startswith("fail")

@@ -12,7 +12,7 @@ import torch
 
 from gradcheck_cli.ops._backends import build
 from tests.support.ops_strategies import PATIENCE_SECONDS
-from tests.support.paths import ROOT
+from tests.support.paths import PROGRAMS, ROOT
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the kernels are built on POSIX systems only")
 
@@ -121,32 +121,16 @@ def test_a_slow_build_is_picked_up_by_the_process_that_began_it(compiler, cache,
         assert len(said) == 1
 
 
-USE_EVERY_OP = """
-import sys, warnings, torch
-from gradcheck_cli import ops
-warnings.simplefilter("always")
-warnings.showwarning = lambda message, *_: print("warned" if "no C++ compiler" in str(message) else message)
-maps = torch.randn(1, 4, 4, 4, requires_grad=True)
-rois, weight = torch.tensor([[0, 0, 0, 3, 3]]), torch.ones(1, 1, 4, 4)
-outputs = [
-    ops.last_index_max_pool2d(maps, 2),
-    ops.roi_pool(maps, rois, 2),
-    ops.psroi_pool(maps, rois, 2),
-    *ops.select_mask_pairs(maps, weight, maps, weight, 3),
-    ops.sampled_cross_entropy3d(maps[:, :, None], weight.long()),
-]
-sum(output.sum() for output in outputs).backward()
-print(ops.kernel_path("cpu", torch.float32), *sorted({"sympy", "torch._dynamo"} & set(sys.modules)))
-"""
+USE_EVERY_OP = PROGRAMS / "ops" / "use_every_op.py"
 
 
 def test_without_a_compiler_the_ops_say_so_once_and_import_nothing_slow(tmp_path):
-    printed = run_python("-c", USE_EVERY_OP, CXX="no-such-compiler", XDG_CACHE_HOME=str(tmp_path))
+    printed = run_python(str(USE_EVERY_OP), CXX="no-such-compiler", XDG_CACHE_HOME=str(tmp_path))
     assert printed.split() == ["warned", "portable"]
 
 
 def test_the_native_path_imports_nothing_slow(loader):
-    assert run_python("-c", USE_EVERY_OP, GRADCHECK_CLI_NATIVE="1").split() == ["native"]
+    assert run_python(str(USE_EVERY_OP), GRADCHECK_CLI_NATIVE="1").split() == ["native"]
 
 
 def test_each_instruction_set_has_its_own_build(compiler, cache, monkeypatch):

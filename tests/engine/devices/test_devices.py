@@ -70,23 +70,11 @@ def test_the_bundled_ops_and_their_placement_fault(device, project):
 
 
 def test_a_script_finds_its_stray_tensor(device, project):
-    project.write(
-        "train.py",
-        """
-        import torch
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        model = torch.nn.LSTM(2, 2).to(device)
-        optimiser = torch.optim.Adam(model.parameters())
-        for step in range(4):
-            target = torch.zeros(3, 2, device=device if step < 3 else None)
-            (model(torch.randn(3, 2).to(device))[0] - target).square().mean().backward()
-            optimiser.step()
-            optimiser.zero_grad()
-        """,
-    )
+    project.copy(PROGRAMS / "devices" / "stray_tensor.py", "train.py")
     (case,) = project.run("diagnose", "--device", device, "--format", "json", "train.py").cases.values()
     (finding,) = case["findings"]
-    assert (finding["code"], finding["evidence"]["step"], finding["locations"][0]["line"]) == ("device-mismatch", 3, 6)
+    assert (finding["code"], finding["evidence"]["step"]) == ("device-mismatch", 3)
+    assert finding["locations"][0]["source"].endswith("# <-")
 
 
 @pytest.mark.parametrize(

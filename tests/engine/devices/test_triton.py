@@ -49,7 +49,6 @@ def is_marked(location, name):
 
 
 def python(project, *words):
-    project.variables["PYTHONPATH"] = f"{project.variables.get('PYTHONPATH', '')}:{CASES.parent}"
     finished = project.run(*words, command=(sys.executable,))
     assert "Exception ignored" not in finished.stderr
     return finished
@@ -102,52 +101,22 @@ def test_the_language_agrees_with_torch(project):
 
 
 def test_check_takes_over_a_triton_that_is_already_imported_and_gives_it_back(project):
-    script = """
-        import json, triton, triton_faults, gradcheck_cli
-
-        def judged(build, **options):
-            fn, args = build()
-            result = gradcheck_cli.check(fn, *args, device="sim", **options)
-            return [result.verdict, *(finding.code for finding in result.findings)]
-
-        run = triton.JITFunction.run
-        print(json.dumps([
-            judged(triton_faults.case_fine_square),
-            judged(triton_faults.case_store_past_the_end),
-            judged(triton_faults.case_store_past_the_end, ignore=["out-of-bounds:square_kernel"]),
-            triton.JITFunction.run is run and triton.runtime.driver._active is None,
-        ]))
-    """
-    finished = python(project, str(project.write("script.py", script)))
+    finished = python(project, str(CASES.with_name("triton_imported_first.py")))
     assert finished.report == [["pass"], ["fail", "out-of-bounds"], ["pass", "out-of-bounds"], True]
 
 
 def test_triton_is_imported_only_by_the_users_code(project):
-    script = """
-        import sys, torch, gradcheck_cli
-
-        result = gradcheck_cli.check(torch.sin, torch.randn(3, requires_grad=True), device="sim")
-        print(result.verdict, "kernels" in [check.name for check in result.checks], "triton" in sys.modules)
-    """
-    assert python(project, str(project.write("script.py", script))).stdout.split() == ["pass", "False", "False"]
+    assert python(project, str(CASES.with_name("triton_never_imported.py"))).stdout.split() == [
+        "pass",
+        "False",
+        "False",
+    ]
 
 
 @pytest.mark.parametrize("faulty", [True, False], ids=["faulty", "mended"])
 def test_diagnose_checks_every_launch_and_the_sampled_calls(project, faulty):
-    script = f"""
-        import os
-        os.environ["TRITON_INTERPRET"] = "1"
-        import torch, triton_faults
-
-        square, _ = triton_faults.square({"wrong_factor" * faulty!r})
-        w = torch.randn(12, device="cuda", requires_grad=True)
-        for step in range(3):
-            square(w).sum().backward()
-        x = w.detach()
-        triton_faults.square_kernel[(2,)](x, x, x.clone(), 12, {"store_past_the_end" * faulty!r}, BLOCK=8)
-    """
-    path = str(project.write("train.py", script))
-    finished = python(project, "-m", "gradcheck_cli", "diagnose", "--device", "sim", "--format", "json", path)
+    script = (str(CASES.with_name("triton_training.py")), "faulty" if faulty else "mended")
+    finished = python(project, "-m", "gradcheck_cli", "diagnose", "--device", "sim", "--format", "json", *script)
     (case,) = finished.report["cases"]
     expected = {"wrong_factor": "wrong-gradient", "store_past_the_end": "out-of-bounds"} if faulty else {}
     assert [finding["code"] for finding in case["findings"]] == list(expected.values())

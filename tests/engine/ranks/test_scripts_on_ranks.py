@@ -14,15 +14,7 @@ from tests.support.reports import statuses
 
 SCRIPT = str(PROGRAMS / "ranks" / "training_on_ranks.py")
 DIVERGING = ("bypass", "never_synced", "never_reduced", "local_clip", "clip_by_own_shards", "own_rate", "own_noise")
-# torchrun shares a store that its process already has on that port, and this one listens on the loopback interface.
-AGENT = """
-import sys, torch.distributed.run
-node, port, descriptor = map(int, sys.argv[1:4])
-if node == 0:
-    store = torch.distributed.TCPStore("127.0.0.1", port, None, True, multi_tenant=True, master_listen_fd=descriptor)
-options = f"--nnodes 2 --node-rank {node} --master-addr 127.0.0.1 --master-port {port} -m gradcheck_cli diagnose"
-torch.distributed.run.main([*options.split(), *sys.argv[4:]])
-"""
+AGENT = PROGRAMS / "ranks" / "torchrun_agent.py"
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +32,7 @@ def diagnose(project, *words):
 def on_two_nodes(project, *loops):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         words = (str(listener.getsockname()[1]), str(listener.fileno()), "--format", "json", SCRIPT, "env", *loops)
-        command = (sys.executable, "-c", AGENT)
+        command = (sys.executable, str(AGENT))
         agents = [project.start(node, *words, command=command, pass_fds=[listener.fileno()]) for node in "01"]
     first, second = map(project.finish, agents)
     (case,) = first.cases.values()
@@ -127,7 +119,7 @@ def test_a_hang_has_the_line_of_each_rank(ranked, words):
     "words", [("diagnose", "--ranks", "2"), pytest.param(("run",), marks=pytest.mark.thorough)], ids=["diagnose", "run"]
 )
 def test_it_listens_on_the_loopback_interface_and_ctrl_c_leaves_no_process(ranked, words):
-    ranked.write("idle.py", IDLE)
+    ranked.copy(PROGRAMS / "ranks" / "idle_on_ranks.py", "idle.py")
     front = ranked.start(*words, "--format", "json", "idle.py")
     while not (ranked.folder / "ready").exists():
         assert front.poll() is None
@@ -139,20 +131,3 @@ def test_it_listens_on_the_loopback_interface_and_ctrl_c_leaves_no_process(ranke
     finished = ranked.finish(front)
     assert (finished.status, json.loads(finished.stdout)["incomplete"]) == (130, True)
     assert not psutil.wait_procs(family, timeout=10)[1]
-
-
-IDLE = """
-    import pathlib, time, torch.distributed as dist
-
-    RANKS = 2
-
-    def case_idle():
-        if dist.get_rank():
-            pathlib.Path("ready").touch()
-            time.sleep(1000)
-        dist.barrier()
-
-    if __name__ == "__main__":
-        dist.init_process_group()
-        case_idle()
-"""

@@ -5,8 +5,7 @@ import torch
 
 from tests.support.gallery import assert_clean, summary
 from tests.support.paths import ROOT
-from tests.support.training_faults import SETUP
-from tests.support.training_scripts import assert_first_at, statuses
+from tests.support.training_scripts import SETUP, assert_first_at, statuses
 
 PRELUDE = """
 from tests.support.gallery import op, opaque

@@ -1,45 +1,40 @@
 """Most steps of a long run are only skimmed, and what goes wrong in one of them still gets its line."""
 
 import pytest
+import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradcheck_cli._engine.trace import pace, tape
 from gradcheck_cli._engine.trace.pace import TraceSchedule
+from tests.programs.training import late_faults
+from tests.programs.training.common import batches, classifier, update
+from tests.programs.training.faults.functions import wrong_after_step_20
+from tests.programs.training.idioms import cut_on_purpose, side_effects, torch_features
 from tests.support.gallery import assert_clean, summary
-from tests.support.training_faults import FAULTS
-from tests.support.training_idioms import IDIOMS
-from tests.support.training_scripts import assert_first_at
+from tests.support.training_scripts import SCRIPTS, assert_at_mark, is_marked, programs_in
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-# The same ops run at every step, so nothing wakes the trace. Only the values change, at step 45.
-LOOP = """
-for step, (x, y) in enumerate(batches(48)):
-    late = float(BUG and step == 45)
-    {}
-"""
-LATE = {
-    "forward": ("log makes NaN", "out = (model(x).exp() - 9 * late).log()  # <-", "update((2 * out).relu_().mean())"),
-    "data": ("div makes", "x = x / (1 - late)  # <-", "update(F.cross_entropy(model(x), y))"),
-    "a write": ("assignment", "x[2, 1] = np.log(1 - 2 * late)  # <-", "update(F.cross_entropy(model(x), y))"),
-    "backward": ("backward of sqrt", "out = (model(x).exp() * (1 - late)).sqrt()  # <-", "update(out.mean())"),
-    "inside a composite op": (
-        "backward of pow",
-        "out = torch.pow(model(x).exp() * (1 - late), 0.5).view(-1)  # <-",
-        "update(out.mean())",
-    ),
-    "masked out of the loss": (
-        "sqrt makes NaN",
-        "x = (x.abs() - 9 * late * (torch.arange(5)[:, None] == 0)).sqrt()  # <-",
-        "update(head(body[0](x))[1:].mean())",
-    ),
-    "a checkpoint": (
-        "backward of sqrt",
-        "root = lambda h: (h.exp() * (1 - late)).sqrt()  # <-",
-        "update(torch.utils.checkpoint.checkpoint(root, model(x), use_reentrant=True).mean())",
-    ),
-    "overflow": ("overflows", "out = model(x) * 1e-30  # <-", "update((out * (1 + 1e30 * late) * 1e20).mean())  # <-"),
+IDIOMS = programs_in(cut_on_purpose, side_effects, torch_features)
+# Each program, and some words of its finding.
+LATE_NANS = {
+    late_faults.nan_in_forward: "log makes NaN",
+    late_faults.nan_in_the_data: "div makes",
+    late_faults.nan_from_a_write: "assignment",
+    late_faults.nan_in_backward: "backward of sqrt",
+    late_faults.nan_inside_a_composite_op: "backward of pow",
+    late_faults.nan_masked_out_of_the_loss: "sqrt makes NaN",
+    late_faults.nan_in_a_checkpoint: "backward of sqrt",
+    late_faults.overflow: "overflows",
+}
+LATE_ERRORS = {
+    late_faults.label_out_of_range: "index-range",
+    late_faults.write_on_a_new_line: "inplace-modified",
+    late_faults.write_on_a_known_line: "inplace-modified",
+    late_faults.batch_of_one_squeezed: "shape-mismatch",
+    late_faults.output_of_the_last_step: "graph-reused",
 }
 
 
@@ -54,59 +49,47 @@ def skimmed(monkeypatch):
 
 
 @pytest.mark.parametrize("entries", [tape.MAX_ENTRIES, 1], ids=["on the tape", "released"])
-@pytest.mark.parametrize("name", LATE)
-def test_a_nan_in_a_skimmed_step(diagnose, skimmed, monkeypatch, name, entries):
+@pytest.mark.parametrize("program", LATE_NANS)
+def test_a_nan_in_a_skimmed_step(diagnose, skimmed, monkeypatch, program, entries):
     monkeypatch.setattr(tape, "MAX_ENTRIES", entries)
-    words, *lines = LATE[name]
-    result = diagnose(LOOP.format("\n    ".join(lines)), "bug")
-    assert_first_at(result, "non-finite", diagnose.marked)
-    assert words in result.findings[0].message and result.findings[0].evidence["step"] == 45, summary(result)
+    result = diagnose.call(program)
+    assert_at_mark(result, "non-finite")
+    assert LATE_NANS[program] in result.findings[0].message, summary(result)
+    assert result.findings[0].evidence["step"] == late_faults.LATE_STEP
     assert all(skimmed[40:])
 
 
 def test_a_nan_at_step_5000(diagnose, skimmed):
-    result = diagnose("""
-        opt = torch.optim.SGD([weight := torch.ones(2, requires_grad=True)], lr=1e-5)
+    def program():
+        weight = torch.ones(2, requires_grad=True)
+        opt = torch.optim.SGD([weight], lr=1e-5)
         for step in range(5010):
-            update((weight * (step != 5000)).sqrt().sum())  # <-
-        """)
-    assert_first_at(result, "non-finite", diagnose.marked)
+            update(opt, (weight * (step != 5000)).sqrt().sum())  # <-
+
+    result = diagnose.call(program)
+    assert_at_mark(result, "non-finite")
     assert result.findings[0].evidence["step"] == 5000
     assert skimmed[-1] and sum(skimmed) > 0.97 * len(skimmed)
 
 
-@pytest.mark.parametrize(
-    ("code", "lines"),
-    [
-        ("index-range", ["update(F.cross_entropy(model(x), y + 3 * int(late)))  # <-"]),
-        ("inplace-modified", ["out = model(x).exp()", "late and out.add_(1)  # <-", "update(out.mean())"]),
-        (
-            "inplace-modified",
-            ["out = model(x).exp()", "(out if late else 1 * out).add_(1)  # <-", "update(out.mean())"],
-        ),
-        ("shape-mismatch", ["out = model(x[: 5 - 4 * int(late)]).squeeze()", "update(F.cross_entropy(out, y))  # <-"]),
-        (
-            "graph-reused",
-            ["out = out if late else model(x)", "opt.zero_grad(), out.exp().mean().backward(), opt.step()  # <-"],
-        ),
-    ],
-)
-def test_an_error_in_a_skimmed_step(diagnose, code, lines):
-    result = diagnose(LOOP.format("\n    ".join(lines)), "bug")
-    assert [finding.code for finding in result.findings] == [code], summary(result)
-    assert {place.line for place in result.findings[0].locations} & set(diagnose.marked)
+@pytest.mark.parametrize("program", LATE_ERRORS)
+def test_an_error_in_a_skimmed_step(diagnose, program):
+    result = diagnose.call(program)
+    assert [finding.code for finding in result.findings] == [LATE_ERRORS[program]], summary(result)
+    assert any(map(is_marked, result.findings[0].locations))
 
 
 def test_a_line_that_first_runs_late_wakes_the_trace(diagnose):
-    body = """
+    def program(bug):
+        model, opt = classifier()
         for step, (x, y) in enumerate(batches(52)):
             loss = F.cross_entropy(logits := model(x), y)
             if step >= 45:
-                loss = loss + (logits.var().detach() if BUG else logits.var())  # <-
-            update(loss)
-        """
-    assert_first_at(diagnose(body, "bug"), "graph-cut", diagnose.marked)
-    assert_clean(diagnose(body))
+                loss = loss + (logits.var().detach() if bug else logits.var())  # <-
+            update(opt, loss)
+
+    assert_at_mark(diagnose.faulty(program), "graph-cut")
+    assert_clean(diagnose.mended(program))
 
 
 @pytest.fixture
@@ -122,15 +105,19 @@ def hasty(monkeypatch):
     monkeypatch.setattr(TraceSchedule, "wake", lambda self: None)
 
 
-@pytest.mark.parametrize("name", sorted(IDIOMS.keys() - {"workers"}))
+@pytest.mark.parametrize("name", sorted(IDIOMS.keys() - {"torch_features.data_loader_workers"}))
 def test_idioms_stay_quiet_across_skimmed_rounds(diagnose, hasty, name):
-    assert_clean(diagnose(IDIOMS[name]))
+    assert_clean(diagnose.call(IDIOMS[name]))
+
+
+def test_a_function_with_side_effects_stays_quiet_across_skimmed_rounds(diagnose, hasty):
+    assert_clean(diagnose.script(SCRIPTS / "counts_its_calls.py"))
 
 
 def test_a_function_is_still_checked_in_skimmed_rounds(diagnose, monkeypatch):
     monkeypatch.setattr(pace, "FIRST_STEPS", 1)
     monkeypatch.setattr(pace, "GROWTH", 0.01)
-    assert_first_at(diagnose(FAULTS["wrong after step 20"][1], "bug"), "wrong-gradient", diagnose.marked)
+    assert_at_mark(diagnose.faulty(wrong_after_step_20), "wrong-gradient")
 
 
 @settings(max_examples=20, deadline=None, derandomize=True)

@@ -1,7 +1,6 @@
 """The watcher and the sampler by themselves, and what becomes of an error in one of our hooks."""
 
 import copy
-import textwrap
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ from gradcheck_cli._engine.training.step_hooks import StepHooks
 from gradcheck_cli._engine.training.watcher import Watcher
 from gradcheck_cli._model.settings import Monitor, Settings
 from tests.support.gallery import leaf, op
-from tests.support.training_faults import SETUP
+from tests.support.training_scripts import SCRIPTS
 
 
 def patched():
@@ -95,19 +94,7 @@ def test_the_sampler_needs_no_script_and_can_be_entered_again():
     assert patched() == before
 
 
-FORGIVING = """
-import contextlib
-
-class Double(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: 2 * x)
-    backward = staticmethod(lambda ctx, grad: 2 * grad)
-
-with contextlib.suppress(Exception):
-    scaler, scheduler = torch.amp.GradScaler("cpu"), torch.optim.lr_scheduler.StepLR(opt, 1)
-    opt.add_param_group({"params": [torch.ones(1, requires_grad=True)]})
-    update(scaler.scale(Double.apply(model(torch.randn(4))).sum()))
-    scheduler.step()
-"""
+FORGIVING = SCRIPTS / "forgiving.py"
 STEP_HOOKS = ("_find_optimisers", "_group_added", "_scheduler_stepped", "_before_step", "_after_step")
 HOOKS = [
     *((Watcher, name) for name in ("before_backward", "after_backward", "after_op", "bit_for")),
@@ -126,7 +113,7 @@ def test_our_own_error_comes_out_although_the_script_catches_it(diagnose, monkey
 
     def hook(*args, **kwargs):
         # Where it can, it waits until the script is inside its `suppress`.
-        if name in ("_find_optimisers", "finish") or "contextlib" in vars(__import__("__main__")):
+        if name in ("_find_optimisers", "finish") or "is_forgiving" in vars(__import__("__main__")):
             raise planted
         return original(*args, **kwargs)
 
@@ -134,18 +121,12 @@ def test_our_own_error_comes_out_although_the_script_catches_it(diagnose, monkey
     if owner in RULES:  # also one that this script gives nothing to look at
         monkeypatch.setattr(owner, "applies", True)
     with pytest.raises(RuntimeError) as raised:
-        diagnose(FORGIVING)
+        diagnose.script(FORGIVING)
     assert raised.value is planted
 
 
 def test_our_own_error_ends_the_command_with_status_4_and_the_report_so_far(project):
-    plant = """
-        update(F.cross_entropy(model(torch.randn(5, 4)).softmax(1), torch.randint(3, (5,))))
-        from gradcheck_cli._engine.training.rules import RULES
-        RULES[-1].on = lambda rule, event: 1 / 0
-        """
-    project.write("train.py", SETUP + textwrap.dedent(plant) + FORGIVING)
-    finished = project.run("diagnose", "--format", "json", "train.py")
+    finished = project.run("diagnose", "--format", "json", str(FORGIVING), "--break-a-rule")
     assert (finished.status, "ZeroDivisionError" in finished.stderr) == (4, True), finished
-    case = finished.cases["train.py"]
+    case = finished.cases["forgiving.py"]
     assert (case["verdict"], [finding["code"] for finding in case["findings"]]) == ("inconclusive", ["loss-input"])

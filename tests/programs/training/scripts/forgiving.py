@@ -1,0 +1,37 @@
+"""A step that reaches every hook of `diagnose`, and swallows whatever they raise.
+
+With `--break-a-rule`, it first draws a warning and then makes one of the rules raise.
+"""
+
+import contextlib
+import sys
+
+import torch
+import torch.nn.functional as F
+
+from gradcheck_cli._engine.training.rules import RULES
+
+
+class Double(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, grad: 2 * grad)
+
+
+def update(loss):
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+
+
+model = torch.nn.Linear(4, 3)
+opt = torch.optim.SGD(model.parameters(), lr=0.1)
+if "--break-a-rule" in sys.argv:
+    update(F.cross_entropy(model(torch.randn(5, 4)).softmax(1), torch.randint(3, (5,))))
+    RULES[-1].on = lambda rule, event: 1 / 0
+
+with contextlib.suppress(Exception):
+    is_forgiving = True
+    scaler, scheduler = torch.amp.GradScaler("cpu"), torch.optim.lr_scheduler.StepLR(opt, 1)
+    opt.add_param_group({"params": [torch.ones(1, requires_grad=True)]})
+    update(scaler.scale(Double.apply(model(torch.randn(4))).sum()))
+    scheduler.step()
