@@ -1,15 +1,23 @@
 """What users stored with a release opens whole in every later one.
 
 Each folder here is named for a release, and holds what that release read or wrote. Never edit or regenerate one.
+In each, `pyproject.toml` uses every key, `interface.json` lists the flags, public names and signatures, and the
+reports come from the commands in `COMMANDS`.
 
-- `stored_cases.py` uses every field of `Case`, and `pyproject.toml` every key.
+e98628c:
+- `stored_cases.py` uses every field of `Case`.
 - `saved` is from `diagnose --save saved train.py`, with a neutral folder put in its `sys.path` line.
-- `report.json` is from a bare `run`, and `report-sim.json` from `run --device sim -k case_module`.
-- `interface.json` lists the release's flags, public names and signatures.
+
+3d8c5c1:
+- `stored_cases.py` uses `keep`, and `rank_cases.py` uses `RANKS` and `replicated`. Without them, those cases fail.
+- `saved` is from `diagnose --save saved train.py`, and from
+  `run stored_cases.py -k more_rows --search --search-budget 40 --save saved`, both without the configuration.
+- `calls.py` holds a user's tests.
 """
 
 import json
 import shutil
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -18,11 +26,19 @@ import pytest
 
 from tests.support.reports import SCHEMA
 
-RELEASE = Path(__file__).with_name("e98628c")
-FLAGS = {"report.json": (), "report-sim.json": ("--device", "sim", "-k", "case_module", "--output", "report-sim.json")}
+HERE = Path(__file__).parent
+# What followed `python -m` in the command that wrote each stored report.
+COMMANDS = {
+    "e98628c/report.json": "gradcheck_cli run",
+    "e98628c/report-sim.json": "gradcheck_cli run --device sim -k case_module --output report-sim.json",
+    "3d8c5c1/report.json": "gradcheck_cli run",
+    "3d8c5c1/report-calls.json": (
+        "pytest --gradcheck-calls --gradcheck-seconds=60 --gradcheck-output=report-calls.json calls.py"
+    ),
+}
 JSON_TYPES = {dict: "object", list: "array", str: "string", int: "number", float: "number", bool: "boolean"}
 
-each_report = pytest.mark.parametrize("name", FLAGS)
+each_report = pytest.mark.parametrize("name", COMMANDS)
 
 
 def read(path):
@@ -32,15 +48,16 @@ def read(path):
 @pytest.fixture(scope="module")
 def today(shared_project):
     """Gives today's report for the command that wrote a stored one."""
-    shutil.copytree(RELEASE, shared_project.folder, ignore=shutil.ignore_patterns("report*"), dirs_exist_ok=True)
+    shutil.copytree(HERE, shared_project.folder, ignore=shutil.ignore_patterns("report*"), dirs_exist_ok=True)
 
     def report(name):
-        if not (shared_project.folder / name).exists():
-            finished = shared_project.run("run", *FLAGS[name])
+        path = shared_project.folder / name
+        if not path.exists():
+            finished = shared_project.run(*COMMANDS[name].split(), command=(sys.executable, "-m"), cwd=path.parent)
             if "sim needs torch" in finished.stderr:
                 pytest.skip(finished.stderr)
-            assert finished.status == (1 if read(RELEASE / name)["summary"]["fail"] else 0), finished.stderr
-        return read(shared_project.folder / name)
+            assert finished.status == (1 if read(HERE / name)["summary"]["fail"] else 0), finished.stderr
+        return read(path)
 
     return report
 
@@ -67,29 +84,34 @@ def fields(value, path=""):
 
 
 @each_report
-def test_the_cases_and_the_saved_call_keep_their_verdicts_and_codes(today, name):
-    stored, report = read(RELEASE / name), today(name)
+def test_the_stored_cases_and_calls_keep_their_verdicts_and_codes(today, name):
+    stored, report = read(HERE / name), today(name)
     assert verdicts(report) == verdicts(stored)
     assert (codes(report), report["summary"]) == (codes(stored), stored["summary"])
 
 
-def test_the_configuration_still_takes_effect(today, shared_project):
-    report = today("report.json")
+@pytest.mark.parametrize(
+    ("release", "checks"),
+    [("e98628c", {"second-order"}), ("3d8c5c1", {"compile", "search"})],
+    ids=["e98628c", "3d8c5c1"],
+)
+def test_the_configuration_still_takes_effect(today, shared_project, release, checks):
+    report = today(f"{release}/report.json")
     assert [report["environment"][key] for key in ("device", "dtype", "seed")] == ["cpu", "float64", 7]
-    assert ("second-order", "pass") in [(check["name"], check["status"]) for check in report["cases"][0]["checks"]]
-    junit = ElementTree.parse(shared_project.folder / "report.xml")
+    assert checks <= {check["name"] for check in report["cases"][0]["checks"] if check["status"] == "pass"}
+    junit = ElementTree.parse(shared_project.folder / release / "report.xml")
     assert junit.find("testsuite[@name='gradcheck-cli']/testcase/failure") is not None  # an unused waiver, when strict
 
 
 @each_report
 def test_a_stored_report_is_valid_under_todays_schema(name):
-    assert list(jsonschema.Draft202012Validator(SCHEMA).iter_errors(read(RELEASE / name))) == []
+    assert list(jsonschema.Draft202012Validator(SCHEMA).iter_errors(read(HERE / name))) == []
 
 
 @each_report
 def test_every_field_of_a_stored_report_is_still_written_with_its_type(today, name):
     written = set(fields(today(name)))
     paths = {path for path, _ in written}
-    missing = set(fields(read(RELEASE / name))) - written
+    missing = set(fields(read(HERE / name))) - written
     # An array of plain values, such as the notes, may be empty today.
     assert {(path, kind) for path, kind in missing if path in paths or not path.endswith("[]")} == set()
