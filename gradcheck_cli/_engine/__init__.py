@@ -7,6 +7,7 @@ import torch
 
 from .._model.records import CheckStatus, Outcome
 from . import devices
+from .compat.patching import Patches
 from .hooks import intercept
 from .messages.errors import load_failure
 from .ranks import meeting
@@ -20,6 +21,7 @@ from .util.trees import map_tensors
 __all__ = [
     "CallSampler",
     "Link",
+    "Patches",
     "environment",
     "examine",
     "examine_on_rank",

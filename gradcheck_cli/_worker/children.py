@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from multiprocessing import reduction
 from multiprocessing.process import BaseProcess
 from typing import Any
-from unittest import mock
 
 from .. import _engine
 from .._model.ranks import GRACE_SECONDS
@@ -52,11 +51,9 @@ def following(plan: ChildPlan) -> Iterator[None]:
             return start(process)
         timeout = plan.settings.timeout and max(plan.settings.timeout - (time.monotonic() - started), 1e-3)
         own, number = replace(plan, settings=replace(plan.settings, timeout=timeout)), next(numbers)
-        process.run = functools.partial(_run, own, number, module == _LAUNCHER, process)
-        try:
+        with _engine.Patches() as patches:
+            patches.replace(process, "run", functools.partial(_run, own, number, module == _LAUNCHER, process))
             start(process)
-        finally:
-            del process.run
         followed[process] = number
         return None
 
@@ -68,7 +65,9 @@ def following(plan: ChildPlan) -> Iterator[None]:
                 _end(plan.folder, followed, join)
                 _engine.stop_watching()
 
-    with mock.patch.multiple(BaseProcess, start=starting, join=joining):
+    with _engine.Patches() as patches:
+        patches.replace(BaseProcess, "start", starting)
+        patches.replace(BaseProcess, "join", joining)
         yield
 
 

@@ -39,6 +39,7 @@ NO_CUDA = (
 NOT_LAUNCHED = r"environment variable \w+ expected, but not set"
 OUT_OF_DOMAIN = r"between 0 and 1|out of (bounds|range)|probability tensor|invalid multinomial|p_in >= 0"
 PEER_GONE = r"gloo/transport/.*(Connection (closed|reset)|Timed out waiting|Broken pipe)|remote process exit"
+ALLOCATION_FAILED = r"^\[enforce fail at alloc_cpu\.cpp"
 WANTS_CPU = r"should be a 1D CPU|to be on cpu"
 NO_SIM_KERNEL = (
     r"ATen_cuda library|PrivateUse1|'sim' backend|torch\.sim\b|_overrideable|[Dd]evice type SIM|device_type.*\bsim\b"
@@ -118,3 +119,14 @@ def is_peer_error(error: BaseException) -> bool:
     """Whether it only says that another rank has gone, or has not come."""
     is_of_store = dist.is_available() and isinstance(error, dist.DistNetworkError | dist.DistStoreError)
     return is_of_store or bool(says(error, PEER_GONE))
+
+
+def is_device_error(error: BaseException) -> bool:
+    """Whether a kernel has failed on a device. That may surface in any later call."""
+    return isinstance(error, torch.AcceleratorError)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed. The CPU's allocator has no exception type of its own."""
+    by_allocator = type(error) is RuntimeError and re.search(ALLOCATION_FAILED, str(error)) is not None
+    return by_allocator or isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -9,13 +9,16 @@ import inspect
 import keyword
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction, Function
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode_temporarily
+
+from .patching import Patches, wrapped
+from .torch_messages import is_device_error as is_device_error
+from .torch_messages import is_out_of_memory as is_out_of_memory
 
 Node = Any  # torch.autograd.graph.Node is abstract, and declares only part of what nodes have
 _APPLY = Function.__dict__["apply"]
@@ -46,16 +49,15 @@ def differentiate(outputs: Sequence[Tensor], upstream: Sequence[Tensor], inputs:
 
 
 def retaining_graphs(before: Callable[[list[Tensor]], None]) -> contextlib.AbstractContextManager[Any]:
-    """The public `backward` and `grad` free nothing. `before` gets the leaves that a pass will accumulate into."""
-    run = vars(torch.autograd)["_engine_run_backward"]
+    """Make the public `backward` and `grad` free nothing. `before` gets the leaves that a pass will accumulate into."""
 
-    def retaining(roots: Any, upstream: Any, retain: bool, *args: Any, **kwargs: Any) -> Any:
+    def retaining(run: Any, roots: Any, upstream: Any, retain: bool, *args: Any, **kwargs: Any) -> Any:
         if kwargs["accumulate_grad"]:
             with untraced():
                 before(_leaves_below(roots))
         return run(roots, upstream, True, *args, **kwargs)
 
-    return mock.patch.object(torch.autograd, "_engine_run_backward", retaining)
+    return wrapped(torch.autograd, "_engine_run_backward", lambda run: functools.partial(retaining, run))
 
 
 def _leaves_below(roots: Sequence[Any]) -> list[Tensor]:
@@ -214,7 +216,10 @@ def modes_set_aside(kind: type) -> Iterator[None]:
 
 @contextlib.contextmanager
 def fast_paths_kept(mode: TorchFunctionMode) -> Iterator[None]:
-    """Transformer layers leave their fused inference path under any mode, and then fill padded positions otherwise."""
+    """Hide the mode from `has_torch_function`.
+
+    Transformer layers leave their fused inference path under any mode, and then fill padded positions otherwise.
+    """
     original = torch.overrides.has_torch_function
 
     def without_mode(args: Any) -> bool:
@@ -223,24 +228,14 @@ def fast_paths_kept(mode: TorchFunctionMode) -> Iterator[None]:
         with _pop_mode_temporarily():
             return bool(original(args))
 
-    with mock.patch.object(torch.overrides, "has_torch_function", without_mode):
+    with Patches() as patches:
+        patches.replace(torch.overrides, "has_torch_function", without_mode)
         yield
 
 
 def is_transformed(tensor: Tensor) -> bool:
     """Whether it is a wrapper of `torch.func` or of batched gradients, whose values cannot be read."""
     return bool(_C._functorch.is_functorch_wrapped_tensor(tensor) or _C._functorch.is_legacy_batchedtensor(tensor))
-
-
-def is_device_error(error: BaseException) -> bool:
-    """Whether a kernel has failed on a device. That may surface in any later call."""
-    return isinstance(error, torch.AcceleratorError)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU allocator has no exception type of its own, and begins its message with the file that raised."""
-    by_allocator = type(error) is RuntimeError and str(error).startswith("[enforce fail at alloc_cpu.cpp")
-    return by_allocator or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 @contextlib.contextmanager
@@ -301,9 +296,9 @@ def intercepting_operators(hook: Callable[..., Any]) -> Iterator[None]:
     def routed(call: Callable[..., Any]) -> Callable[..., Any]:
         return functools.wraps(call)(lambda operator, /, *args, **kwargs: hook(call, operator, args, kwargs))
 
-    with contextlib.ExitStack() as undo:
+    with Patches() as patches:
         for cls in (torch._ops.OpOverload, torch._ops.OpOverloadPacket):
-            undo.enter_context(mock.patch.object(cls, "__call__", routed(cls.__call__)))
+            patches.wrap(cls, "__call__", routed)
         yield
 
 
@@ -399,7 +394,6 @@ def intercept_functions(forward: Callable[..., Any], backward: Callable[..., Any
     Returns what undoes it. An alias of `apply` that was bound earlier escapes `forward`.
     """
     old_apply = Function.__dict__["apply"]
-    old_methods = {name: vars(BackwardCFunction).get(name) for name in ("apply", "apply_boxed")}
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         return forward(old_apply.__get__(None, cls), cls, args, kwargs)
@@ -407,14 +401,12 @@ def intercept_functions(forward: Callable[..., Any], backward: Callable[..., Any
     def routed(method: Callable[..., Any]) -> Callable[..., Any]:
         return lambda node, *upstream: backward(method, node, upstream)
 
-    def install(new_apply: object, wrap: Callable[[Any], Any]) -> None:
-        Function.apply = new_apply
-        for name, method in old_methods.items():
-            if method is not None:
-                setattr(BackwardCFunction, name, wrap(method))
-
-    install(classmethod(apply), routed)
-    return lambda: install(old_apply, lambda method: method)
+    with Patches() as patches:
+        patches.replace(Function, "apply", classmethod(apply))
+        patches.wrap(BackwardCFunction, "apply", routed)
+        if hasattr(BackwardCFunction, "apply_boxed"):  # not in older versions
+            patches.wrap(BackwardCFunction, "apply_boxed", routed)
+        return patches.pop_all().close
 
 
 def backward_hooks(attributes: dict[str, Any]) -> list[Any]:
@@ -447,14 +439,13 @@ def recomputing_within(
     scope: Callable[[], contextlib.AbstractContextManager[Any]],
 ) -> contextlib.AbstractContextManager[Any]:
     """Enter `scope` around each recomputation of a checkpoint that is not reentrant."""
-    original = torch.utils.checkpoint._recomputation_hook
 
     @contextlib.contextmanager
-    def hook(*args: Any) -> Iterator[None]:
+    def hook(original: Any, *args: Any) -> Iterator[None]:
         with original(*args), scope():
             yield
 
-    return mock.patch.object(torch.utils.checkpoint, "_recomputation_hook", hook)
+    return wrapped(torch.utils.checkpoint, "_recomputation_hook", lambda original: functools.partial(hook, original))
 
 
 @contextlib.contextmanager

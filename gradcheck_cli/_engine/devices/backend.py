@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-Scope = Callable[[], contextlib.AbstractContextManager[object]]
+from ..util.scopes import Scope
+
 USE_SIM = "Use --device sim to find placement faults without a GPU."
 
 

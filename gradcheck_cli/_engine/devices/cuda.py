@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..._model.settings import UsageError
+from ..compat.patching import Patches
 from ..compat.torch_private import flags_unfrozen
 from .backend import USE_SIM, Backend
 
@@ -73,12 +74,11 @@ def without_tf32() -> Iterator[None]:
         owners[0].fp32_precision = owners[1].fp32_precision = "none"
         torch.set_float32_matmul_precision("highest")
         backends.cudnn.allow_tf32 = False
-    dot, os.environ[_TRITON_DOT] = os.environ.get(_TRITON_DOT), "ieee"
     try:
-        yield
+        with Patches() as patches:
+            patches.set_item(os.environ, _TRITON_DOT, "ieee")
+            yield
     finally:
-        os.environ.pop(_TRITON_DOT, None)
-        os.environ.update({_TRITON_DOT: dot} if dot else {})
         with flags_unfrozen():
             torch.set_float32_matmul_precision(matmul)
             backends.cudnn.allow_tf32 = cudnn

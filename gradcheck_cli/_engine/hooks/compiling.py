@@ -11,13 +11,13 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 
 from ..._model.frames import Owner, owner_of
 from ..._model.settings import UsageError
 from ..._model.wording import nearest_or_all
+from ..compat.patching import Patches
 from ..util.source import Site
 from . import intercept
 
@@ -43,7 +43,7 @@ def _cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], 
 @contextlib.contextmanager
 def eagerly() -> Iterator[Eager]:
     state, original = Eager(), torch.compile
-    with contextlib.ExitStack() as undo:
+    with Patches() as undo:
         is_forced = "torch._dynamo" in sys.modules
 
         @functools.wraps(original)
@@ -57,8 +57,8 @@ def eagerly() -> Iterator[Eager]:
 
         if is_forced:
             undo.enter_context(_forced_eager(state))
-        undo.enter_context(mock.patch.object(torch, "compile", compile_))
-        undo.enter_context(mock.patch.object(torch, "cond", _cond))
+        undo.replace(torch, "compile", compile_)
+        undo.replace(torch, "cond", _cond)
         yield state
 
 
@@ -74,7 +74,8 @@ def _forced_eager(state: Eager) -> Iterator[None]:
         return ask(callback)
 
     eval_frame.skip_code(noted.__code__)
-    with torch.compiler.set_stance("force_eager"), mock.patch.object(eval_frame, "_callback_from_stance", noted):
+    with torch.compiler.set_stance("force_eager"), Patches() as patches:
+        patches.replace(eval_frame, "_callback_from_stance", noted)
         yield
 
 
@@ -94,10 +95,9 @@ def compiler_named(name: str) -> Compiler:
 @contextlib.contextmanager
 def compiling_with(compiler: Compiler) -> Iterator[None]:
     """Lifts `eagerly`. Everything that is compiled goes to `compiler`, whichever backend the code names."""
-    with (
-        torch.compiler.set_stance("default", force_backend=compiler),
-        mock.patch.multiple(torch, compile=_COMPILE, cond=_COND),
-    ):
+    with torch.compiler.set_stance("default", force_backend=compiler), Patches() as patches:
+        patches.replace(torch, "compile", _COMPILE)
+        patches.replace(torch, "cond", _COND)
         yield
 
 

@@ -6,13 +6,13 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ..compat.patching import wrapped
 from ..compat.torch_private import untraced
 from ..util import source
 from ..util.source import Site
@@ -103,14 +103,13 @@ def connect(store: Any, prefix: str) -> Any:
 
 def on_joining(joined: Callable[[], None]) -> contextlib.AbstractContextManager[Any]:
     """Call `joined` whenever the process has a new default group, whichever way it made that."""
-    update = dist.distributed_c10d._update_default_pg
 
-    def updating(group: Any) -> None:
+    def updating(update: Callable[[Any], None], group: Any) -> None:
         update(group)
         if group is not None:
             joined()
 
-    return mock.patch.object(dist.distributed_c10d, "_update_default_pg", updating)
+    return wrapped(dist.distributed_c10d, "_update_default_pg", lambda update: functools.partial(updating, update))
 
 
 def backward_pass() -> int:

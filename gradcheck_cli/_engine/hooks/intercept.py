@@ -8,12 +8,13 @@ import threading
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, Protocol
-from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from ..compat import torch_private
+from ..compat.bugs import OWN_CODE
+from ..compat.patching import Patches
 from ..util import source
 
 
@@ -70,10 +71,12 @@ def _heard_by(listener: Listener, apply: Callable[..., Any], cls: type, /, *args
 def _backward(apply: Callable[..., Any], node: torch_private.Node, upstream: tuple[Any, ...]) -> Any:
     def proceed() -> Any:
         with contextlib.ExitStack() as modes:
-            modes.enter_context(source.noting_return(torch_private.user_backward(torch_private.function_of(node))))
-            for mode in ambient:
-                if not torch_private.is_active(mode):
-                    modes.enter_context(mode)
+            with OWN_CODE:
+                backward = torch_private.user_backward(torch_private.function_of(node))
+                modes.enter_context(source.noting_return(backward))
+                for mode in ambient:
+                    if not torch_private.is_active(mode):
+                        modes.enter_context(mode)
             return apply(node, *upstream)
 
     for listener, _ in _listeners:
@@ -86,7 +89,8 @@ def install() -> Callable[[], None]:
     global _installed
     if _installed:
         return lambda: None
-    _installed, undo = True, torch_private.intercept_functions(_forward, _backward)
+    undo = torch_private.intercept_functions(_forward, _backward)
+    _installed = True
 
     def uninstall() -> None:
         global _installed
@@ -98,7 +102,9 @@ def install() -> Callable[[], None]:
 
 def frames() -> list[CodeType]:
     """The code that lies between a call of `Function.apply` and torch's own."""
-    return [_forward.__code__, *[torch.autograd.Function.apply.__code__] * _installed]
+    if _installed:
+        return [_forward.__code__, torch.autograd.Function.apply.__code__]
+    return [_forward.__code__]
 
 
 def _visible(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -122,8 +128,9 @@ def _announced(original: Callable[..., Any], shown: Callable[..., Any]) -> Calla
 
 def _reporting(set_attribute: Callable[[Any, str, Any], None]) -> Callable[[Any, str, Any], None]:
     def report(module: Any, name: str, value: Any) -> None:
-        for listener, _ in _listeners if isinstance(value, torch.Tensor | tuple | list) else ():
-            listener.attribute_set(name, value)
+        if isinstance(value, torch.Tensor | tuple | list):
+            for listener, _ in _listeners:
+                listener.attribute_set(name, value)
         set_attribute(module, name, value)
 
     return report
@@ -132,17 +139,16 @@ def _reporting(set_attribute: Callable[[Any, str, Any], None]) -> Callable[[Any,
 @contextlib.contextmanager
 def _announcing() -> Iterator[None]:
     """Send the constructors that modes do not see through the active mode."""
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(mock.patch.object(sys.modules[__name__], "_is_announcing", True))
-        undo.enter_context(mock.patch.object(torch, "from_numpy", _visible("from_numpy", torch.from_numpy)))
+    with Patches() as patches:
+        patches.replace(sys.modules[__name__], "_is_announcing", True)
+        patches.wrap(torch, "from_numpy", functools.partial(_visible, "from_numpy"))
         if not torch_private.MODES_SEE_BACKWARD:
-            backward = torch.autograd.backward
-            undo.enter_context(mock.patch.object(torch.autograd, "backward", _announced(backward, backward)))
-        visible = staticmethod(_visible("_make_subclass", torch_private.MAKE_SUBCLASS))
-        undo.enter_context(mock.patch.object(torch.Tensor, "_make_subclass", visible))
-        undo.enter_context(mock.patch.object(torch.nn.Module, "__setattr__", _reporting(torch.nn.Module.__setattr__)))
+            patches.wrap(torch.autograd, "backward", lambda backward: _announced(backward, backward))
+        make_subclass = _visible("_make_subclass", torch_private.MAKE_SUBCLASS)
+        patches.replace(torch.Tensor, "_make_subclass", staticmethod(make_subclass))
+        patches.wrap(torch.nn.Module, "__setattr__", _reporting)
         for cls in (torch.nn.Parameter, torch.autograd.Variable):
-            undo.enter_context(mock.patch.object(type(cls), "__call__", _visible(cls.__name__, type.__call__)))
+            patches.replace(type(cls), "__call__", _visible(cls.__name__, type.__call__))
         yield
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer
 
 from ..compat import op_names, torch_private
+from ..compat.patching import Patches
 from ..trace.facts import Op
 from ..util import source
 from ..util.tensors import is_readable
@@ -17,7 +18,7 @@ from ..util.trees import tensors_in
 from . import events
 from .gradients import GradState
 from .parameters import parameters_of
-from .patching import hooked
+from .wrappers import with_hooks
 
 if TYPE_CHECKING:
     from .watcher import Watcher
@@ -40,17 +41,17 @@ class GradientHooks:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        scaler, (measuring, clipping) = torch.amp.GradScaler, torch_private.clipping_functions()
-        with contextlib.ExitStack() as undo:
-            for hook in (
-                hooked(Optimizer, "zero_grad", inside=self._untraced, after=self._zeroed),
-                hooked(torch.nn.Module, "zero_grad", inside=self._untraced, after=self._zeroed),
-                hooked(scaler, "scale", before=self._before_scale),
-                hooked(scaler, "unscale_", before=self._before_unscale, inside=self._untraced),
-                *(hooked(*place, inside=self._untraced) for place in measuring),
-                *(hooked(*place, first=_listed, before=self._before_clip, inside=self._untraced) for place in clipping),
-            ):
-                undo.enter_context(hook)
+        scaler, untraced = torch.amp.GradScaler, self._untraced
+        measuring, clipping = torch_private.clipping_functions()
+        with Patches() as patches:
+            for cls in (Optimizer, torch.nn.Module):
+                patches.wrap(cls, "zero_grad", with_hooks(inside=untraced, after=self._zeroed))
+            patches.wrap(scaler, "scale", with_hooks(before=self._before_scale))
+            patches.wrap(scaler, "unscale_", with_hooks(before=self._before_unscale, inside=untraced))
+            for module, name in measuring:
+                patches.wrap(module, name, with_hooks(inside=untraced))
+            for module, name in clipping:
+                patches.wrap(module, name, with_hooks(first=_listed, before=self._before_clip, inside=untraced))
             yield
 
     @contextlib.contextmanager

@@ -10,13 +10,14 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from ..compat.patching import Patches
 from ..hooks import distributed
 from ..hooks.distributed import CollectiveCall
 from ..ranks.lockstep import note_writes
 from ..sources.modules import live_instances
 from ..util import source
 from ..util.source import Site
-from .patching import guarded, hooked
+from .wrappers import guarded, with_hooks
 
 if TYPE_CHECKING:
     from .watcher import Watcher
@@ -30,7 +31,7 @@ class RankHooks:
         self.wrappers = weakref.WeakSet[DistributedDataParallel]()
         self.bypassed: Site | None = None  # where a wrapped module was called without its wrapper
         self.unsynced: Site | None = None  # the latest forward of a wrapper, if that was under `no_sync`
-        self._watcher, self._undo = watcher, contextlib.ExitStack()
+        self._watcher, self._undo = watcher, Patches()
         self._wrapped = weakref.WeakSet[torch.nn.Module]()
 
     @contextlib.contextmanager
@@ -51,8 +52,8 @@ class RankHooks:
         if not self.any_other:
             self.any_other = True
             self._undo.enter_context(distributed.hearing_collectives(guarded(self._heard)))
-            self._undo.enter_context(hooked(DistributedDataParallel, "__init__", after=self._built))
-            self._undo.enter_context(hooked(DistributedDataParallel, "forward", before=self._forward))
+            self._undo.wrap(DistributedDataParallel, "__init__", with_hooks(after=self._built))
+            self._undo.wrap(DistributedDataParallel, "forward", with_hooks(before=self._forward))
 
     def _heard(self, launch: CollectiveCall) -> None:
         if launch.name in ("send", "recv"):

@@ -13,12 +13,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..compat import torch_private
+from ..compat.patching import Patches
 from ..sources.modules import live_instances
 from ..trace.facts import OPTIMISER_STEP, Lineage
 from ..util import source
 from . import events
 from .parameters import parameters_of
-from .patching import guarded, hooked
+from .wrappers import guarded, with_hooks
 
 if TYPE_CHECKING:
     from .watcher import Watcher
@@ -37,14 +38,14 @@ class StepHooks:
         self._depth = 0  # more than 1 where an optimiser wraps another
         self._wrappers = 0  # of ours, around the step that is running
         self._taken_in: int | None = None  # the round in which that step last took the gradients
-        self._undo, self._untraced = contextlib.ExitStack(), contextlib.ExitStack()
+        self._undo, self._untraced = Patches(), contextlib.ExitStack()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with self._undo as undo:
             undo.callback(self._wrapped.clear)
-            undo.enter_context(hooked(Optimizer, "add_param_group", after=self._group_added))
-            undo.enter_context(hooked(LRScheduler, "step", after=self._scheduler_stepped))
+            undo.wrap(Optimizer, "add_param_group", with_hooks(after=self._group_added))
+            undo.wrap(LRScheduler, "step", with_hooks(after=self._scheduler_stepped))
             undo.callback(register_optimizer_step_pre_hook(guarded(self._before_step)).remove)
             undo.callback(register_optimizer_step_post_hook(guarded(self._after_step)).remove)
             guarded(self._find_optimisers)()
@@ -70,7 +71,7 @@ class StepHooks:
         if built and type(optimiser) not in self._wrapped:
             self._wrapped.add(type(optimiser))
             scope = functools.partial(_around_step, weakref.ref(self))  # a scheduler keeps the step that it finds
-            self._undo.enter_context(hooked(type(optimiser), "step", inside=scope))
+            self._undo.wrap(type(optimiser), "step", with_hooks(inside=scope))
 
     @contextlib.contextmanager
     def around_step(self) -> Iterator[None]:

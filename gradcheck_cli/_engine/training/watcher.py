@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._model.settings import Monitor
 from ..compat import torch_private
+from ..compat.patching import Patches
 from ..devices.kernels import KernelLog, keeping
 from ..trace.facts import Cut, NonFiniteOrigin, Op
 from ..trace.live import BackwardCall, LiveTracer
@@ -22,9 +23,9 @@ from .gradient_hooks import GradientHooks
 from .gradients import Accumulation, GradTracker
 from .hand_steps import HandSteps
 from .parameters import Parameters
-from .patching import hooked
 from .rank_hooks import RankHooks
 from .step_hooks import StepHooks
+from .wrappers import with_hooks
 
 _TENSOR: Any = Tensor  # the stubs do not show its attributes as descriptors
 
@@ -64,9 +65,9 @@ class Watcher(LiveTracer):
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         self._thread = threading.get_ident()
-        with contextlib.ExitStack() as undo:
+        with Patches() as undo:
             undo.enter_context(keeping(self.kernel_log))
-            undo.enter_context(hooked(torch.autocast, "__enter__", after=self._autocast_entered))
+            undo.wrap(torch.autocast, "__enter__", with_hooks(after=self._autocast_entered))
             undo.enter_context(self._gradient_hooks.installed())
             undo.enter_context(self._step_hooks.installed())
             undo.enter_context(self.ranks.installed())

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..compat.torch_private import is_device_error
+from ..compat.torch_messages import is_device_error
 
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 Accessor = tuple[Callable[[], Any], Callable[[Any], Any]]

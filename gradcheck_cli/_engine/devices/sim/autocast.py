@@ -4,11 +4,12 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ...compat.patching import Patches
 
 _C: Any = torch._C
 # torch says which ops autocast handles on CUDA, but not how. These run in 16 bits or in their widest operand's dtype,
@@ -74,9 +75,9 @@ def _for_both(setter: Callable[..., None]) -> Callable[..., None]:
 
 @contextlib.contextmanager
 def following_cuda() -> Iterator[None]:
-    with (
-        mock.patch.object(torch, "set_autocast_enabled", _for_both(torch.set_autocast_enabled)),
-        mock.patch.object(torch, "set_autocast_dtype", _for_both(torch.set_autocast_dtype)),
-        mock.patch.object(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
-    ):
+    """Switch the simulated device's autocast whenever CUDA's is switched."""
+    with Patches() as patches:
+        patches.wrap(torch, "set_autocast_enabled", _for_both)
+        patches.wrap(torch, "set_autocast_dtype", _for_both)
+        patches.replace(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
         yield

@@ -8,9 +8,11 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
+
+from ...compat.patching import Patches
+from ...util.scopes import Scope
 
 _kept: list[BaseException] = []
 _passes: list[None] = []
@@ -47,8 +49,8 @@ def _raising_afterwards() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def carried_out(within: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
-    """Each backward pass also runs `within` that scope."""
+def carried_out(within: Scope) -> Iterator[None]:
+    """Guard every hook, and raise its error once the backward pass is over. Each pass also runs `within` that scope."""
     graph, saving = torch.autograd.graph, torch._C._autograd
     register: Any = torch.autograd.Function._register_hook
     run, push = graph._engine_run_backward, saving._push_saved_tensors_default_hooks
@@ -57,14 +59,12 @@ def carried_out(within: Callable[[], contextlib.AbstractContextManager[Any]]) ->
         with _raising_afterwards(), within(), torch.autograd.set_multithreading_enabled(False):
             return run(*args, **kwargs)
 
-    with (
-        mock.patch.object(graph, "_engine_run_backward", run_backward),
-        mock.patch.object(torch.autograd, "_engine_run_backward", run_backward),
-        mock.patch.object(
-            torch.autograd.Function, "_register_hook", staticmethod(lambda hooks, hook: register(hooks, guarded(hook)))
-        ),
-        mock.patch.object(
-            saving, "_push_saved_tensors_default_hooks", lambda pack, unpack: push(pack, guarded(unpack))
-        ),
-    ):
+    def register_guarded(hooks: Any, hook: Callable[..., Any]) -> Any:
+        return register(hooks, guarded(hook))
+
+    with Patches() as patches:
+        patches.replace(graph, "_engine_run_backward", run_backward)
+        patches.replace(torch.autograd, "_engine_run_backward", run_backward)
+        patches.replace(torch.autograd.Function, "_register_hook", staticmethod(register_guarded))
+        patches.replace(saving, "_push_saved_tensors_default_hooks", lambda pack, unpack: push(pack, guarded(unpack)))
         yield

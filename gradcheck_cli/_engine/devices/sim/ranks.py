@@ -5,10 +5,11 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+
+from ...compat.patching import Patches
 
 # By the name of the argument, which means the same in each of the functions that are adapted.
 _CHANGES: dict[str, Callable[[Any], Any]] = {
@@ -35,7 +36,7 @@ def _adapted(original: Callable[..., Any], **defaults: Any) -> Callable[..., Any
 
 @contextlib.contextmanager
 def over_gloo() -> Iterator[None]:
-    dist = torch.distributed
+    dist: Any = torch.distributed
     if not dist.is_available():
         yield
         return
@@ -46,9 +47,9 @@ def over_gloo() -> Iterator[None]:
         (dist.device_mesh.DeviceMesh, "__init__", {}),
         (DistributedDataParallel, "__init__", {}),
     ]
-    with contextlib.ExitStack() as undo:
+    with Patches() as patches:
         for owner, name, defaults in places:
-            undo.enter_context(mock.patch.object(owner, name, _adapted(getattr(owner, name), **defaults)))
+            patches.wrap(owner, name, functools.partial(_adapted, **defaults))
         # DDP has no timer for this device, and would say so on stderr.
-        undo.enter_context(mock.patch("torch.distributed.Logger.set_runtime_stats_and_log", lambda _: None))
+        patches.replace(dist.Logger, "set_runtime_stats_and_log", lambda _: None)
         yield

@@ -4,13 +4,13 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...compat import op_names, torch_private
+from ...compat.patching import Patches
 from ...hooks import intercept
 from ...util import source
 from ...util.trees import map_tensors, tensors_in
@@ -112,17 +112,15 @@ def _redirecting() -> Iterator[None]:
 
 @contextlib.contextmanager
 def cuda_to_sim() -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
+    with Patches() as undo:
         if not torch_private.is_active(_mode):
             undo.enter_context(runtime.answering())
             undo.enter_context(ranks.over_gloo())
             undo.enter_context(autocast.following_cuda())
             undo.enter_context(hooks.carried_out(_redirecting))
-            undo.enter_context(mock.patch.object(torch, "load", _loading(torch.load)))
-            undo.enter_context(mock.patch.object(SimTensor, "kernel_scope", staticmethod(_redirecting)))
-            undo.enter_context(
-                mock.patch.object(SimTensor, "is_redirected", staticmethod(lambda: torch_private.is_active(_mode)))
-            )
+            undo.wrap(torch, "load", _loading)
+            undo.replace(SimTensor, "kernel_scope", staticmethod(_redirecting))
+            undo.replace(SimTensor, "is_redirected", staticmethod(lambda: torch_private.is_active(_mode)))
             undo.enter_context(_mode)
             intercept.ambient.append(_mode)
             undo.callback(intercept.ambient.remove, _mode)

@@ -6,10 +6,10 @@ import os
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 
+from ...compat.patching import Patches
 from ...util import source
 from . import Unsimulated, stream
 
@@ -68,12 +68,13 @@ def _refuse(*args: Any, **kwargs: Any) -> None:
 
 @contextlib.contextmanager
 def answering() -> Iterator[None]:
-    answers: dict[str, Any] = {name: _for_users(getattr(torch.cuda, name), answer) for name, answer in _ANSWERS.items()}
-    # `with torch.cuda.device(...)` has nothing to switch.
-    switches: dict[str, Any] = {
-        "_exchange_device": _constant(0),
-        "_maybe_exchange_device": _constant(0),
-        "_get_device_index": _constant(0),
-    }
-    with mock.patch.multiple(torch.cuda, **answers, **switches, is_bf16_supported=_constant(True), _lazy_init=_refuse):
+    """Make `torch.cuda` describe the simulated device to the user's code, and refuse to start CUDA."""
+    with Patches() as patches:
+        for name, answer in _ANSWERS.items():
+            patches.wrap(torch.cuda, name, functools.partial(_for_users, answer=answer))
+        # `with torch.cuda.device(...)` has nothing to switch.
+        for name in ("_exchange_device", "_maybe_exchange_device", "_get_device_index"):
+            patches.replace(torch.cuda, name, _constant(0))
+        patches.replace(torch.cuda, "is_bf16_supported", _constant(True))
+        patches.replace(torch.cuda, "_lazy_init", _refuse)
         yield

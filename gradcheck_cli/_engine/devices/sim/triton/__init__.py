@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
-from unittest import mock
+
+from ....compat.patching import Patches
 
 _entered: list[contextlib.ExitStack] = []  # only the outermost does anything
 
@@ -22,31 +23,33 @@ _entered: list[contextlib.ExitStack] = []  # only the outermost does anything
 class _ImportHook(importlib.abc.MetaPathFinder):
     """Calls back as soon as Triton is imported, before a library can ask it about the device."""
 
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self._callback, self._is_searching = callback, False
+    def __init__(self, callback: Callable[[], None], patches: Patches) -> None:
+        self._callback, self._patches, self._is_searching = callback, patches, False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != "triton" or self._is_searching:
             return None
-        with mock.patch.object(self, "_is_searching", True):
+        with Patches() as patches:
+            patches.replace(self, "_is_searching", True)
             spec = importlib.util.find_spec(name)
         if spec is None or spec.loader is None or spec.origin is None:
             return spec
         execute = spec.loader.exec_module
 
         def execute_and_call(module: ModuleType) -> None:
-            with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):  # or its own functions could not be compiled
+            with Patches() as patches:
+                patches.set_item(os.environ, "TRITON_INTERPRET", "0")  # or its own functions could not be compiled
                 execute(module)
             self._callback()
 
-        spec.loader.exec_module = execute_and_call  # type: ignore[method-assign]
+        self._patches.replace(spec.loader, "exec_module", execute_and_call)
         return spec
 
 
 @contextlib.contextmanager
 def when_imported() -> Iterator[None]:
     """Inside, launches go to the simulated device, whether Triton was imported before or is imported later."""
-    with contextlib.ExitStack() as undo:
+    with Patches() as undo:
 
         def attach() -> None:
             if hasattr(sys.modules["triton"], "JITFunction"):  # and not some other module of that name
@@ -57,7 +60,7 @@ def when_imported() -> Iterator[None]:
         if not _entered and sys.modules.get("triton") is not None:
             attach()
         elif not _entered:
-            sys.meta_path.insert(0, finder := _ImportHook(attach))
+            sys.meta_path.insert(0, finder := _ImportHook(attach, undo))
             undo.callback(sys.meta_path.remove, finder)
         _entered.append(undo)
         undo.callback(_entered.pop)

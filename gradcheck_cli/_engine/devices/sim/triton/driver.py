@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NoReturn
-from unittest import mock
 
 import torch
 import triton
 
+from ....compat.patching import Patches
 from .. import Unsimulated
 
 OLDEST = (3, 6)
@@ -51,19 +51,18 @@ def _driver() -> SimpleNamespace:
 def attached() -> Iterator[None]:
     if tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) < OLDEST:
         reason = f"it needs Triton {OLDEST[0]}.{OLDEST[1]} or later, and this is {triton.__version__}"
-        with mock.patch.object(triton.JITFunction, "run", _refuse(reason)):
+        with Patches() as patches:
+            patches.replace(triton.JITFunction, "run", _refuse(reason))
             yield
         return
     from triton.runtime.interpreter import InterpretedFunction
 
     from . import autotune, blanks, launch
 
-    with (
-        mock.patch.object(triton.runtime.driver, "_active", _driver()),
-        mock.patch.dict(vars(triton.knobs.runtime), interpret=False),
-        mock.patch.object(InterpretedFunction, "run", _refuse("the kernel was defined under TRITON_INTERPRET=1")),
-        mock.patch.object(triton.JITFunction, "run", launch.run),
-        mock.patch.object(triton.runtime.Autotuner, "run", autotune.run),
-        blanks.marking(),
-    ):
+    with Patches() as patches, blanks.marking():
+        patches.replace(triton.runtime.driver, "_active", _driver())
+        patches.set_item(vars(triton.knobs.runtime), "interpret", False)  # its setter would write to the environment
+        patches.replace(InterpretedFunction, "run", _refuse("the kernel was defined under TRITON_INTERPRET=1"))
+        patches.replace(triton.JITFunction, "run", launch.run)
+        patches.replace(triton.runtime.Autotuner, "run", autotune.run)
         yield
