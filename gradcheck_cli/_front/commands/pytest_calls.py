@@ -37,6 +37,7 @@ DEFAULT_SECONDS = 10.0  # for the checks of one Function in one process
 NOTHING_CHECKED = "No gradient was checked. A test has to call a Function on a tensor with requires_grad=True."
 _FLAGS = {"output": "--gradcheck-output", "timeout": "--gradcheck-seconds"}
 _SHARE = "gradcheck_calls"  # the key under which an xdist worker hands in what it found
+_REFUSAL = "gradcheck_refusal"  # or why the engine cannot work with the installed torch
 
 
 class SessionSampler(contextlib.AbstractContextManager[Any], Protocol):
@@ -78,8 +79,16 @@ class CallsPlugin:
         if self._config.pluginmanager.has_plugin("dsession") or self._config.getoption("collectonly"):
             yield
             return
-        engine = self._load_engine()
-        sampler = self._sampler = engine.CallSampler(self._options.settings(self._options.timeout or DEFAULT_SECONDS))
+        try:
+            engine = self._load_engine()
+            settings = self._options.settings(self._options.timeout or DEFAULT_SECONDS)
+            sampler = self._sampler = engine.CallSampler(settings)
+        except UsageError as error:
+            if not hasattr(self._config, "workeroutput"):
+                raise pytest.UsageError(str(error)) from None
+            self._config.workeroutput[_REFUSAL] = str(error)  # xdist takes a worker that leaves early for a crash
+            yield
+            return
         with sampler:
             yield
         environment = {"device": sampler.device} | engine.environment(sampler.device)
@@ -96,6 +105,8 @@ class CallsPlugin:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
+        if refusal := getattr(node, "workeroutput", {}).get(_REFUSAL):
+            raise pytest.UsageError(refusal)
         if share := getattr(node, "workeroutput", {}).pop(_SHARE, None):
             self._shares.append(json.loads(share))
         elif not hasattr(node, "workeroutput"):
