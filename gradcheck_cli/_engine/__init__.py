@@ -1,22 +1,35 @@
-"""The engine: everything that imports torch and calls the user's code. Others use only what `__all__` lists."""
+"""The engine: everything that imports torch and calls the user's code. Others use only what `__all__` lists.
+
+Each way in first confirms that the installed torch still works as the checks assume, and raises `Unsupported` if not.
+"""
 
 import contextlib
+import functools
 import platform
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, ParamSpec
 
 import torch
 
+from .._model.functions import FunctionRecord
 from .._model.records import CheckStatus, Outcome
-from . import devices
+from .._model.settings import Settings
+from .compat.capabilities import Feature, explaining_failed_imports
 from .compat.patching import Patches
-from .hooks import intercept
-from .messages.errors import load_failure
-from .ranks import meeting
-from .ranks.link import Link
-from .search import SearchingSampler as CallSampler
-from .search import examine
-from .sources.case.ranks import examine_on_rank
-from .training import stop_watching, watch, watch_child, watching
-from .util.trees import map_tensors
+from .compat.versions import TORCH, TRITON
+
+with explaining_failed_imports():
+    from . import devices, search, training
+    from .compat.torch_private import installed_hooks_and_modes
+    from .devices import kernels
+    from .hooks import canary, intercept
+    from .messages.errors import load_failure
+    from .ranks import meeting
+    from .ranks.link import Link
+    from .sources.case import ranks as case_on_ranks
+    from .training import stop_watching
+    from .util.trees import map_tensors
 
 __all__ = [
     "CallSampler",
@@ -26,6 +39,7 @@ __all__ = [
     "examine",
     "examine_on_rank",
     "import_outcome",
+    "installed_hooks_and_modes",
     "map_tensors",
     "meeting",
     "prepare",
@@ -35,11 +49,15 @@ __all__ = [
     "watching",
 ]
 
+P = ParamSpec("P")
+
+_WATCHING = (Feature.TRAINING, Feature.RANKS)  # a script may join other ranks at any time
 _for_good = contextlib.ExitStack()
 
 
 def prepare(device: str) -> None:
     """Set up a process before it imports the user's code, which may bind `Function.apply` or call `.cuda()`."""
+    canary.require_support()
     intercept.install()
     resolved = devices.resolve(device)
     _for_good.enter_context(devices.backend_of(resolved).scope(resolved))
@@ -47,13 +65,68 @@ def prepare(device: str) -> None:
 
 
 def environment(device: str) -> dict[str, str]:
+    """Return the versions and the hardware for a report's header."""
     resolved = devices.resolve(device)
     versions = {"torch": str(torch.__version__), "python": platform.python_version()}
     return versions | devices.backend_of(resolved).environment(resolved)
 
 
 def import_outcome(error: BaseException, file: str, device: str) -> Outcome:
-    """For a file that raised as it was imported."""
+    """Return the outcome of a file that raised as it was imported."""
     if reason := devices.backend_of(devices.resolve(device)).refusal(error):
         return Outcome(checks=(CheckStatus("load", "inconclusive", reason),), needs_new_process=True)
     return Outcome(findings=(load_failure(error, file),), needs_new_process=True)
+
+
+def _begin(*features: Feature) -> Callable[[Outcome], Outcome]:
+    """Confirm that a piece of work is supported. Return what adds the notes on untested versions to its outcome."""
+    canary.require_support(*features)
+    launches = kernels.launch_count()
+
+    def with_notes(outcome: Outcome) -> Outcome:
+        triton_notes = TRITON.notes() if kernels.launch_count() > launches else ()
+        return replace(outcome, notes=(*outcome.notes, *TORCH.notes(), *triton_notes))
+
+    return with_notes
+
+
+def _way_in(work: Callable[P, Outcome], *features: Feature) -> Callable[P, Outcome]:
+    """Put `_begin` around a function that gives an outcome."""
+
+    @functools.wraps(work)
+    def run(*args: P.args, **kwargs: P.kwargs) -> Outcome:
+        with_notes = _begin(*features)
+        return with_notes(work(*args, **kwargs))
+
+    return run
+
+
+examine = _way_in(search.examine)
+examine_on_rank = _way_in(case_on_ranks.examine_on_rank, Feature.RANKS)
+watch = _way_in(training.watch, *_WATCHING)
+
+
+def watch_child(*args: Any) -> tuple[Outcome, BaseException | None]:
+    """Watch a process that a script has started. It takes the arguments of `training.watch_child`."""
+    with_notes = _begin(*_WATCHING)
+    outcome, error = training.watch_child(*args)
+    return with_notes(outcome), error
+
+
+@contextlib.contextmanager
+def watching(settings: Settings, finished: Callable[[Outcome], None], *, seeds: bool) -> Iterator[None]:
+    """Watch a block of the running program, and call `finished` with its outcome."""
+    with_notes = _begin(*_WATCHING)
+    with training.watching(settings, lambda outcome: finished(with_notes(outcome)), seeds=seeds):
+        yield
+
+
+class CallSampler(search.SearchingSampler):
+    """Checks the calls that a test session makes."""
+
+    def __init__(self, settings: Settings) -> None:
+        canary.require_support()
+        super().__init__(settings)
+
+    def records(self) -> list[FunctionRecord]:
+        return [replace(record, notes=(*record.notes, *TORCH.notes())) for record in super().records()]

@@ -14,6 +14,7 @@ import time
 import traceback
 from contextlib import suppress
 
+from .._model.settings import UsageError
 from .._wire.channel import Channel, Heartbeat
 from .._wire.processes import kill_descendants
 
@@ -65,6 +66,9 @@ def _import_engine(channel: Channel, preload: list[str]) -> bool:
             return False
         for name in (f"{__package__}.service", *preload):
             importlib.import_module(name)
+    except UsageError as error:  # the engine cannot work with this torch
+        channel.send("refused", text=str(error))
+        return False
     except Exception:
         channel.send("bug", text=traceback.format_exc())
         return False

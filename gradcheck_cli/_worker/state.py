@@ -16,6 +16,7 @@ from typing import Any
 import numpy
 import torch
 
+from .._engine import installed_hooks_and_modes
 from .._model.frames import Owner, owner_of
 
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]
@@ -72,14 +73,12 @@ def _irreversible_state() -> tuple[object, ...]:
     """What has no sure way back. The precision flags are among it, since their setters change one another."""
     backends: Any = torch.backends
     precisions = (backends, backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul)
-    hooks = vars(torch.nn.modules.module)
     return (
         [owner.fp32_precision for owner in precisions],
         [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")],
         torch.is_inference_mode_enabled(),
         torch.get_default_device(),
-        (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()),
-        [len(value) for name, value in hooks.items() if name.startswith("_global_") and isinstance(value, dict)],
+        installed_hooks_and_modes(),
         _has_saved_tensor_hooks(),
         [resource.getrlimit(limit) for limit in LIMITS],
         [signal.getsignal(number) for number in SIGNALS],

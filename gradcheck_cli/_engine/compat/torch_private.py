@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction, Function
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode_temporarily
 
+from . import node_names
 from .patching import Patches, wrapped
 from .torch_messages import is_device_error as is_device_error
 from .torch_messages import is_out_of_memory as is_out_of_memory
@@ -164,6 +165,13 @@ def set_aside(mode: TorchFunctionMode) -> contextlib.AbstractContextManager[obje
     return _pop_mode_temporarily() if _get_current_function_mode_stack()[-1:] == [mode] else contextlib.nullcontext()
 
 
+def installed_hooks_and_modes() -> tuple[int, ...]:
+    """Count the modes that are on, and the hooks of each sort that are registered for all modules."""
+    tables = [value for name, value in vars(torch.nn.modules.module).items() if name.startswith("_global_")]
+    hooks = [len(table) for table in tables if isinstance(table, dict)]
+    return _C._len_torch_function_stack(), _C._len_torch_dispatch_stack(), *hooks
+
+
 def autocast_depth() -> int:
     """How many autocast blocks this is inside. Its cache of weights is emptied when the last one ends."""
     torch.autocast_increment_nesting()
@@ -181,7 +189,7 @@ def clipping_functions() -> tuple[Sequence[tuple[object, str]], Sequence[tuple[o
 
 def node_kind(node: Node) -> str:
     """`Mul` for `MulBackward0`. A Function has none, whatever it is called."""
-    return "" if function_of(node) else type(node).__name__.rstrip("0123456789").removesuffix("Backward")
+    return "" if function_of(node) else node_names.kind_of(type(node))
 
 
 def builtin_name(node: Node) -> str:

@@ -113,6 +113,17 @@ class KernelLog:
 
 
 _journals = [KernelLog()]
+_launches = 0
+
+
+def count_launch() -> None:
+    global _launches
+    _launches += 1
+
+
+def launch_count() -> int:
+    """Return the number of kernels that this process has launched on the simulated device."""
+    return _launches
 
 
 def current() -> KernelLog:

@@ -17,6 +17,7 @@ import torch
 from ..._model.frames import Owner, owner_of
 from ..._model.settings import UsageError
 from ..._model.wording import nearest_or_all
+from ..compat.capabilities import Feature, require
 from ..compat.patching import Patches
 from ..util.source import Site
 from . import intercept
@@ -65,6 +66,7 @@ def eagerly() -> Iterator[Eager]:
 @contextlib.contextmanager
 def _forced_eager(state: Eager) -> Iterator[None]:
     """Each call of a compiled function asks what the stance makes of its compiler, whenever it was decorated."""
+    require(Feature.DYNAMO)
     from torch._dynamo import eval_frame
 
     ask = eval_frame._callback_from_stance
@@ -80,6 +82,8 @@ def _forced_eager(state: Eager) -> Iterator[None]:
 
 
 def require_backend(name: str) -> None:
+    """Raise a UsageError unless code can be compiled with that backend."""
+    require(Feature.COMPILE)
     if name not in torch.compiler.list_backends(()):
         choices = ["aot_eager", *torch.compiler.list_backends()]
         raise UsageError(f"there is no torch.compile backend {name!r}{nearest_or_all(name, choices)}")

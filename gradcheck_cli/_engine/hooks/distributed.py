@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ..compat.capabilities import Feature, require
 from ..compat.patching import wrapped
 from ..compat.torch_private import untraced
 from ..util import source
@@ -128,6 +129,8 @@ def mesh_ranks(tensor: Any) -> tuple[int, ...]:
 
 def local_shard(tensor: Tensor) -> Tensor:
     """What this rank holds. An op on a DTensor itself may wait for the other ranks."""
+    if is_dtensor(tensor):
+        require(Feature.DTENSORS)
     shard: Tensor = getattr(tensor, "_local_tensor", tensor)
     return shard
 

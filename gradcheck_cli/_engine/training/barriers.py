@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..compat import op_names, torch_private
+from ..compat import node_names, op_names, torch_private
 from ..compat.torch_private import LEAF_NODE, Node, node_kind, output_shape, saved_setting
 from ..messages.untrained import Barrier
 from ..trace.facts import Cut
@@ -13,13 +13,7 @@ from ..trace.graph import BackwardPass
 from ..util.source import Site
 from ..util.tensors import is_readable
 
-_FLAT = {"Round", "Floor", "Ceil", "Trunc", "Sign", "Bernoulli", "Poisson", "Normal"}
-_SOFTMAXES = {"Softmax", "LogSoftmax", "SafeSoftmax"}
-_PRODUCTS = {"Mul": (0, 1), "Mm": (0, 1), "Bmm": (0, 1), "Addmm": (1, 2), "Convolution": (0, 1)}  # the factors' edges
-_KEEPING_ZERO = {
-    *("T", "Transpose", "View", "UnsafeView", "Expand", "Permute", "ToCopy"),
-    *("Tanh", "Relu", "LeakyRelu", "Gelu", "Silu"),
-}
+MAX_ZERO_DEPTH = 8  # ops between a leaf that is all zero and the factor that it makes zero
 
 
 class Blocked(NamedTuple):
@@ -84,43 +78,47 @@ def _leaves_below(
 
 
 def _barrier(node: Node, edge: int, all_zero: set[int]) -> Barrier | None:
+    """Return why the node sends no gradient along that edge, or None if it may send one."""
     kind = node_kind(node)
-    if kind in _FLAT or (kind == "Div" and saved_setting(node, "rounding_mode")):
+    if kind in node_names.FLAT or (kind == node_names.DIVISION and saved_setting(node, "rounding_mode")):
         return Barrier.FLAT
-    if kind in _SOFTMAXES and (output_shape(node) or (1,))[saved_setting(node, "dim")] == 1:
+    if kind in node_names.SOFTMAXES and (output_shape(node) or (1,))[saved_setting(node, "dim")] == 1:
         return Barrier.SINGLE
     if edge < 2 and _fuses_single(node):
         return Barrier.SINGLE
-    if kind in ("Clamp", "ClampMin", "ClampMax", "Hardtanh") and _is_outside(node):
+    if kind in node_names.CLAMPS and _is_outside(node):
         return Barrier.OUTSIDE
-    if all_zero and edge in (factors := _PRODUCTS.get(kind, ())):
+    if all_zero and edge in (factors := node_names.FACTOR_EDGES.get(kind, ())):
         other = node.next_functions[sum(factors) - edge][0]
-        return Barrier.ZEROS if _is_zero(other, all_zero, depth=8) else None
+        return Barrier.ZEROS if _is_zero(other, all_zero, MAX_ZERO_DEPTH) else None
     return None
 
 
 def _fuses_single(node: Node) -> bool:
     """Attention over one key, or a layer norm over one feature. Neither depends on its first two arguments."""
     kind = node_kind(node)
-    if kind.startswith("ScaledDotProduct"):
+    if kind.startswith(node_names.ATTENTION_PREFIX):
         keys, number = node.next_functions[1]
         return keys is not None and output_shape(keys, number)[-2] == 1
-    return kind == "NativeLayerNorm" and set(saved_setting(node, "normalized_shape")) == {1}
+    return kind == node_names.LAYER_NORM and set(saved_setting(node, "normalized_shape")) == {1}
 
 
 def _is_outside(node: Node) -> bool:
-    """Only for the clamp of a parameter itself: what else is clamped depends on the data."""
+    """Whether the node clamps a leaf whose elements all lie outside the bounds.
+
+    Only a leaf counts, since what else is clamped depends on the data.
+    """
     child = node.next_functions[0][0]
-    low, high = (
-        next(
-            (bound for name in (side, f"{side}_val") if (bound := torch_private.saved_number(node, name)) is not None),
-            None,
-        )
-        for side in ("min", "max")
-    )
+    low, high = _bound(node, "min"), _bound(node, "max")
     if type(child) is not LEAF_NODE or not is_readable(child.variable) or (low is None and high is None):
         return False
     return bool((child.variable.detach().clamp(low, high) != child.variable).all())
+
+
+def _bound(node: Node, side: str) -> float | None:
+    """Return the `min` or `max` of a clamp, which hardtanh calls `min_val` and `max_val`."""
+    bound = torch_private.saved_number(node, side)
+    return torch_private.saved_number(node, f"{side}_val") if bound is None else bound
 
 
 def _is_zero(node: Node, all_zero: set[int], depth: int) -> bool:
@@ -130,8 +128,9 @@ def _is_zero(node: Node, all_zero: set[int], depth: int) -> bool:
     if type(node) is LEAF_NODE:
         return id(node.variable) in all_zero
     kind, children = node_kind(node), [child for child, _ in node.next_functions]
-    if kind == "Addmm":  # the bias, then the factors
+    if kind == node_names.ADDMM:  # the bias, then the factors
         bias, *rest = (_is_zero(child, all_zero, depth - 1) for child in children)
         return bias and any(rest)
-    factors = children[:1] if kind in _KEEPING_ZERO else children if kind in ("Mul", "Mm", "Bmm") else ()
-    return any(_is_zero(child, all_zero, depth - 1) for child in factors)
+    if kind in node_names.KEEPING_ZERO:
+        return _is_zero(children[0], all_zero, depth - 1)
+    return kind in node_names.PLAIN_PRODUCTS and any(_is_zero(child, all_zero, depth - 1) for child in children)

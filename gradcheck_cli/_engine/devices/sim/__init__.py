@@ -5,10 +5,13 @@ from collections.abc import Iterator
 
 import torch
 
-from ...compat import torch_messages
+from ...._model.settings import UsageError
+from ...compat import capabilities, torch_messages
+from ...compat.versions import TORCH
 from ..backend import Backend
-from . import stream
+from . import stream, triton
 
+OLDEST_TORCH = (2, 10)  # the first in which Python can register a device
 _BEYOND = f"{torch_messages.NO_SIM_KERNEL}|{torch_messages.NO_CUDA}"  # the code has reached for the real thing
 
 
@@ -16,7 +19,14 @@ class Unsimulated(RuntimeError):
     """What a real device could do, and this one cannot."""
 
 
+class UnsupportedTriton(Unsimulated):
+    """The installed Triton does not work as we assume. The message is the whole reason."""
+
+
 def _find(ordinal: int | None) -> torch.device:
+    if TORCH.release < OLDEST_TORCH:
+        raise UsageError("--device sim needs torch {}.{} or later, and this is {}".format(*OLDEST_TORCH, TORCH.version))
+    capabilities.require(capabilities.Feature.SIM)
     from . import tensor
 
     tensor.register()
@@ -27,13 +37,17 @@ def _find(ordinal: int | None) -> torch.device:
 @contextlib.contextmanager
 def _scope(device: torch.device) -> Iterator[None]:
     from .redirect import cuda_to_sim
-    from .triton import when_imported
 
-    with cuda_to_sim(), when_imported():
+    with cuda_to_sim(), triton.when_imported():
         yield
 
 
 def _refusal(error: BaseException) -> str | None:
+    """Return why an error is due to the simulation and not to the code, if it is."""
+    if isinstance(error, UnsupportedTriton):
+        return str(error)
+    if reason := triton.refusal(error):
+        return reason
     if isinstance(error, Unsimulated) or torch_messages.says(error, _BEYOND):
         return f"the simulated device cannot run this ({str(error).splitlines()[0][:120]}); check it on a real one"
     return None

@@ -246,11 +246,8 @@ _KERNELS: dict[str, Any] = {
 @functools.cache
 def register() -> list[torch.library.Library]:
     """Once for a process, before its first backward. The libraries must stay alive."""
-    setup = getattr(backend_registration, "_setup_privateuseone_for_python_backend", None)
-    if setup is None:
-        raise UsageError(f"--device sim needs torch 2.10 or later, and this is {torch.__version__}")
     try:
-        setup("sim", _Module())
+        backend_registration._setup_privateuseone_for_python_backend("sim", _Module())
     except RuntimeError as error:
         raise UsageError(f"--device sim cannot be set up beside another out-of-tree device: {error}") from None
     kernels = torch.library.Library("aten", "IMPL")

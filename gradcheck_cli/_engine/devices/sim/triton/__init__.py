@@ -1,8 +1,8 @@
 """Triton kernels on the simulated device. Only this folder knows Triton's private APIs.
 
 A kernel's source is rewritten to call `language`, which runs Triton's own type rules over NumPy arrays. The language
-is never patched, so the same kernel can also be compiled. Others use `when_imported`, and `blanks`, which like this
-module does not import Triton.
+is never patched, so the same kernel can also be compiled. Others use this module and `blanks`, neither of which
+imports Triton.
 """
 
 import contextlib
@@ -10,14 +10,19 @@ import importlib.abc
 import importlib.util
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from ....compat import capabilities
 from ....compat.patching import Patches
+from ....compat.versions import TRITON
 
 _entered: list[contextlib.ExitStack] = []  # only the outermost does anything
+_refusals: list[str] = []  # why the imported Triton cannot be used, while it is refused
+_FOLDER = os.path.dirname(__file__)
 
 
 class _ImportHook(importlib.abc.MetaPathFinder):
@@ -48,20 +53,45 @@ class _ImportHook(importlib.abc.MetaPathFinder):
 
 @contextlib.contextmanager
 def when_imported() -> Iterator[None]:
-    """Inside, launches go to the simulated device, whether Triton was imported before or is imported later."""
+    """Send Triton's launches to the simulated device, whether Triton was imported before or is imported later."""
     with Patches() as undo:
-
-        def attach() -> None:
-            if hasattr(sys.modules["triton"], "JITFunction"):  # and not some other module of that name
-                from .driver import attached
-
-                undo.enter_context(attached())
-
         if not _entered and sys.modules.get("triton") is not None:
-            attach()
+            _attach(undo)
         elif not _entered:
-            sys.meta_path.insert(0, finder := _ImportHook(attach, undo))
+            sys.meta_path.insert(0, finder := _ImportHook(lambda: _attach(undo), undo))
             undo.callback(sys.meta_path.remove, finder)
         _entered.append(undo)
         undo.callback(_entered.pop)
         yield
+
+
+def _attach(undo: contextlib.ExitStack) -> None:
+    """Take over the launches of the imported Triton, or refuse them if it does not work as we assume."""
+    if not hasattr(sys.modules["triton"], "JITFunction"):
+        return  # it is some other module of that name
+    from . import driver
+
+    if TRITON.release < TRITON.oldest:
+        reason: str | None = TRITON.unsupported("it is too old for the simulated device")
+    else:
+        reason = capabilities.refusal(capabilities.Feature.TRITON)
+    if reason is None:
+        try:
+            undo.enter_context(driver.attached())
+            return
+        except (ImportError, AttributeError) as error:  # a public name has gone
+            reason = TRITON.unsupported(str(error))
+    undo.enter_context(driver.refusing(reason))
+    _refusals.append(reason)
+    undo.callback(_refusals.pop)
+
+
+def refusal(error: BaseException) -> str | None:
+    """Return why an error is due to the installed version of Triton, or None if nothing shows that it is."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # A Triton that is refused has no driver either, which a library may ask about before it launches anything.
+    if _refusals and any(str(frame.f_globals.get("__name__")).startswith("triton.") for frame in frames):
+        return _refusals[-1]
+    if isinstance(error, AttributeError) and frames and os.path.dirname(frames[-1].f_code.co_filename) == _FOLDER:
+        return TRITON.unsupported(str(error))
+    return None

@@ -2,24 +2,28 @@
 
 import contextlib
 import copy
+import functools
 import io
 import re
+import traceback
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.runtime.errors import PTXASError
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ....._model.frames import is_machinery
+from ....._model.frames import Owner, is_machinery, owner_of
+from ....compat.versions import TRITON
 from ...kernels import Rejection
-from .. import Unsimulated
+from .. import Unsimulated, UnsupportedTriton
 from .rewrite import defined_at
 
 TARGET = GPUTarget("cuda", 90, 32)
@@ -65,30 +69,71 @@ def specialisation(value: Any, *, is_constant: bool) -> Hashable:
 
 
 def rejection(kernel: Any, arguments: Mapping[str, Any], fully: bool) -> Rejection | None:
-    """`arguments` are stand-ins and launch options. The front end alone finds nearly all, and is far faster."""
-    site = defined_at(kernel)
+    """Compile a launch, and return why the compiler or an H100 would refuse it, if either would.
+
+    `arguments` are stand-ins and launch options. Without `fully` only the front end runs, which finds nearly all and is
+    far faster. An error that is not due to the kernel is raised as `Unsimulated`.
+    """
     try:
-        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-            warnings.simplefilter("ignore")
-            metadata = _compile(kernel, dict(arguments), fully)
-    except CompilationError as error:
-        return _of_source(kernel, error)
-    except PTXASError as error:
-        return Rejection(_first_line(error), site, is_tolerated=True)
+        return _rejection(kernel, dict(arguments), fully)
     except (OSError, MemoryError) as error:
         raise Unsimulated(f"Triton's compiler cannot run here: {error}") from None
+    except Exception as error:
+        change = f"its compiler cannot be called as we call it ({type(error).__name__}: {_first_line(error)})"
+        raise UnsupportedTriton(TRITON.unsupported(change)) from error
+
+
+def _rejection(kernel: Any, arguments: dict[str, Any], fully: bool) -> Rejection | None:
+    site = defined_at(kernel)
+    try:
+        metadata = _compile(kernel, arguments, fully)
+    except (OSError, MemoryError):
+        raise
     except Exception as error:  # its options and its passes raise all sorts
-        return Rejection(_first_line(error), site)
+        if _is_raised_by_us(error):
+            raise
+        _compile_sound_kernel(fully and not isinstance(error, CompilationError))
+        if isinstance(error, CompilationError):
+            return _of_source(kernel, error)
+        return Rejection(_first_line(error), site, is_tolerated=isinstance(error, PTXASError))
     if metadata and metadata.shared > MAX_SHARED_BYTES:
         reason = f"it needs {metadata.shared:,} bytes of shared memory, and an H100 has {MAX_SHARED_BYTES:,}"
         return Rejection(reason, site, is_tolerated=True)
     if metadata and metadata.num_warps > MAX_WARPS:
-        return Rejection(f"it has {metadata.num_warps} warps, and a program can have {MAX_WARPS}", site, True)
+        reason = f"it has {metadata.num_warps} warps, and a program can have {MAX_WARPS}"
+        return Rejection(reason, site, is_tolerated=True)
     return None
 
 
+def _is_raised_by_us(error: Exception) -> bool:
+    """Whether a line of ours raised it, or Triton missed an attribute of one of our stand-ins."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return owner_of(frame.f_code.co_filename) is Owner.CHECKER or isinstance(getattr(error, "obj", None), _Pointer)
+
+
+def _sound_kernel(pointer: tl.tensor) -> None:
+    tl.store(pointer, tl.load(pointer) + 1)
+
+
+@functools.cache
+def _compile_sound_kernel(fully: bool) -> None:
+    """Raise unless a kernel that is known to be sound compiles. Only then is a rejection the fault of the user's."""
+    _compile(triton.JITFunction(_sound_kernel), {"pointer": _Pointer(torch.float32, 0)}, fully)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        yield
+
+
+@_quietly()
 def _compile(kernel: Any, arguments: dict[str, Any], fully: bool) -> Any:
-    """The kernel's own caches are left alone, in case a real GPU runs it later."""
+    """Compile a launch, and return its metadata if `fully`.
+
+    The kernel's own caches are left alone, in case a real GPU runs it later.
+    """
     backend = triton.compiler.make_backend(TARGET)
     bind = triton.runtime.jit.create_function_from_signature(kernel.signature, kernel.params, backend)
     options, signature, constants, attributes = kernel._pack_args(backend, arguments, *bind(**arguments))

@@ -1,7 +1,6 @@
 """Standing in for Triton's GPU driver, and taking over its launches."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -10,9 +9,8 @@ import torch
 import triton
 
 from ....compat.patching import Patches
-from .. import Unsimulated
+from .. import Unsimulated, UnsupportedTriton
 
-OLDEST = (3, 6)
 MULTIPROCESSORS = 4  # time follows the number of programs, and many kernels launch some for each
 
 
@@ -49,12 +47,7 @@ def _driver() -> SimpleNamespace:
 
 @contextlib.contextmanager
 def attached() -> Iterator[None]:
-    if tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) < OLDEST:
-        reason = f"it needs Triton {OLDEST[0]}.{OLDEST[1]} or later, and this is {triton.__version__}"
-        with Patches() as patches:
-            patches.replace(triton.JITFunction, "run", _refuse(reason))
-            yield
-        return
+    """Send every launch to the interpreter, and answer for the GPU's driver."""
     from triton.runtime.interpreter import InterpretedFunction
 
     from . import autotune, blanks, launch
@@ -65,4 +58,18 @@ def attached() -> Iterator[None]:
         patches.replace(InterpretedFunction, "run", _refuse("the kernel was defined under TRITON_INTERPRET=1"))
         patches.replace(triton.JITFunction, "run", launch.run)
         patches.replace(triton.runtime.Autotuner, "run", autotune.run)
+        yield
+
+
+@contextlib.contextmanager
+def refusing(reason: str) -> Iterator[None]:
+    """Refuse every launch, by whichever of its two ways in this version of Triton still has."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedTriton(reason)
+
+    with Patches() as patches:
+        for name in ("__getitem__", "run"):
+            if hasattr(triton.JITFunction, name):
+                patches.replace(triton.JITFunction, name, refuse)
         yield

@@ -45,6 +45,7 @@ def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> N
     """In place of `JITFunction.run`."""
     if warmup or kernel.is_gluon():
         raise Unsimulated("it cannot load a compiled kernel" if warmup else "the kernel is written in Gluon")
+    kernels.count_launch()
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
     options = {name: kwargs.pop(name) for name in list(kwargs) if name not in kernel.arg_names}
