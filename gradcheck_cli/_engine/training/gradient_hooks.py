@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,12 +16,10 @@ from ..util import source
 from ..util.tensors import is_readable
 from ..util.trees import tensors_in
 from . import events
+from .emitter import EventEmitter
 from .gradients import GradState
 from .parameters import parameters_of
 from .wrappers import with_hooks
-
-if TYPE_CHECKING:
-    from .watcher import Watcher
 
 _CLEARING = {"zero_", "fill_", "_foreach_zero_"}
 _NOT_READING = {"data", "detach", "detach_", "requires_grad_", *_CLEARING, *op_names.TEMPLATED}
@@ -35,7 +33,7 @@ _WRITING = {"add_", "sub_", "copy_", "addmm_", "addcmul_", "index_add_", "scatte
 
 
 class GradientHooks:
-    def __init__(self, watcher: "Watcher") -> None:
+    def __init__(self, watcher: EventEmitter) -> None:
         self.scaler: torch.amp.GradScaler | None = None  # the one that scaled the coming backward
         self._watcher, self._gradients = watcher, watcher.gradients
 

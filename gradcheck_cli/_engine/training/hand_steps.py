@@ -1,22 +1,20 @@
 """Recognising an update that the program makes itself: it writes to a leaf something made from a gradient."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..compat import op_names, torch_private
 from ..trace.facts import Op, TensorInfo
 from ..util.trees import tensors_in
 from . import events
+from .emitter import EventEmitter
 from .gradients import BY_HAND
-
-if TYPE_CHECKING:
-    from .watcher import Watcher
 
 
 class HandSteps:
     """It follows gradients through elementwise ops only, so a norm that is logged leads nowhere."""
 
-    def __init__(self, watcher: "Watcher") -> None:
+    def __init__(self, watcher: EventEmitter) -> None:
         self._watcher, self._gradients = watcher, watcher.gradients
         self._derived: set[int] = set()  # the storages of what was made from a gradient since the last backward
 

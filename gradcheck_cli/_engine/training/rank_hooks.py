@@ -4,7 +4,7 @@ import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -17,14 +17,12 @@ from ..ranks.lockstep import note_writes
 from ..sources.modules import live_instances
 from ..util import source
 from ..util.source import Site
+from .emitter import EventEmitter
 from .wrappers import guarded, with_hooks
-
-if TYPE_CHECKING:
-    from .watcher import Watcher
 
 
 class RankHooks:
-    def __init__(self, watcher: "Watcher") -> None:
+    def __init__(self, watcher: EventEmitter) -> None:
         self.any_other = False  # whether the program has ever had other ranks
         self.collectives = Counter[tuple[int, ...]]()  # by the ranks of their group, all of which count the same
         self.in_pairs = False  # whether it sends or receives, as a pipeline does

@@ -6,7 +6,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
@@ -18,11 +18,9 @@ from ..sources.modules import live_instances
 from ..trace.facts import OPTIMISER_STEP, Lineage
 from ..util import source
 from . import events
+from .emitter import EventEmitter
 from .parameters import parameters_of
 from .wrappers import guarded, with_hooks
-
-if TYPE_CHECKING:
-    from .watcher import Watcher
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -30,7 +28,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class StepHooks:
     """An optimiser's own arithmetic is not worth tracing, but its closure holds the forward pass."""
 
-    def __init__(self, watcher: "Watcher") -> None:
+    def __init__(self, watcher: EventEmitter) -> None:
         self.steps = 0
         self._watcher = watcher
         self._optimisers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()

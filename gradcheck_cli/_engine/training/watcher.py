@@ -14,15 +14,15 @@ from ..compat import torch_private
 from ..compat.patching import Patches
 from ..devices.kernels import KernelLog, keeping
 from ..trace.facts import Cut, NonFiniteOrigin, Op
-from ..trace.live import BackwardCall, LiveTracer
+from ..trace.live import BackwardCall
 from ..trace.tracer import BACKWARDS
 from ..util import source
 from ..util.trees import tensors_in
 from . import events
+from .emitter import EventEmitter
 from .gradient_hooks import GradientHooks
-from .gradients import Accumulation, GradTracker
+from .gradients import Accumulation
 from .hand_steps import HandSteps
-from .parameters import Parameters
 from .rank_hooks import RankHooks
 from .step_hooks import StepHooks
 from .wrappers import with_hooks
@@ -30,23 +30,19 @@ from .wrappers import with_hooks
 _TENSOR: Any = Tensor  # the stubs do not show its attributes as descriptors
 
 
-class Watcher(LiveTracer):
+class Watcher(EventEmitter):
     """It judges nothing. `on_step` is called each time that `steps` has grown."""
 
     def __init__(self, monitor: Monitor, on_event: Callable[[events.Event], None], on_step: Callable[[], None]) -> None:
-        super().__init__(monitor)
-        self.parameters = Parameters()
-        self.gradients = GradTracker(self.parameters)  # kept only while the pace is whole
+        super().__init__(monitor, on_event, on_step)
         self.kernel_log = KernelLog(watches=True)
         self.heard_ops: frozenset[str] = frozenset()  # the names of the ops to emit events for
         self.coordinates = WeakIdKeyDictionary()  # the tensors that were the `inputs` of `torch.autograd.grad`
         self.has_hooks = False  # whether the program hooks a tensor's gradient, or retains it
-        self.on_step, self._on_event = on_step, on_event
         self._step_hooks, self._gradient_hooks = StepHooks(self), GradientHooks(self)
         self._hand_steps = HandSteps(self)
         self.ranks = RankHooks(self)
         self._arguments: dict[int, tuple[Sequence[Any], Mapping[str, Any]]] = {}  # of the heard ops under way
-        self._thread = threading.get_ident()
         self.overheard = {
             _TENSOR.grad.__set__: self._gradient_hooks.assigned,
             _TENSOR.requires_grad.__set__: self._requires_grad_set,
@@ -73,22 +69,6 @@ class Watcher(LiveTracer):
             undo.enter_context(self.ranks.installed())
             undo.enter_context(super().active())
             yield
-
-    def in_own_thread(self) -> bool:
-        return threading.get_ident() == self._thread
-
-    @property
-    def follows_gradients(self) -> bool:
-        """Not inside a backward pass, where `gradients` is behind."""
-        return self.pace.is_whole and self.in_own_thread() and not (self.passes and self.failure is None)
-
-    def emit(self, kind: Callable[..., events.Event], *fields: object) -> None:
-        site = source.nearest_line() if self.pace.skims and kind in events.EACH_ROUND else source.here()
-        with torch_private.untraced():
-            self._on_event(kind(self.steps, site, *fields))
-
-    def bit_for(self, leaf: Tensor) -> int:
-        return self.parameters.bit(leaf)
 
     def _requires_grad_set(self, tensor: Tensor, requires_grad: bool = True) -> None:
         if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad != bool(requires_grad):
