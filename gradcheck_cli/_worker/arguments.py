@@ -97,7 +97,8 @@ def _signature(fn: Callable[..., Any]) -> inspect.Signature | None:
     except (TypeError, ValueError):  # written in C
         return None
     takes_context = function is not None and function.setup_context is torch.autograd.Function.setup_context
-    return signature.replace(parameters=list(signature.parameters.values())[takes_context or _is_module_class(fn) :])
+    parameters = list(signature.parameters.values())
+    return signature.replace(parameters=parameters[1:] if takes_context or _is_module_class(fn) else parameters)
 
 
 def _check_keywords(signature: inspect.Signature, name: str, items: Sequence[Input]) -> None:

@@ -55,6 +55,8 @@ REAL_ISTFT = r"istft requires a complex-valued input"
 FFI_REMOVED = r"torch\.utils\.ffi is deprecated"
 MASK_SUBTRACTED = r"Subtraction, the `-` operator, with a bool tensor"
 
+MAX_TEXT = 600  # characters of an error that are shown, and matched
+
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _QUOTES_A_SHAPE = r"constraint|between 0 and 1|be (odd|even|positive)"  # but is about values
 _BAD_CALL = r"argument|operand type"
@@ -85,7 +87,7 @@ def text_of(error: BaseException) -> str:
         text = str(error)
     except Exception:
         return ""
-    return _COLOUR.sub("", text).strip()[:600].partition("\nException raised from")[0]
+    return _COLOUR.sub("", text).strip()[:MAX_TEXT].partition("\nException raised from")[0]
 
 
 def is_users_own(error: BaseException) -> bool:

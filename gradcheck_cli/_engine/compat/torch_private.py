@@ -274,7 +274,7 @@ def operator_parameters(func: Any) -> list[inspect.Parameter] | None:
     made = inspect.Parameter
     return [
         made(
-            argument.name + "_" * keyword.iskeyword(argument.name),
+            f"{argument.name}_" if keyword.iskeyword(argument.name) else argument.name,
             made.KEYWORD_ONLY if argument.kwarg_only else made.POSITIONAL_ONLY,
             default=argument.default_value if argument.has_default_value() else made.empty,
         )
@@ -374,7 +374,9 @@ def saved_tensors(node: Node, *, unpacks: bool = True) -> dict[str, Tensor]:
 
 def _raw_saved(node: Node) -> dict[str, Any]:
     """The single tensors that a built-in node saved with no hook to unpack them."""
-    names = [] if function_of(node) else [name for name in dir(node) if name.startswith("_raw_saved_")]
+    if function_of(node):
+        return {}
+    names = [name for name in dir(node) if name.startswith("_raw_saved_")]
     raws = {}
     for name in names:
         with contextlib.suppress(RuntimeError):  # a list of them that has been freed

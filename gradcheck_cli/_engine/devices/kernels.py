@@ -91,7 +91,7 @@ class Conditions:
     choice: tuple[Site, int] | None = None  # an autotuned kernel, and the config that wins there
     tuned: Site | None = None  # the autotuned kernel that has yet to make its trial runs
     filled_lanes: frozenset[Site] = frozenset()  # the loads whose undefined lanes hold FILLER and not 0
-    filled_buffers: frozenset[Hashable] = frozenset()  # the keys of `Journal.blanks` that hold FILLER
+    filled_buffers: frozenset[Hashable] = frozenset()  # the keys of `KernelLog.blanks` that hold FILLER
     marked: Site | None = None  # the store that writes NaN, to show where its values go
 
 
@@ -112,7 +112,7 @@ class KernelLog:
         return {dtype for launch in launches for dtype in launch.narrowings}
 
 
-_journals = [KernelLog()]
+_logs = [KernelLog()]
 _launches = 0
 
 
@@ -127,13 +127,13 @@ def launch_count() -> int:
 
 
 def current() -> KernelLog:
-    return _journals[-1]
+    return _logs[-1]
 
 
 @contextlib.contextmanager
 def keeping(kernel_log: KernelLog) -> Iterator[KernelLog]:
-    _journals.append(kernel_log)
+    _logs.append(kernel_log)
     try:
         yield kernel_log
     finally:
-        _journals.remove(kernel_log)
+        _logs.remove(kernel_log)

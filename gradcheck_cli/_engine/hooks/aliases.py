@@ -1,4 +1,10 @@
-"""Aliases such as `f = F.apply` that were bound before Functions were intercepted, and so pass the interception by."""
+"""Redirecting aliases such as `f = F.apply` that were bound before Functions were intercepted.
+
+Such an alias passes the interception by, as one from an earlier cell of a notebook would. This module therefore
+rewrites the program's heap: it asks the garbage collector for whatever holds an alias, and changes those dicts, lists,
+closures, defaults and partials in place, as well as the local variables of the user's running functions. It is the one
+change that `Patches` does not record, since the program may move an alias meanwhile. A second search undoes it.
+"""
 
 import contextlib
 import ctypes
@@ -46,8 +52,10 @@ def _with_replacements(classes: Collection[Any]) -> Replacements:
 
 def _replace(pairs: Replacements, depth: int = 2) -> None:
     """A tuple is replaced as a whole."""
+    if not pairs:
+        return
     tuples = {}
-    for holder in gc.get_referrers(*(old for old, _ in pairs.values())) if pairs else ():
+    for holder in gc.get_referrers(*(old for old, _ in pairs.values())):
         if type(holder) is tuple:
             tuples[id(holder)] = Replacement(
                 holder, tuple(pairs[id(item)].new if id(item) in pairs else item for item in holder)
@@ -62,7 +70,7 @@ def _replace(pairs: Replacements, depth: int = 2) -> None:
 
 def _replace_locals(pairs: Replacements) -> None:
     """The collector does not see the variables of a running function."""
-    for frame, _ in traceback.walk_stack(sys._getframe()) if pairs else ():
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED and owner_of(frame.f_code.co_filename) is Owner.USER:
             variables = frame.f_locals
             for name in [name for name, value in variables.items() if id(value) in pairs]:
@@ -71,12 +79,17 @@ def _replace_locals(pairs: Replacements) -> None:
                     ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
 
 
+def _class_of_namespace(namespace: dict[Any, Any]) -> type | None:
+    """Return the class whose attributes the dict holds. Those have to be set through the class, which caches them."""
+    if "__module__" not in namespace:
+        return None
+    return next((owner for owner in gc.get_referrers(namespace) if isinstance(owner, type)), None)
+
+
 def _contents(holder: Any) -> list[tuple[Any, Setter]]:
     """Each reference that the holder has, and how to change it."""
     if isinstance(holder, dict):
-        owner = (
-            next((o for o in gc.get_referrers(holder) if isinstance(o, type)), None) if "__module__" in holder else None
-        )
+        owner = _class_of_namespace(holder)
         put = holder.__setitem__ if owner is None else functools.partial(setattr, owner)
         return [(value, functools.partial(put, key)) for key, value in holder.items()]
     if type(holder) is list:

@@ -124,9 +124,8 @@ class BeforeBackward(Event):
 class AfterBackward(Event):
     call: BackwardCall
     scaler: torch.amp.GradScaler | None
-    nonfinite: (
-        tuple[Tensor, NonFiniteOrigin] | None
-    )  # the first leaf that it left a NaN or Inf in, and where that began
+    # The first leaf that it left a NaN or Inf in, and where that began.
+    nonfinite: tuple[Tensor, NonFiniteOrigin] | None
 
 
 @dataclass(frozen=True, eq=False)

@@ -129,8 +129,9 @@ class GradTracker:
             held.grad, held.size, held.fresh, held.scale = WeakIdRef(leaf.grad), size, True, scale
             held.deposits = [*held.deposits[1 - MAX_DEPOSITS :], deposit]
             deposit.holders += leaf in self._parameters
-            for part in held.deposits if not math.isfinite(size) else ():
-                part.overflowed = True
+            if not math.isfinite(size):
+                for part in held.deposits:
+                    part.overflowed = True
         pairs = ((held.grad(), held) for held in self._held.values())
         self._by_storage = {torch_private.storage_key(grad): held for grad, held in pairs if grad is not None}
         self._by_leaf_storage = {torch_private.storage_key(leaf): held for leaf, held in self._held.items()}

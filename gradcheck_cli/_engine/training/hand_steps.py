@@ -39,5 +39,9 @@ class HandSteps:
     def after_op(self, op: Op) -> None:
         shapes, given = {fact.shape for fact in self._carriers(op)}, {fact.key for fact in op.operands}
         for fact in op.results:
-            if fact.key not in given:  # a new tensor may get the storage of one that is gone
-                (self._derived.add if fact.shape in shapes else self._derived.discard)(fact.key)
+            if fact.key in given:
+                continue
+            if fact.shape in shapes:
+                self._derived.add(fact.key)
+            else:  # a new tensor may get the storage of one that is gone
+                self._derived.discard(fact.key)

@@ -75,11 +75,13 @@ class StepHooks:
     def around_step(self) -> Iterator[None]:
         """No hook of torch's runs after a step that raises, so only inside this may the trace be taken away."""
         depth, own = self._depth, self._watcher.in_own_thread()
-        self._wrappers += own
+        if own:
+            self._wrappers += 1
         try:
             yield
         finally:
-            self._wrappers -= own
+            if own:
+                self._wrappers -= 1
             if own and not depth:
                 self.recover()
 

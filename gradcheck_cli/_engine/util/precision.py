@@ -35,12 +35,16 @@ TOLERANCE = {torch.float64: 2e-6, torch.float32: 3e-5, torch.float16: 2**-8, tor
 # polynomial for erf.
 HARMLESS = {torch.float64: 0.0, torch.float32: 3e-5, torch.float16: 5e-4, torch.bfloat16: 2e-3}
 
+# Bad conditioning multiplies rounding errors, and a gross fault is far above a thousandth.
+LOOSE_FACTOR, LOOSE_FLOOR = 4, 1e-3
+SAMPLE_SIZE = 4096  # about as many elements stand for a larger array, at an odd stride so that they cross its columns
+
 SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
 
 def loose_tolerance(dtype: torch.dtype) -> float:
     """For a comparison whose faults are gross, and which must stay quiet on badly conditioned code."""
-    return max(4 * TOLERANCE[dtype], 1e-3)
+    return max(LOOSE_FACTOR * TOLERANCE[dtype], LOOSE_FLOOR)
 
 
 def epsilon(dtype: torch.dtype) -> float:
@@ -85,7 +89,7 @@ def typical(magnitudes: Array, share: float = 0.5) -> float:
     positive = magnitudes[(magnitudes > 0) & (magnitudes < np.inf)]
     if not positive.size:
         return 0.0
-    sample = np.sort(positive[:: positive.size // 4096 | 1])
+    sample = np.sort(positive[:: positive.size // SAMPLE_SIZE | 1])
     return float(sample[int(share * sample.size)])
 
 

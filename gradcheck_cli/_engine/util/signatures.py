@@ -17,7 +17,9 @@ def is_function_class(value: object) -> bool:
 def argument_names(fn: Any, count: int) -> list[str]:
     """The function's own names for its first `count` positional arguments."""
     names = [parameter.name for parameter in torch_private.operator_parameters(fn) or ()] or _bound_names(fn, count)
-    return [names[i] if i < len(names) else "input" if count == 1 else f"args[{i}]" for i in range(count)]
+    if count == 1 and not names:
+        return ["input"]
+    return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]
 
 
 def declared_parameters(fn: Any) -> list[inspect.Parameter]:

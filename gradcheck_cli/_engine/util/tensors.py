@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..compat.torch_private import as_subclass, is_transformed, is_wrapper, untraced
-from .precision import Array, dtype_name
+from .precision import SAMPLE_SIZE, Array, dtype_name
 
 MAX_OFFSET = 16  # a copy of a slice keeps this much of its offset, enough to trip code that ignores offsets
 
@@ -136,7 +136,7 @@ def of_class(template: Tensor, value: Tensor) -> Tensor:
 
 def fits(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether a sample of its values can be held in `dtype` exactly."""
-    sample = tensor.detach().reshape(-1)[:: tensor.numel() // 4096 | 1].cpu()
+    sample = tensor.detach().reshape(-1)[:: tensor.numel() // SAMPLE_SIZE | 1].cpu()
     return bool((sample.to(dtype).to(sample.dtype) == sample).all())
 
 

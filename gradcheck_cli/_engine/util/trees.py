@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 MAX_NESTING = 100
+MAX_MIXED_ITEMS = 64  # a longer list that begins with a number is taken to hold no tensor
 
 
 class TooDeep(ValueError):
@@ -97,7 +98,7 @@ def _holds_numbers(items: list[Any] | tuple[Any, ...]) -> bool:
     """Whether it is a shape or plain data. A long one is judged by its first item."""
     if type(items) not in (list, tuple, torch.Size):
         return False
-    return all(isinstance(item, int | float) for item in (items[:1] if len(items) > 64 else items))
+    return all(isinstance(item, int | float) for item in (items[:1] if len(items) > MAX_MIXED_ITEMS else items))
 
 
 def map_tensors(tree: Any, change: Callable[[Tensor], Any], *, cycles: bool = True) -> Any:

@@ -53,33 +53,48 @@ def _through_cpu(func: Any, args: Any, kwargs: Any) -> Any:
     return map_tensors(func(*args, **kwargs), lambda tensor: tensor.to(SIM) if tensor.is_floating_point() else tensor)
 
 
+def _cuda_method(func: Any, args: Any, kwargs: Any) -> Any:
+    """Return what `.cuda()`, `.pin_memory()` or `.type()` gives with a GPU, or None to leave the call to torch."""
+    if func is Tensor.cuda:
+        return args[0].to(SIM)
+    if func is Tensor.pin_memory:
+        return args[0]
+    if func is not Tensor.type:
+        return None
+    if len(args) > 1:
+        return args[0].to(SIM, args[1].dtype) if "cuda" in str(args[1]) else None
+    if not kwargs and isinstance(args[0], SimTensor) and source.called_by_user():
+        return args[0].host.type().replace("torch.", "torch.cuda.")
+    return None
+
+
+def _destination(value: Any) -> Any:
+    """Redirect an argument that names a device, where a bare number is the ordinal of a GPU."""
+    return SIM if type(value) is int else _redirected(value)
+
+
+def _redirect_keywords(kwargs: dict[str, Any]) -> None:
+    if (generator := kwargs.get("generator")) is not None and generator.device.type != "cpu":
+        raise Unsimulated("it has no generator of its own")
+    if "device" in kwargs:
+        kwargs["device"] = _destination(kwargs["device"])
+
+
 class Redirect(TorchFunctionMode):
+    """Rewrites each call that names CUDA, and stands in for those that torch cannot run on the simulated device."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = dict(kwargs or {}), op_names.name_of(func)
-        if func is Tensor.cuda:
-            return args[0].to(SIM)
-        if (
-            func is Tensor.type
-            and len(args) == 1
-            and not kwargs
-            and isinstance(args[0], SimTensor)
-            and source.called_by_user()
-        ):
-            return args[0].host.type().replace("torch.", "torch.cuda.")
-        if func is Tensor.pin_memory:
-            return args[0]
-        if func is Tensor.type and len(args) > 1 and "cuda" in str(args[1]):
-            return args[0].to(SIM, args[1].dtype)
+        if name in ("cuda", "pin_memory", "type") and (result := _cuda_method(func, args, kwargs)) is not None:
+            return result
         if func is Tensor.to:
-            args = [SIM if type(arg) is int and i == 1 else _redirected(arg) for i, arg in enumerate(args)]
+            args = [args[0], *map(_destination, args[1:2]), *map(_redirected, args[2:])]
         if name in ("register_hook", "register_post_accumulate_grad_hook"):
             return func(args[0], hooks.guarded(*args[1:], *kwargs.values()))
-        if (generator := kwargs.get("generator")) is not None and generator.device.type != "cpu":
-            raise Unsimulated("it has no generator of its own")
+        if kwargs:
+            _redirect_keywords(kwargs)
         if name in _CPU_ARGUMENTS and any(isinstance(arg, SimTensor) for arg in args[1:2]):
             raise RuntimeError(_CPU_ARGUMENTS[name])
-        if "device" in kwargs:
-            kwargs["device"] = SIM if type(kwargs["device"]) is int else _redirected(kwargs["device"])
         if any(isinstance(tensor, SimTensor) for tensor in tensors_in(args[:3])):
             if func is torch._has_compatible_shallow_copy_type:
                 return True

@@ -80,11 +80,9 @@ class SimTensor(Tensor):
                 return result
             if func.overloadpacket in _ALLOCATIONS:
                 blanks.marked(result)
-            wrapped = tree_map(lambda value: SimTensor(value) if isinstance(value, Tensor) else value, result)
+            wrapped = tree_map(_wrap, result)
             if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
-                for tensor in tree_leaves((args, kwargs)):
-                    if isinstance(tensor, SimTensor) and tensor.shape != tensor.host.shape:  # resized, as `out=` may be
-                        tensor.data = SimTensor(tensor.host)
+                _follow_resizes(args, kwargs)
             return None if result is None else return_and_correct_aliasing(func, args, kwargs, wrapped)
 
     @property
@@ -120,6 +118,17 @@ class SimTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.host.__reduce_ex__(protocol)
+
+
+def _follow_resizes(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Give each argument the shape of its host tensor, which an op may have resized, as it may an `out=`."""
+    for tensor in tree_leaves((args, kwargs)):
+        if isinstance(tensor, SimTensor) and tensor.shape != tensor.host.shape:
+            tensor.data = SimTensor(tensor.host)
+
+
+def _wrap(value: Any) -> Any:
+    return SimTensor(value) if isinstance(value, Tensor) else value
 
 
 def _unwrap(value: Any) -> Any:

@@ -35,6 +35,8 @@ _RESHAPES = {"__getitem__", "unsqueeze", "view", "reshape", "t", "T", "transpose
 
 @dataclass(frozen=True)
 class _AxisPairs:
+    """A tensor that holds every element of one operand paired with every element of another."""
+
     op: Op  # that made them
     shape: tuple[int, ...]
     length: int
@@ -60,13 +62,19 @@ class BroadcastLosses(Rule):
             self._follow(event)
         elif isinstance(event, BeforeBackward):
             self._looked = True
-            for node in event.call.graph.notes if self._any_averaged else ():
-                pairs, site = node.metadata.get(_KEY, (None, None))
-                # Beside a term that pairs predictions with each other, a mean distance is an energy score.
-                if pairs and (pairs.squared or pairs.op.name not in _DIFFERENCES or not self._compares_predictions):
-                    yield Fault(broadcast_loss(pairs.op, pairs.shape, site))
+            if self._any_averaged:
+                yield from self._marked_faults(event)
+
+    def _marked_faults(self, event: BeforeBackward) -> Iterator[Fault]:
+        """Yield a fault for each average over such pairs that the backward pass reaches."""
+        for node in event.call.graph.notes:
+            pairs, site = node.metadata.get(_KEY, (None, None))
+            # Beside a term that pairs predictions with each other, a mean distance is an energy score.
+            if pairs and (pairs.squared or pairs.op.name not in _DIFFERENCES or not self._compares_predictions):
+                yield Fault(broadcast_loss(pairs.op, pairs.shape, site))
 
     def _follow(self, event: OpRan) -> None:
+        """Note whether an op's result holds such pairs, and mark its node if it reduces them to one number."""
         name, result, operands = event.op.name, event.result, tensors_in(event.args, event.kwargs)
         if not operands or any(tensor.is_nested for tensor in operands):
             return
@@ -84,6 +92,7 @@ class BroadcastLosses(Rule):
             node.metadata[_KEY], self._any_averaged = (pairs, event.site), True
 
     def _begin(self, op: Op, operands: list[Tensor]) -> _AxisPairs | None:
+        """Return the pairs that an op makes by broadcasting, unless they look intended."""
         if op.name not in _LOSSES | _ARITHMETIC or len(operands) < 2 or not _is_crossed(*operands[:2]):
             return None
         first, second = operands[:2]
@@ -105,9 +114,8 @@ class BroadcastLosses(Rule):
         return pairs
 
     def _carry(self, pairs: _AxisPairs, op: Op, operands: list[Tensor]) -> _AxisPairs | None:
-        """A mask or a weight for each pair shows that pairs are meant."""
-        others = [t for t in operands if t not in self._pairs and t.numel() > pairs.length]
-        if (others and op.name != "where") or (op.name == "where" and sum(t in self._pairs for t in operands) < 2):
+        """Return what becomes of the pairs in an op, or None if the op shows that they are intended."""
+        if self._treats_each_pair(pairs, op, operands):
             return None
         if op.name in ("min", "max") and len(operands) == 1:  # the nearest of each, as in a chamfer distance
             return None
@@ -115,15 +123,23 @@ class BroadcastLosses(Rule):
             return None if pairs.distance or pairs.ratio else replace(pairs, ratio=True)
         if op.name in _MARGINS and not (pairs.ratio or pairs.op.name in _PRODUCTS):
             return None
-        is_square = op.name in _SQUARES | _LOSSES or (
-            op.name == "mul" and operands[0] is operands[-1] and len(operands) > 1
-        )
         if op.name == "abs":
             return replace(pairs, distance=True)
-        return replace(pairs, squared=True, distance=True) if is_square else pairs
+        return replace(pairs, squared=True, distance=True) if _squares(op, operands) else pairs
+
+    def _treats_each_pair(self, pairs: _AxisPairs, op: Op, operands: list[Tensor]) -> bool:
+        """Whether the op applies a mask or a weight that has an element for each pair."""
+        if op.name == "where":
+            return sum(tensor in self._pairs for tensor in operands) < 2
+        return any(tensor not in self._pairs and tensor.numel() > pairs.length for tensor in operands)
 
     def finish(self) -> CheckResult:
         return Passed() if self._looked else NO_BACKWARD
+
+
+def _squares(op: Op, operands: list[Tensor]) -> bool:
+    """Whether the op is a power, a loss function, or the product of a tensor with itself."""
+    return op.name in _SQUARES | _LOSSES or (op.name == "mul" and len(operands) > 1 and operands[0] is operands[-1])
 
 
 def _is_crossed(first: Tensor, second: Tensor) -> bool:

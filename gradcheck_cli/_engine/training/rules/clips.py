@@ -13,8 +13,8 @@ from ..gradients import Accumulation, GradState
 from ..watcher import Watcher
 from .protocol import REPEATS, OptimiserRule
 
-# A limit above this that also leaves 1% after unscaling has been multiplied by the scale on purpose.
-MAX_PLAIN_LIMIT = 10.0
+# A limit above the first, of which unscaling leaves at least the second, has been multiplied by the scale on purpose.
+MAX_PLAIN_LIMIT, MIN_UNSCALED_LIMIT = 10.0, 0.01
 
 
 @dataclass
@@ -30,9 +30,8 @@ class _Line:
     steps: set[int] = field(default_factory=set)  # the first few at which it ran
     after_step: Site | None = None  # a step whose gradients it changed afterwards
     changed: Accumulation | None = None  # the last that it changed before any step had taken them
-    clipped: dict[GradState, Accumulation] = field(
-        default_factory=dict
-    )  # since the last step, each with its latest part
+    # The gradients that it has clipped since the last step, each with its latest part.
+    clipped: dict[GradState, Accumulation] = field(default_factory=dict)
 
 
 class MisplacedClips(OptimiserRule):
@@ -95,4 +94,4 @@ class MisplacedClips(OptimiserRule):
 
 
 def _is_unscaled_limit(limit: float, scale: float) -> bool:
-    return scale > 1 and limit < scale and not (limit > MAX_PLAIN_LIMIT and limit >= scale / 100)
+    return scale > 1 and limit < scale and not (limit > MAX_PLAIN_LIMIT and limit / scale >= MIN_UNSCALED_LIMIT)

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -51,6 +51,7 @@ class _LeftOut(NamedTuple):
     made: Site | None
     optimiser: Site | None
     tensor: weakref.ref[Tensor]
+    in_module: bool = False  # so `name` is its path there, and no mere description
 
 
 class LeftOut(OptimiserRule):
@@ -66,7 +67,8 @@ class LeftOut(OptimiserRule):
         self._rebuilt: Counter[Site | None] = Counter()  # the steps at which a line made parameters, used them once
         self._rebuilt_verdicts: dict[Site | None, tuple[_Suspect, _LeftOut]] = {}
         self._optimisers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._is_astray = False  # the latest loss owes nothing to any optimiser's parameters, not even across a cut
+        # The latest loss owes nothing to any optimiser's parameters, not even across a cut.
+        self._misses_optimisers = False
 
     def on(self, event: Event) -> Iterable[Fault]:
         if isinstance(event, OptimiserSeen):
@@ -106,35 +108,37 @@ class LeftOut(OptimiserRule):
         return any(shapes == sorted(p.shape for p in parameters_of(optimiser)) for optimiser in self._optimisers)
 
     def _note(self, call: BackwardCall, step: int) -> None:
-        watcher, deposit = self.watcher, self.watcher.gradients.latest
+        """Record the leaves outside every optimiser to which a backward pass has given a gradient."""
+        deposit = self.watcher.gradients.latest
         assert deposit is not None
         trained, leaves = self._trained(), call.graph.all_leaves()
-        self._is_astray = trained.isdisjoint(map(id, leaves)) and (
+        self._misses_optimisers = trained.isdisjoint(map(id, leaves)) and (
             self._is_twin(leaves) or not self._is_cut(call, leaves)
         )
         found: list[tuple[Tensor, Site | None]] = []
-        for graph in (call.graph, *call.graph.inner):
-            for child, node in graph.consumers.items():
-                if type(child) is not torch_private.LEAF_NODE:
-                    continue
-                if id(leaf := child.variable) in trained:
-                    self._reached[leaf] = True
-                elif watcher.gradients.of(leaf) and not (leaf in self._suspects and self._suspects[leaf].cleared):
-                    found.append((leaf, site_of(graph.op(node))))
+        for leaf, use in _leaves_with_uses(call):
+            if id(leaf) in trained:
+                self._reached[leaf] = True
+            elif self.watcher.gradients.of(leaf) and not (leaf in self._suspects and self._suspects[leaf].cleared):
+                found.append((leaf, use))
         for (leaf, use), value in zip(found, _values([leaf for leaf, _ in found]), strict=True):
             if leaf not in self._suspects:
-                self._suspects[leaf] = _Suspect(value, use, deposit)
-                if (made := self._made.get(leaf)) and self._last_step is not None and made.serial > self._last_step:
-                    self._newborn.append((made, self._suspects[leaf], weakref.ref(leaf)))
+                self._add_suspect(leaf, _Suspect(value, use, deposit))
             suspect = self._suspects[leaf]
             suspect.cleared, suspect.deposit = suspect.cleared or value != suspect.value, deposit
             if len(suspect.steps) < REPEATS:
                 suspect.steps.add(step)
 
+    def _add_suspect(self, leaf: Tensor, suspect: _Suspect) -> None:
+        self._suspects[leaf] = suspect
+        made = self._made.get(leaf)
+        if made and self._last_step is not None and made.serial > self._last_step:
+            self._newborn.append((made, suspect, weakref.ref(leaf)))
+
     def _step(self, event: GradientsTaken) -> None:
         self._count_rebuilt(event)
         latest = self.watcher.gradients.latest
-        if self._is_astray and are_empty(event.parameters):
+        if self._misses_optimisers and are_empty(event.parameters):
             for leaf, suspect in self._suspects.items():
                 if suspect.deposit is latest and isinstance(leaf, nn.Parameter):
                     suspect.missed, suspect.missed_by = suspect.missed + 1, self._built.get(event.optimiser)
@@ -147,7 +151,7 @@ class LeftOut(OptimiserRule):
             self._searches += 1
             homes = find_homes(self._trained())
             for leaf, suspect in ripe:
-                self._verdicts[suspect] = self._judge(leaf, suspect, homes, event.optimiser)
+                self._verdicts[suspect] = self._judge(leaf, homes, event.optimiser)
 
     def _count_rebuilt(self, event: GradientsTaken) -> None:
         """A layer that forward builds is gone by the next step. A copy for an inner loop is read or changed."""
@@ -170,28 +174,41 @@ class LeftOut(OptimiserRule):
                 verdict = _LeftOut("a parameter", Why.REBUILT, site, built.site, reference)
                 self._rebuilt_verdicts[site] = suspect, verdict
 
-    def _judge(self, leaf: Tensor, suspect: _Suspect, homes: dict[int, Home], stepping: Optimizer) -> _LeftOut:
+    def _judge(self, leaf: Tensor, homes: dict[int, Home], stepping: Optimizer) -> _LeftOut:
+        """Decide whether something shows that the leaf was meant to be trained, and by which optimiser."""
         home = homes.get(id(leaf))
-        holders = [one for one in self._built if home and not home.model.isdisjoint(map(id, parameters_of(one)))]
-        optimiser = max(holders, key=lambda one: self._built[one].serial, default=stepping)
-        built, made, thawed = self._built.get(optimiser), self._made.get(leaf), self._thawed.get(leaf)
-        why = self._evidence(leaf, suspect, home)
+        optimiser = self._optimiser_of(home) or stepping
+        why = self._why_by_home(leaf, home)
         if why is None and home and home.model and home.kind == "parameter" and not home.resting:
-            if built and made and made.serial > built.serial:
-                why = Why.LATE
-            # One that was frozen only for a while, as for an attack, is just put back as it was.
-            elif built and thawed and thawed.serial > built.serial > self._frozen.get(leaf, _Moment(-1, None)).serial:
-                why, made = Why.THAWED, thawed
-            elif self._has_orphan_like(leaf, optimiser, homes):
-                why = Why.ORPHANS
-            elif home.has_trained_sibling and not all(group["params"] for group in optimiser.param_groups):
-                why = Why.EMPTY_GROUP
+            why = self._why_by_optimiser(leaf, optimiser, home)
+        built, made = self._built.get(optimiser), (self._thawed if why is Why.THAWED else self._made).get(leaf)
         site = made.site if made else self.watcher.ledger.fact(leaf).provenance.site
         name = home.name if home else parameter_name(leaf, {})
-        return _LeftOut(name, why, site, built and built.site, weakref.ref(leaf))
+        return _LeftOut(name, why, site, built and built.site, weakref.ref(leaf), in_module=home is not None)
 
-    def _evidence(self, leaf: Tensor, suspect: _Suspect, home: Home | None) -> Why | None:
-        """From where it lives."""
+    def _optimiser_of(self, home: Home | None) -> Optimizer | None:
+        """Return the latest optimiser that holds a parameter of the model in which a tensor lives."""
+        if home is None:
+            return None
+        holders = [one for one in self._built if not home.model.isdisjoint(map(id, parameters_of(one)))]
+        return max(holders, key=lambda one: self._built[one].serial, default=None)
+
+    def _why_by_optimiser(self, leaf: Tensor, optimiser: Optimizer, home: Home) -> Why | None:
+        """Return how the optimiser of a model came to miss this parameter of it, if that looks like an accident."""
+        built, made, thawed = self._built.get(optimiser), self._made.get(leaf), self._thawed.get(leaf)
+        if built and made and made.serial > built.serial:
+            return Why.LATE
+        # One that was frozen only for a while, as for an attack, is just put back as it was.
+        if built and thawed and thawed.serial > built.serial > self._frozen.get(leaf, _Moment(-1, None)).serial:
+            return Why.THAWED
+        if self._has_orphan_like(leaf, optimiser, home):
+            return Why.ORPHANS
+        if home.has_trained_sibling and not all(group["params"] for group in optimiser.param_groups):
+            return Why.EMPTY_GROUP
+        return None
+
+    def _why_by_home(self, leaf: Tensor, home: Home | None) -> Why | None:
+        """Return why `parameters()` does not find the leaf, if the place where it lives looks like an accident."""
         is_parameter = isinstance(leaf, nn.Parameter)
         if not is_parameter and (leaf in self.watcher.coordinates or self._is_read(leaf)):
             return None  # an input that is differentiated, as in a physics-informed network
@@ -205,9 +222,9 @@ class LeftOut(OptimiserRule):
     def _is_read(self, leaf: Tensor) -> bool:
         return leaf in self.watcher.gradients.read
 
-    def _has_orphan_like(self, leaf: Tensor, optimiser: Optimizer, homes: dict[int, Home]) -> bool:
+    def _has_orphan_like(self, leaf: Tensor, optimiser: Optimizer, home: Home) -> bool:
         """Whether the optimiser holds a parameter of the same shape that the model has lost, and no pass reaches."""
-        model = homes[id(leaf)].model
+        model = home.model
         return any(
             other.shape == leaf.shape and other.requires_grad and id(other) not in model and other not in self._reached
             for other in parameters_of(optimiser)
@@ -225,7 +242,7 @@ class LeftOut(OptimiserRule):
             if verdict.why is not None:
                 place = verdict.optimiser if verdict.why.is_about_optimiser else verdict.made
                 groups[verdict.why, place].append((suspect, verdict))
-            elif " " not in verdict.name:
+            elif verdict.in_module:
                 plausible.append(verdict.name)
         findings = []
         for (why, _), group in groups.items():
@@ -234,6 +251,14 @@ class LeftOut(OptimiserRule):
             findings.append(Fault(left_out(names, why, first.made, first.optimiser, suspect.use)))
         passed = Passed(notes=(left_out_note(sorted(plausible, key=_order)),) if plausible else ())
         return Found(tuple(findings), passed) if findings else passed
+
+
+def _leaves_with_uses(call: BackwardCall) -> Iterator[tuple[Tensor, Site | None]]:
+    """Yield each leaf that a backward pass reached, with a line that used it."""
+    for graph in (call.graph, *call.graph.inner):
+        for child, node in graph.consumers.items():
+            if type(child) is torch_private.LEAF_NODE:
+                yield child.variable, site_of(graph.op(node))
 
 
 def _order(name: str) -> str:

@@ -35,6 +35,8 @@ FIRST_STEPS, LATER_INTERVAL = 32, 16  # it compares after each of the first step
 SAMPLES = 8  # elements of each tensor, beside its norm
 MAX_PENDING = 64  # steps that another rank may be behind
 LAST_WAIT_SECONDS = 2.0
+ROUNDING_UNITS = 2  # in the last place, by which replicas in a coarse dtype may differ: one for each rank
+TINY = 1e-30  # keeps elements that are all zero from dividing by zero
 
 
 @dataclass
@@ -92,7 +94,8 @@ class Replicas(Rule):
         elif isinstance(event, AfterStep):
             with contextlib.suppress(torch.distributed.DistError):  # the rank that held the store has gone
                 self._post(event)
-                yield from self._compare() if _is_due(event.step) else ()
+                if _is_due(event.step):
+                    yield from self._compare()
 
     def _last_write(self, parameters: Sequence[Tensor]) -> Site | None:
         writes = (self.watcher.ledger.writes.get(torch_private.storage_key(p)) for p in parameters)
@@ -151,7 +154,9 @@ class Replicas(Rule):
         names = parameter_names()
         roster = self._rosters[event.optimiser] = _Roster(
             [parameter_name(parameter, names) for parameter in event.parameters],
-            torch.tensor([max(REPLICA_TOLERANCE, 2 * epsilon(p.dtype)) for p in event.parameters], device="cpu"),
+            torch.tensor(
+                [max(REPLICA_TOLERANCE, ROUNDING_UNITS * epsilon(p.dtype)) for p in event.parameters], device="cpu"
+            ),
             list(map(declared, event.parameters)),
         )
         return roster
@@ -164,8 +169,10 @@ class Replicas(Rule):
             self._has_compared |= bool(roster.replicas.any())
         if apart := (roster.replicas & (after > roster.tolerance)).nonzero().flatten().tolist():
             self._has_found, first = True, apart[0]
-            when = "gradient" if gradients[first] > REPLICA_TOLERANCE else "step"
-            when = "before" if before[first] > roster.tolerance[first] else when
+            if before[first] > roster.tolerance[first]:
+                when = "before"
+            else:
+                when = "gradient" if gradients[first] > REPLICA_TOLERANCE else "step"
             names = [roster.names[index] for index in apart]
             yield Fault(came_apart(names, step.number, step.ranks, float(after[first]), when, step.suspects))
 
@@ -210,5 +217,5 @@ def _gaps(ours: Tensor, theirs: Tensor) -> Tensor:
     """For each row, relative to its norm or to its elements. A NaN is another rule's matter."""
     gaps, sizes = (ours - theirs).abs(), torch.maximum(ours.abs(), theirs.abs())
     return torch.maximum(
-        gaps[:, 0] / sizes[:, 0], gaps[:, 1:].amax(1) / sizes[:, 1:].amax(1).clamp(min=1e-30)
+        gaps[:, 0] / sizes[:, 0], gaps[:, 1:].amax(1) / sizes[:, 1:].amax(1).clamp(min=TINY)
     ).nan_to_num(0)

@@ -65,13 +65,15 @@ class StarvedParameters(Rule):
         cuts = [
             cut for lineage in lineages for cut in (*lineage.cuts, lineage.ended) if cut and not cut.cause.by_design
         ]
-        copies = self._lasting_copies(leaves) if cuts else set()
+        if not cuts:
+            return
+        copies = self._lasting_copies(leaves)
         cuts = [cut for cut in cuts if cut not in copies]
         for entry in [entry for entry in self._waiting.values() if entry.cut in copies]:
             entry.cut = None
             self._suspects.pop(entry, None)
         cuts.sort(key=lambda cut: cut.usage.straight_through)  # a gradient goes round those
-        for entry in list(self._waiting.values()) if cuts else ():
+        for entry in list(self._waiting.values()):
             entry.cut = next((cut for cut in cuts if cut.sources & entry.bit), entry.cut)
 
     def _lasting_copies(self, leaves: Sequence[Tensor]) -> set[Cut]:
@@ -86,7 +88,8 @@ class StarvedParameters(Rule):
             if (entry := self._waiting.get(id(tensor))) is None:
                 continue
             if tensor.grad is not None or self._was_written(entry, tensor):
-                self._learning |= entry.bit if tensor.grad is not None else 0
+                if tensor.grad is not None:
+                    self._learning |= entry.bit
                 del self._waiting[id(tensor)]
                 self._suspects.pop(entry, None)
             elif (

@@ -1,7 +1,7 @@
 """A parameter whose gradient is zero at every step, for a reason that lies in the graph and not in the data."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...checks.protocol import CheckResult, Fault, Found, Passed
 from ...messages.untrained import always_zero
 from ...sources.modules import parameter_name, parameter_names
+from ...trace.facts import Cut, Lineage
 from ...trace.live import BackwardCall
 from ..barriers import Blocked, only_rounding, stopped_leaves
 from ..events import AfterBackward, Event, GradientsTaken, OptimiserSeen
@@ -17,7 +18,7 @@ from ..gradients import sizes
 from ..watcher import Watcher
 from .protocol import REPEATS, Rule
 
-NOISE_SPREAD = 100  # from one step to another
+NOISE_SPREAD = 100  # the factor by which rounding noise may grow from one step to another
 
 
 @dataclass(eq=False)
@@ -42,34 +43,39 @@ class ZeroGradients(Rule):
             for parameter in event.parameters:
                 self._waiting.setdefault(parameter, _OnlyZeros())
         elif isinstance(event, AfterBackward) and event.call.accumulates and self.watcher.pace.is_whole:
-            self._look(event.call)
+            self._clear_those_with_gradients(event.call)
+            self._find_barriers(event.call)
         elif isinstance(event, GradientsTaken) and (self._suspects or self.watcher.pace.is_whole):
             self._step(event.parameters)
         return ()
 
-    def _look(self, call: BackwardCall) -> None:
-        moved = [
-            leaf for leaf in call.graph.all_leaves() if self._waiting.get(leaf) and self.watcher.gradients.of(leaf)
-        ]
-        noisy = only_rounding(call.graph, moved) if moved else set()
+    def _clear_those_with_gradients(self, call: BackwardCall) -> None:
+        """Stop waiting for each parameter to which a backward pass has given more than rounding noise."""
+        gradients = self.watcher.gradients
+        moved = [leaf for leaf in call.graph.all_leaves() if self._waiting.get(leaf) and gradients.of(leaf)]
+        if not moved:
+            return
+        noisy = only_rounding(call.graph, moved)
         for leaf in moved:
-            if id(leaf) in noisy and (held := self.watcher.gradients.of(leaf)):
+            if id(leaf) in noisy and (held := gradients.of(leaf)):
                 self._waiting[leaf].noise = max(self._waiting[leaf].noise, held.size)
             else:
                 self._clear(leaf)
-        if not (waiting := [(leaf, entry) for leaf, entry in self._waiting.items() if entry and leaf.requires_grad]):
+
+    def _find_barriers(self, call: BackwardCall) -> None:
+        """Record what kept a backward pass from giving a gradient to each parameter that still waits for one."""
+        waiting = [(leaf, entry) for leaf, entry in self._waiting.items() if entry and leaf.requires_grad]
+        if not waiting:
             return
         reached = {id(leaf) for leaf in call.graph.all_leaves()}
         zero = [leaf for leaf, _ in waiting if id(leaf) in reached]
         stops = stopped_leaves(call.graph, zero) if zero else {}
         lineages = [self.watcher.ledger.fact(root).lineage for root in call.roots]
         for leaf, entry in waiting:
-            bit = self.watcher.parameters.bit(leaf)
             if id(leaf) in reached:
                 entry.stop = stops.get(id(leaf))
-            elif not any(cut.sources & bit for lineage in lineages for cut in (*lineage.cuts, lineage.ended) if cut):
-                choice = next((cut for lineage in lineages for cut in lineage.choices if cut.sources & bit), None)
-                entry.stop = Blocked.at_choice(choice) if choice else entry.stop
+            elif choice := _discrete_choice(lineages, self.watcher.parameters.bit(leaf)):
+                entry.stop = Blocked.at_choice(choice)
 
     def _clear(self, parameter: Tensor) -> None:
         if entry := self._waiting.get(parameter):
@@ -97,3 +103,10 @@ class ZeroGradients(Rule):
             for stop, group in groups.items()
         ]
         return Found.of(*findings) if findings else Passed()
+
+
+def _discrete_choice(lineages: Sequence[Lineage], bit: int) -> Cut | None:
+    """Return a choice, such as an argmax, by which the losses depend on a parameter, unless a cut also lies between."""
+    if any(cut.sources & bit for lineage in lineages for cut in (*lineage.cuts, lineage.ended) if cut):
+        return None
+    return next((cut for lineage in lineages for cut in lineage.choices if cut.sources & bit), None)

@@ -124,7 +124,7 @@ def _block(values: Array, shape: tuple[int, ...], mask: Any, other: Any) -> Arra
 
 class Memory:
     def __init__(self, launch: KernelLaunch, kernel_log: KernelLog, grid: tuple[int, ...]) -> None:
-        self.launch, self._journal, self._watches = launch, kernel_log, kernel_log.watches
+        self.launch, self._log, self._watches = launch, kernel_log, kernel_log.watches
         self.grid, self._rank = (*grid, 1, 1)[:3], len(grid)
         self.program: tuple[int, ...] = (0, 0, 0)
         self.turns = 0  # of the running program's while loops
@@ -137,9 +137,9 @@ class Memory:
         number = len(self._buffers) + 1
         buffer = self._buffers[number] = Buffer(name, host, dtype, number)
         pointer = Value(np.int64(buffer.base + buffer.start), tl.pointer_type(dtype))
-        if (filled := self._journal.conditions.filled_buffers) and self._key(buffer) in filled:
+        if (filled := self._log.conditions.filled_buffers) and self._key(buffer) in filled:
             view = buffer.view(pointer.kind)
-            view.bits[buffer.blanks()] = view.encode(np.array([FILLER * view.kind.is_float]))
+            view.bits[buffer.blanks()] = view.encode(np.array([FILLER if view.kind.is_float else 0.0]))
         return pointer
 
     def begin(self, program: tuple[int, ...]) -> None:
@@ -148,12 +148,14 @@ class Memory:
 
     def finish(self) -> None:
         """Note the buffers that are still not filled."""
-        for buffer in self._buffers.values() if self._watches else ():
-            known = self._journal.blanks.get(key := self._key(buffer))
+        if not self._watches:
+            return
+        for buffer in self._buffers.values():
+            known = self._log.blanks.get(key := self._key(buffer))
             if (known is None or (buffer.is_written and known[1].access is None)) and len(left := buffer.blanks()):
                 element = buffer.element(int(left[0]), buffer.host.element_size())
                 blank = UninitialisedRead(buffer.name, element, len(left), blanks.made_at(buffer.storage), None)
-                self._journal.blanks[key] = self.launch, blank
+                self._log.blanks[key] = self.launch, blank
 
     def note_narrowing(self, dtype: torch.dtype) -> None:
         if self._watches and dtype not in self.launch.narrowings:
@@ -231,7 +233,7 @@ class Memory:
     def _written(self, view: View, values: Array) -> Array:
         view.buffer.is_written = True
         if view.kind.is_float:
-            if (marked := self._journal.conditions.marked) and marked == _site():
+            if (marked := self._log.conditions.marked) and marked == _site():
                 values = np.full_like(values, np.nan)
             if self._watches and (site := self._accesses[-1].site):
                 self.launch.stores.setdefault(site, view.buffer.name)
@@ -240,14 +242,14 @@ class Memory:
         return view.encode(values)
 
     def _undefined(self, pointer: Value) -> float:
-        filled = self._journal.conditions.filled_lanes
+        filled = self._log.conditions.filled_lanes
         if not (self._watches or filled) or (site := _site()) is None:
             return 0.0
         if self._watches and site not in self.launch.masked:
             buffer = self._buffers.get((int(pointer.data.flat[0]) + _HALF) >> OFFSET_BITS)
             access = Access("loads", site, self.program[: self._rank])
             self.launch.masked[site] = buffer.name if buffer else "a pointer", access
-        return FILLER * (site in filled)
+        return FILLER if site in filled else 0.0
 
     def _shadow(self, view: View) -> Shadow:
         if (shadow := self._shadows.get(view.key)) is None:
@@ -263,20 +265,20 @@ class Memory:
         if buffer.pattern is None or bits.itemsize != buffer.host.element_size():
             return
         if (blank := bits == buffer.pattern).any():
-            known = self._journal.blanks.get(key := self._key(buffer))
+            known = self._log.blanks.get(key := self._key(buffer))
             if known is None or known[1].access is None:
                 element, made = buffer.element(int(index[blank.argmax()]), view.step), blanks.made_at(buffer.storage)
                 found = UninitialisedRead(buffer.name, element, int(blank.sum()), made, self._accesses[-1])
-                self._journal.blanks[key] = self.launch, found
+                self._log.blanks[key] = self.launch, found
 
     def _note_nonfinite(self, view: View, index: Array) -> None:
-        known = self._journal.nonfinite
+        known = self._log.nonfinite
         if not view.kind.is_float or (known and math.isnan(known[1].value)):
             return
         if not np.isfinite(values := view.values(view.bits[index])).all():
             lane = np.abs(values).argmax()  # a NaN if there is one
             element = view.buffer.element(int(index[lane]), view.step)
-            self._journal.nonfinite = self.launch, NonFinite(self._accesses[-1], element, float(values[lane]))
+            self._log.nonfinite = self.launch, NonFinite(self._accesses[-1], element, float(values[lane]))
 
     def _note_stray(self, view: View | None, index: int) -> None:
         """Only the first, since one wrong offset mostly serves several accesses."""

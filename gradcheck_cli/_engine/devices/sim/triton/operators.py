@@ -36,14 +36,12 @@ def _sort(operand: Any) -> Any:
 
 
 def _plan(name: str, left: Any, right: Any, result: ValueKind) -> OperatorPlan | None:
-    """How to compute on arrays and Python's numbers, if that is sure to give what Triton's own steps give."""
-    kinds = [sort for sort in (left, right) if isinstance(sort, ValueKind)]
+    """Return a shortcut on arrays and Python's numbers, if one is sure to give what Triton's own steps give."""
     if left is None or right is None or result.rounded:
         return None
+    kinds = [sort for sort in (left, right) if isinstance(sort, ValueKind)]
     if name in _MIRRORED:
-        are_signed = float not in (left, right) and all(kind.held.kind == "i" for kind in kinds)
-        are_floats = kinds[0] is kinds[-1] and kinds[0].is_float and kinds[0].held.itemsize >= 4
-        return getattr(operator, name) if are_signed or are_floats else None
+        return getattr(operator, name) if _compares_as_numpy(kinds, has_float=float in (left, right)) else None
     if result.step:
         is_offset = name == "add" and left is result
         return (lambda a, b: a + np.multiply(b, result.step, dtype=np.int64)) if is_offset else None
@@ -53,6 +51,16 @@ def _plan(name: str, left: Any, right: Any, result: ValueKind) -> OperatorPlan |
     if all(kind is result for kind in kinds) and name not in ("floordiv", "mod"):
         return getattr(operator, f"__{name}__") if left is right else lambda a, b: function(a, b, dtype=held)
     return lambda a, b: function(np.asarray(a, held), np.asarray(b, held))
+
+
+def _compares_as_numpy(kinds: list[ValueKind], *, has_float: bool) -> bool:
+    """Whether the operands are all signed integers, or floats of one type with at least 32 bits.
+
+    `kinds` are those of the tensors among them, and `has_float` says that the other one is a float of Python's.
+    """
+    are_signed = not has_float and all(kind.held.kind == "i" for kind in kinds)
+    are_floats = kinds[0] is kinds[-1] and kinds[0].is_float and kinds[0].held.itemsize >= 4
+    return are_signed or are_floats
 
 
 def _binary(name: str) -> OperatorPlan:

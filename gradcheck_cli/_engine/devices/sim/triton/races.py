@@ -84,7 +84,9 @@ class Shadow:
         self._last[sort][index] = self._clock.now
 
     def _conflict(self, index: Array, *sorts: str) -> Conflict | None:
-        for sort in sorts if index.size else ():
+        if not index.size:
+            return None
+        for sort in sorts:
             if sort in self._first and (numbers := self._first[sort][index]).min() < self._clock.start:
                 unordered = (numbers < self._clock.start) & (numbers >= self._clock.horizon)
                 if unordered.any():
