@@ -27,7 +27,10 @@ class BareCase:
     """Builds the case of a callable that was named with `--input`."""
 
     def __init__(self, fn: Callable[..., Any], name: str, items: Sequence[Input]) -> None:
-        """Files are read now, so that a bad one is a usage error. Random tensors wait for the case's seed."""
+        """Check the inputs and read their files, so that a bad one is a usage error.
+
+        Random tensors wait for the case's seed.
+        """
         self.fn, self._name, self._items = fn, name, items
         self.is_class, self._signature = _is_module_class(fn), _signature(fn)
         self._makers = [(item.name, _maker(item)) for item in items]
@@ -46,7 +49,10 @@ class BareCase:
         return Case(self.fn() if self.is_class else self.fn, args, kwargs=kwargs)
 
     def reviewed(self, outcome: Outcome) -> Outcome:
-        """The count of arguments is held against the command only once the call has failed: a wrapper may add some."""
+        """Add advice on `--input` to an outcome, or raise a UsageError if the call failed for their number.
+
+        The count is held against the command only once the call has failed, since a wrapper may add arguments.
+        """
         if self._signature and any(finding.code == "forward-error" for finding in outcome.findings):
             _check_fit(self._signature, self._name, self._items)
         return replace(outcome, findings=tuple(map(self._with_advice, outcome.findings)))
@@ -102,7 +108,10 @@ def _signature(fn: Callable[..., Any]) -> inspect.Signature | None:
 
 
 def _check_keywords(signature: inspect.Signature, name: str, items: Sequence[Input]) -> None:
-    """A slip in the command must not come back as a fault of the callable."""
+    """Raise a UsageError if the named inputs do not fit the signature.
+
+    A slip in the command must not come back as a fault of the callable.
+    """
     parameters = signature.parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     keywords = {item.name: item for item in items if item.name}
@@ -162,7 +171,10 @@ def _drawn(shape: tuple[int, ...], dtype: torch.dtype, span: tuple[float, float]
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype | None, is_alone: bool) -> torch.Tensor:
-    """Among several tensors, labels and masks keep their dtype, and none loses an imaginary part."""
+    """Copy a tensor from a file, in the dtype that was asked for where that suits it.
+
+    Among several tensors, labels and masks keep their dtype, and none loses an imaginary part.
+    """
     follows = dtype is not None and (
         is_alone or tensor.is_floating_point() or (tensor.is_complex() and dtype.is_complex)
     )

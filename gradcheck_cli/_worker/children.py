@@ -40,6 +40,7 @@ class ChildPlan:
 
 @contextlib.contextmanager
 def following(plan: ChildPlan) -> Iterator[None]:
+    """Watch each process that the script starts to train in, and end the run if one of them ends it."""
     start, join, numbers = BaseProcess.start, BaseProcess.join, itertools.count()
     followed: dict[BaseProcess, int] = {}
     started, pid = time.monotonic(), os.getpid()
@@ -72,7 +73,7 @@ def following(plan: ChildPlan) -> Iterator[None]:
 
 
 def _end(folder: str, followed: dict[BaseProcess, int], join: Callable[..., None]) -> None:
-    """The other ranks get some time to end by themselves, and then leave their stacks."""
+    """End the other ranks. They get some time to end by themselves, and then leave their stacks."""
     deadline = time.monotonic() + GRACE_SECONDS
     for process, number in followed.items():
         if children.read(folder, number).rank is None:

@@ -81,7 +81,7 @@ def _import_engine(channel: Channel, preload: list[str]) -> bool:
 
 
 def _adopt_orphans() -> None:
-    """On Linux, whatever a worker started stays below this process, even if it daemonises."""
+    """On Linux, keep whatever a worker starts below this process, even if it daemonises."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 

@@ -103,7 +103,10 @@ def builders(module: ModuleType, source: Source) -> dict[str, Callable[[], objec
 
 
 def ranks_of(module: ModuleType, source: Source) -> int | None:
-    """A list of that name is the file's own, such as the numbers of dimensions to try."""
+    """Return the number of ranks that a file asks for with `RANKS`, if it does.
+
+    A list of that name is the file's own, such as the numbers of dimensions to try.
+    """
     if not isinstance(ranks := vars(module).get("RANKS"), int | float | str):
         return None
     if type(ranks) is not int or not 1 <= ranks <= MAX_RANKS:

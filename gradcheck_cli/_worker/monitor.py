@@ -16,7 +16,7 @@ class ChannelMonitor(Monitor):
         self._is_child = False
 
     def turn_to(self, log: Channel) -> None:
-        """In a process that the script has started."""
+        """Report to that log from now on, as a process that the script has started does."""
         self._channel, self._pid, self._is_child = log, os.getpid(), True
 
     def stage(self, name: str) -> None:
@@ -38,7 +38,10 @@ class ChannelMonitor(Monitor):
             self._channel.send("joined", rank=rank)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        """As an import hook that finds nothing: a long import is no hang while it keeps reaching new modules."""
+        """Give a sign of life for each new module, as an import hook that finds nothing.
+
+        A long import is no hang while it keeps reaching new modules.
+        """
         if name not in self._modules:
             self._modules.add(name)
             self._heartbeat.beat()

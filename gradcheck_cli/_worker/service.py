@@ -107,7 +107,7 @@ class Service:
         return {"kind": "loaded", "file": file, "cases": places, "environment": environment, "ranks": ranks}
 
     def _seed(self) -> None:
-        """Tensors that a file draws as it is imported belong to the report too."""
+        """Seed the generators before a file is imported, since the tensors that it draws then belong to the report."""
         seed = seed_of_rank(self._settings.seed, self._link.rank if self._link else 0)
         random.seed(seed)
         numpy.random.seed(seed % 2**32)

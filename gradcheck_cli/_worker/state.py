@@ -70,7 +70,10 @@ def _settings() -> Iterator[Setting]:
 
 
 def _irreversible_state() -> tuple[object, ...]:
-    """What has no sure way back. The precision flags are among it, since their setters change one another."""
+    """Return the settings that cannot surely be put back, so that a change in them can be noticed.
+
+    The precision flags are among them, since their setters change one another.
+    """
     backends: Any = torch.backends
     precisions = (backends, backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul)
     return (
@@ -109,7 +112,7 @@ def _is_patched(owner: object, before: dict[str, object]) -> bool:
 
 
 def _is_own_wrapper(value: object) -> bool:
-    """Whether it is a function of torch's or ours. One from NumPy or Python's library was put there by the user."""
+    """Whether a value is a function of torch's or ours. One from NumPy or Python was put there by the user."""
     if (code := getattr(value, "__code__", None)) is None:
         return False
     return owner_of(code.co_filename) is Owner.CHECKER or Path(code.co_filename).is_relative_to(torch.__path__[0])
@@ -125,7 +128,7 @@ class ProcessState:
         self._namespaces = [(owner, dict(vars(owner))) for owner in PATCHABLE]
 
     def restore(self) -> bool:
-        """False means that the process cannot be made as it was."""
+        """Put the settings back, and return whether the process is now as it was."""
         try:
             os.chdir(self._settings[0][2])  # first, since reading the folder fails if the case removed it
             for read, write, value in self._settings:

@@ -15,7 +15,7 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def read(path: str) -> object:
-    """Raises ValueError with the cause."""
+    """Load a file of tensors or arrays, or raise a ValueError that gives the cause."""
     writer, reader = READERS[path.lower().rpartition(".")[2]]
     try:
         with warnings.catch_warnings():

@@ -27,7 +27,7 @@ def _key(name: object) -> str:
 
 @contextlib.contextmanager
 def ending_with_the_others() -> Iterator[None]:
-    """A rank that waits for one which has broken off might wait for ever, so it leaves its stack and ends."""
+    """End this rank, leaving its stack, soon after another has broken off. It might else wait for ever."""
     done = threading.Event()
 
     def watch() -> None:
@@ -47,7 +47,10 @@ def ending_with_the_others() -> Iterator[None]:
 
 
 def hand_in(outcome: Message, rank: int) -> list[Message | None]:
-    """Rank 0 gets the outcome of each rank that has one, and the others get nothing."""
+    """Leave this rank's outcome in the store.
+
+    Rank 0 gets back that of each rank that has one, and the others nothing.
+    """
     keys = [_key(other) for other in range(int(os.environ["WORLD_SIZE"]))]
     with contextlib.suppress(torch.distributed.DistError):  # torchrun is already ending the run
         store, deadline = _engine.meeting.launchers_store(), math.inf

@@ -103,7 +103,7 @@ _names: dict[Any, str | None] = {}
 
 
 def name_of(func: Any) -> str | None:
-    """The name to show for a function, or None if there is nothing to trace in it."""
+    """Return the name to show for a function, or None if there is nothing to trace in it."""
     try:
         return _names[func]
     except KeyError:
@@ -133,7 +133,7 @@ def writes_in_place(name: str) -> bool:
 
 
 def spelled(name: str) -> str:
-    """An op's name as a user would say it."""
+    """Return an op's name as a user would say it."""
     special = {"__getitem__": "indexing", "__setitem__": "indexed assignment", "data": ".data", "set_data": ".data ="}
     if name.startswith("__") and name not in special:
         name = name.strip("_")

@@ -104,11 +104,12 @@ def is_users_own(error: BaseException) -> bool:
 
 
 def says(error: BaseException, pattern: str) -> re.Match[str] | None:
+    """Search the text of an error that torch raised. The user's own errors never match."""
     return None if is_users_own(error) else re.search(pattern, text_of(error))
 
 
 def code_of(error: BaseException) -> str | None:
-    """The code for the property of a tensor that torch complains of."""
+    """Return the finding's code for the shape, dtype or device that torch complains of, if it does."""
     checks_tensors = isinstance(error, RuntimeError | ValueError | TypeError | IndexError | AssertionError)
     if not checks_tensors or isinstance(error, RecursionError | CheckpointError) or says(error, _QUOTES_A_SHAPE):
         return None
@@ -118,13 +119,13 @@ def code_of(error: BaseException) -> str | None:
 
 
 def is_peer_error(error: BaseException) -> bool:
-    """Whether it only says that another rank has gone, or has not come."""
+    """Whether the error only says that another rank has gone, or has not come."""
     is_of_store = dist.is_available() and isinstance(error, dist.DistNetworkError | dist.DistStoreError)
     return is_of_store or bool(says(error, PEER_GONE))
 
 
 def is_device_error(error: BaseException) -> bool:
-    """Whether a kernel has failed on a device. That may surface in any later call."""
+    """Whether the error says that a kernel has failed on a device. That may surface in any later call."""
     return isinstance(error, torch.AcceleratorError)
 
 

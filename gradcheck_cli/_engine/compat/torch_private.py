@@ -1,6 +1,6 @@
-"""Every private torch API that the checks use, so that an upgrade breaks in one place.
+"""Functions around the private parts of torch that the checks use. Each name has an entry in `capabilities`.
 
-Those about custom ops' rules are in `operators`, the compiler's in `compiling`, and sim's in `devices/sim/`.
+Those for custom ops' rules, the compiler and collectives are in `hooks/`, and the simulated device has its own.
 """
 
 import contextlib
@@ -40,12 +40,12 @@ def _run_backward(*args: Any, **kwargs: Any) -> Sequence[Any]:
 
 # The public `backward` and `grad` import sympy to compare shapes, which takes longer than a whole small run.
 def accumulate(outputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> None:
-    """`torch.autograd.backward`, keeping the graph: a part of it may be older than this call."""
+    """Run `torch.autograd.backward`, and keep the graph. A part of it may be older than this call."""
     _run_backward(tuple(outputs), tuple(upstream), True, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def differentiate(outputs: Sequence[Tensor], upstream: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Any]:
-    """`torch.autograd.grad` with `create_graph` and `allow_unused`."""
+    """Run `torch.autograd.grad` with `create_graph` and `allow_unused`."""
     return _run_backward(tuple(outputs), tuple(upstream), True, True, tuple(inputs), True, accumulate_grad=False)
 
 
@@ -73,7 +73,7 @@ def _leaves_below(roots: Sequence[Any]) -> list[Tensor]:
 
 
 def storage_key(tensor: Tensor) -> int:
-    """Equal for tensors that share memory, while one of them lives."""
+    """Return a number that is equal for tensors that share memory, while one of them lives."""
     try:
         return int(_C._storage_id(tensor))
     except (RuntimeError, NotImplementedError):
@@ -81,6 +81,7 @@ def storage_key(tensor: Tensor) -> int:
 
 
 def version(tensor: Tensor) -> int:
+    """Return the counter that each write in place to the tensor increases."""
     try:
         return tensor._version
     except RuntimeError:  # an inference tensor
@@ -88,12 +89,12 @@ def version(tensor: Tensor) -> int:
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """In one call. It raises for some kinds of tensor."""
+    """Compute the norm of each tensor in one call. It raises for some kinds of tensor."""
     return torch._foreach_norm(list(tensors))
 
 
 def inside_function_forward() -> bool:
-    """`Function.apply` switches forward-mode differentiation off while `forward` runs."""
+    """Whether a Function's forward is running. `Function.apply` switches forward mode off for that long."""
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
@@ -117,7 +118,7 @@ def in_transform() -> bool:
 
 
 def in_forward_mode() -> bool:
-    """torch allows only one level of dual tensors at a time."""
+    """Whether a level of dual tensors is open. torch allows only one at a time."""
     return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
@@ -149,6 +150,7 @@ def swapped(first: Tensor, second: Tensor) -> Iterator[bool]:
 
 
 def untraced() -> contextlib.AbstractContextManager[None]:
+    """Hide the ops of a block from every TorchFunctionMode."""
     return Untraced()
 
 
@@ -173,13 +175,13 @@ def installed_hooks_and_modes() -> tuple[int, ...]:
 
 
 def autocast_depth() -> int:
-    """How many autocast blocks this is inside. Its cache of weights is emptied when the last one ends."""
+    """Return the number of open autocast blocks. Its cache of weights is emptied when the last one ends."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
 
 
 def clipping_functions() -> tuple[Sequence[tuple[object, str]], Sequence[tuple[object, str]]]:
-    """Where the two halves of `clip_grad_norm_` are looked up: the one that measures, and the one that clips."""
+    """Return where each half of `clip_grad_norm_` is looked up: the one that measures, and the one that clips."""
     public, private = torch.nn.utils, torch.nn.utils.clip_grad
     measuring, clipping = (
         [(public, name), (private, f"_{name}")] for name in ("get_total_norm", "clip_grads_with_norm_")
@@ -188,28 +190,31 @@ def clipping_functions() -> tuple[Sequence[tuple[object, str]], Sequence[tuple[o
 
 
 def node_kind(node: Node) -> str:
-    """`Mul` for `MulBackward0`. A Function has none, whatever it is called."""
+    """Return `Mul` for a `MulBackward0`, and an empty string for the node of any Function."""
     return "" if function_of(node) else node_names.kind_of(type(node))
 
 
 def builtin_name(node: Node) -> str:
-    """A Function has none: its own may be anything, and an older torch cannot read it once its graph is gone."""
+    """Return the name of a built-in node, and an empty string for a Function's.
+
+    A Function may be called anything, and an older torch cannot read its name once its graph is gone.
+    """
     return "" if function_of(node) else str(node.name())
 
 
 def output_shape(node: Node, number: int = 0) -> tuple[int, ...]:
-    """Of a result of the node's op."""
+    """Return the shape of a result of the node's op."""
     return tuple(node._input_metadata[number].shape)
 
 
 def saved_setting(node: Node, name: str) -> Any:
-    """An argument of a built-in node's op that is no tensor. Unlike those, it is never freed."""
+    """Return an argument of a built-in node's op that is no tensor. Unlike tensors, it is never freed."""
     value = getattr(node, f"_saved_{name}", None)
     return value - 2**64 if isinstance(value, int) and value >= 2**63 else value  # a dimension comes back unsigned
 
 
 def saved_number(node: Node, name: str) -> float | None:
-    """None if that argument was left out, or is a tensor."""
+    """Return a numeric argument of a built-in node's op, or None if it was left out or is a tensor."""
     return None if hasattr(type(node), f"_raw_saved_{name}") else getattr(node, f"_saved_{name}", None)
 
 
@@ -242,7 +247,7 @@ def fast_paths_kept(mode: TorchFunctionMode) -> Iterator[None]:
 
 
 def is_transformed(tensor: Tensor) -> bool:
-    """Whether it is a wrapper of `torch.func` or of batched gradients, whose values cannot be read."""
+    """Whether the tensor is a wrapper of `torch.func` or of batched gradients, whose values cannot be read."""
     return bool(_C._functorch.is_functorch_wrapped_tensor(tensor) or _C._functorch.is_legacy_batchedtensor(tensor))
 
 
@@ -258,7 +263,7 @@ def poisoned_memory() -> Iterator[None]:
 
 
 def operator_name(func: object) -> str | None:
-    """`namespace::name` if `func` is a `torch.ops` operator."""
+    """Return `namespace::name` if `func` is a `torch.ops` operator."""
     if isinstance(func, torch._ops.OpOverload):
         return str(func._schema.name)
     return str(func._qualified_op_name) if isinstance(func, torch._ops.OpOverloadPacket) else None
@@ -321,7 +326,7 @@ def is_hand_written(cls: Any) -> bool:
 
 
 def hand_written_functions() -> list[Any]:
-    """Every such class that exists by now."""
+    """Return every Function class that exists by now and that torch did not write or generate."""
     classes: list[Any] = [Function]
     for cls in classes:  # it grows as it is walked
         classes += [sub for sub in cls.__subclasses__() if sub not in classes]
@@ -329,11 +334,12 @@ def hand_written_functions() -> list[Any]:
 
 
 def current_apply(cls: type) -> Any:
-    """torch's or the intercepted one, even if the class has put its own in front."""
+    """Return `Function.apply` bound to the class, intercepted or not, even if the class overrides it."""
     return Function.__dict__["apply"].__get__(None, cls)
 
 
 def original_apply(cls: type) -> Any:
+    """Return torch's own `apply`, bound to the class."""
     return _APPLY.__get__(None, cls)
 
 
@@ -350,16 +356,20 @@ def user_backward(cls: Any) -> Callable[..., Any] | None:
 
 
 def function_of(node: Node) -> type | None:
+    """Return the Function class that a node belongs to, or None for a built-in node."""
     return getattr(node, "_forward_cls", None)
 
 
 def _may_run_a_hook(raw: Any) -> bool:
-    """Whether unpacking what a node saved may. A list of tensors is not looked into."""
+    """Whether unpacking something that a node saved may run a hook. For a list of tensors it always may."""
     return isinstance(raw, tuple) or bool(getattr(raw, "unpack_hook", None))
 
 
 def saved_tensors(node: Node, *, unpacks: bool = True) -> dict[str, Tensor]:
-    """What a built-in node saved and can still give back, by name. To unpack may run a checkpoint or a user's hook."""
+    """Return the tensors that a built-in node saved and can still give back, by name.
+
+    Without `unpacks`, those are left out whose unpacking may run a checkpoint or a hook of the user's.
+    """
     saved = {}
     for name in dir(node):
         if name.startswith("_saved_"):
@@ -385,6 +395,7 @@ def _raw_saved(node: Node) -> dict[str, Any]:
 
 
 def unpacking_error(node: Node) -> RuntimeError | None:
+    """Return the error that a built-in node would raise on reading its saved tensors, if there is one."""
     try:
         for name in _raw_saved(node):
             getattr(node, name)
@@ -394,7 +405,7 @@ def unpacking_error(node: Node) -> RuntimeError | None:
 
 
 def saved_unchecked(node: Node) -> list[Tensor]:
-    """What a built-in node saved, even if it has been overwritten since. torch 2.9 does not show it."""
+    """Return what a built-in node saved, even if it has been overwritten since. torch 2.9 does not show it."""
     return [raw.data for raw in _raw_saved(node).values() if isinstance(getattr(raw, "data", None), Tensor)]
 
 
@@ -420,7 +431,7 @@ def intercept_functions(forward: Callable[..., Any], backward: Callable[..., Any
 
 
 def backward_hooks(attributes: dict[str, Any]) -> list[Any]:
-    """Those of the module whose attributes these are."""
+    """Return the backward hooks of a module, given its `vars`."""
     return [hook for name in ("_backward_hooks", "_backward_pre_hooks") for hook in attributes.get(name, {}).values()]
 
 
@@ -430,18 +441,18 @@ def module_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, A
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    """Whether its class computes every op itself, as one that holds other tensors does."""
+    """Whether the tensor's class computes every op itself, as one that holds other tensors does."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def as_subclass(cls: type, value: Tensor) -> Tensor:
-    """Unlike the method of that name, this gives a leaf that is no view."""
+    """Return the value as an instance of `cls`. Unlike the method of that name, this gives a leaf and no view."""
     made: Tensor = MAKE_SUBCLASS(cls, value)
     return made
 
 
 def lacks_autograd_kernel(node: Node) -> bool:
-    """Whether it is the node that torch makes for an operator with no formula, which warns and sends no gradient."""
+    """Whether torch made this node for an operator with no formula. It warns, and sends no gradient."""
     return builtin_name(node).endswith("NotImplemented")
 
 
@@ -460,7 +471,7 @@ def recomputing_within(
 
 @contextlib.contextmanager
 def keeping_pending_cuda_seed() -> Iterator[None]:
-    """Until CUDA starts, torch only remembers the last seed that it was given for it."""
+    """Put back the seed that CUDA will start with. Until it starts, torch only remembers the last one."""
     tracker = torch.cuda._lazy_seed_tracker
     kept = dict(vars(tracker))
     try:
@@ -470,6 +481,6 @@ def keeping_pending_cuda_seed() -> Iterator[None]:
 
 
 def flags_unfrozen() -> contextlib.AbstractContextManager[None]:
-    """Importing torch's test helpers forbids setting `torch.backends` flags from then on."""
+    """Allow setting the flags of `torch.backends`. Importing torch's test helpers forbids that from then on."""
     unfrozen: Callable[[], contextlib.AbstractContextManager[None]] = torch.backends.__allow_nonbracketed_mutation
     return unfrozen()

@@ -29,7 +29,7 @@ _OTHER = Backend(find=CPU.find, is_host=True)
 
 
 def resolve(name: str) -> torch.device:
-    """The device, or a UsageError that says why there is none. There is never a fallback."""
+    """Return the device of that name, or raise a UsageError that says why there is none. There is never a fallback."""
     kind, _, ordinal = name.partition(":")
     if kind not in BACKENDS:
         raise UsageError(f"unknown device {name!r}: choose cpu, cuda, cuda:N, mps or sim")
@@ -60,11 +60,11 @@ def any_is_broken() -> bool:
 
 
 def autocast_types() -> list[str]:
-    """Those for which autocast is on."""
+    """Return the device types for which autocast is on."""
     kinds = dict.fromkeys(backend.autocast for backend in BACKENDS.values())
     return [kind for kind in kinds if kind and torch.is_autocast_enabled(kind)]
 
 
 def is_foreign(tensor: torch.Tensor) -> bool:
-    """Whether it wraps other tensors, as a DTensor does. The simulated device's own tensors do not count."""
+    """Whether the tensor wraps other tensors, as a DTensor does. The simulated device's own do not count."""
     return is_wrapper(tensor) and not type(tensor).__module__.startswith(f"{__name__}.")

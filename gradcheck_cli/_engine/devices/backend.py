@@ -13,7 +13,10 @@ USE_SIM = "Use --device sim to find placement faults without a GPU."
 
 @dataclass(frozen=True)
 class Backend:
-    """The defaults describe a device that computes at once, exactly as asked, and raises where an op goes wrong."""
+    """How the engine deals with one kind of device.
+
+    The defaults describe one that computes at once, exactly as asked, and raises where an op goes wrong.
+    """
 
     # Takes the ordinal that the user gave. Raises UsageError with the reason if there is no such device.
     find: Callable[[int | None], torch.device]

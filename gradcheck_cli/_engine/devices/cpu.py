@@ -22,7 +22,7 @@ def _refusal(error: BaseException) -> str | None:
 
 
 def _exact_arithmetic() -> contextlib.AbstractContextManager[None]:
-    """A case may make CUDA tensors of its own."""
+    """Switch TF32 off if torch has CUDA, since a case on the CPU may make CUDA tensors of its own."""
     return without_tf32() if torch.backends.cuda.is_built() else contextlib.nullcontext()
 
 

@@ -33,7 +33,7 @@ def _synchronise() -> None:
 
 
 def _warm_up(device: torch.device) -> None:
-    """The context, cuBLAS and cuDNN take gigabytes of the host's memory, which are not the case's."""
+    """Start CUDA, cuBLAS and cuDNN. They take gigabytes of the host's memory, which must not count as the case's."""
     ones = torch.ones(1, 1, 2, 2, device=device)
     torch.nn.functional.conv2d(ones @ ones, ones).item()
 
@@ -43,7 +43,7 @@ def _in_use() -> list[torch.device]:
 
 
 def _is_broken() -> bool:
-    """After a device-side error, every later CUDA call in the process fails."""
+    """Whether a kernel has failed. From then on every CUDA call in the process fails."""
     try:
         _synchronise()
     except RuntimeError:
@@ -53,7 +53,10 @@ def _is_broken() -> bool:
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    """TF32 keeps 10 bits of a float32. torch has an old and a new set of flags, and mixing them makes reads raise."""
+    """Switch off TF32, which keeps only 10 bits of a float32, in torch and in Triton.
+
+    torch has an old and a new set of flags, and mixing them makes reads raise.
+    """
     backends: Any = torch.backends
     owners = [
         backends,

@@ -86,7 +86,10 @@ class Rejected(RuntimeError):
 
 @dataclass(frozen=True)
 class Conditions:
-    """The defaults are those of a GPU on which autotune has settled on each kernel's first config."""
+    """What a check varies about the launches.
+
+    The defaults are those of a GPU on which autotune has settled on each kernel's first config.
+    """
 
     choice: tuple[Site, int] | None = None  # an autotuned kernel, and the config that wins there
     tuned: Site | None = None  # the autotuned kernel that has yet to make its trial runs
@@ -107,7 +110,7 @@ class KernelLog:
     tuned: set[Hashable] = field(default_factory=set)  # the keys whose trial runs have been made
 
     def dtypes(self, *, backward: bool = True) -> set[torch.dtype]:
-        """What the kernels rounded values to, in forward or in both passes."""
+        """Return the dtypes that the kernels rounded values to, in forward or in both passes."""
         launches = (launch for launch in self.launches.values() if backward or not launch.in_backward)
         return {dtype for launch in launches for dtype in launch.narrowings}
 
@@ -132,6 +135,7 @@ def current() -> KernelLog:
 
 @contextlib.contextmanager
 def keeping(kernel_log: KernelLog) -> Iterator[KernelLog]:
+    """Record the launches of a block in that log."""
     _logs.append(kernel_log)
     try:
         yield kernel_log

@@ -45,13 +45,17 @@ def rebound(classes: Collection[Any]) -> Iterator[None]:
 
 
 def _with_replacements(classes: Collection[Any]) -> Replacements:
+    """Find the existing aliases of these Functions' `apply`, and pair each with the intercepted method."""
     methods = (found for found in gc.get_referrers(*classes) if isinstance(found, BuiltinMethodType | MethodType))
     aliases: list[Any] = [m for m in methods if any(m == original_apply(cls) for cls in classes)]
     return {id(alias): Replacement(alias, current_apply(alias.__self__)) for alias in aliases}
 
 
 def _replace(pairs: Replacements, depth: int = 2) -> None:
-    """A tuple is replaced as a whole."""
+    """Put each new object wherever the heap or a running function refers to the old one.
+
+    A tuple cannot be changed, so it is replaced as a whole, down to `depth` levels.
+    """
     if not pairs:
         return
     tuples = {}
@@ -69,7 +73,7 @@ def _replace(pairs: Replacements, depth: int = 2) -> None:
 
 
 def _replace_locals(pairs: Replacements) -> None:
-    """The collector does not see the variables of a running function."""
+    """Replace the objects in the variables of the user's running functions, which the collector does not see."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED and owner_of(frame.f_code.co_filename) is Owner.USER:
             variables = frame.f_locals
@@ -87,7 +91,7 @@ def _class_of_namespace(namespace: dict[Any, Any]) -> type | None:
 
 
 def _contents(holder: Any) -> list[tuple[Any, Setter]]:
-    """Each reference that the holder has, and how to change it."""
+    """Return each object that the holder refers to, with a function that changes that reference."""
     if isinstance(holder, dict):
         owner = _class_of_namespace(holder)
         put = holder.__setitem__ if owner is None else functools.partial(setattr, owner)

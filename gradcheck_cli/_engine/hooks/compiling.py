@@ -37,12 +37,16 @@ class Eager:
 
 
 def _cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Sequence[Any] = ()) -> Any:
-    """torch's own compiles its branches, and has no backward if that is switched off."""
+    """Stand in for `torch.cond` with a plain `if`.
+
+    torch's own compiles its branches, and has no backward if that is switched off.
+    """
     return true_fn(*operands) if pred else false_fn(*operands)
 
 
 @contextlib.contextmanager
 def eagerly() -> Iterator[Eager]:
+    """Run as plain Python whatever is given to torch.compile, and note whether anything was."""
     state, original = Eager(), torch.compile
     with Patches() as undo:
         is_forced = "torch._dynamo" in sys.modules
@@ -65,7 +69,10 @@ def eagerly() -> Iterator[Eager]:
 
 @contextlib.contextmanager
 def _forced_eager(state: Eager) -> Iterator[None]:
-    """Each call of a compiled function asks what the stance makes of its compiler, whenever it was decorated."""
+    """Switch the compiler off, and note each call of a compiled function.
+
+    Every such call asks what the stance makes of its compiler, whenever the function was decorated.
+    """
     require(Feature.DYNAMO)
     from torch._dynamo import eval_frame
 
@@ -98,7 +105,7 @@ def compiler_named(name: str) -> Compiler:
 
 @contextlib.contextmanager
 def compiling_with(compiler: Compiler) -> Iterator[None]:
-    """Lifts `eagerly`. Everything that is compiled goes to `compiler`, whichever backend the code names."""
+    """Undo `eagerly` for a block, and send all that is compiled to `compiler`, whichever backend the code names."""
     with torch.compiler.set_stance("default", force_backend=compiler), Patches() as patches:
         patches.replace(torch, "compile", _COMPILE)
         patches.replace(torch, "cond", _COND)
@@ -114,7 +121,10 @@ def compile_function(fn: Callable[..., Any], compiler: Compiler) -> Callable[...
 
 @contextlib.contextmanager
 def clean_slate() -> Iterator[None]:
-    """Around one compilation. After a few variants of one function, torch would run it eagerly and not say so."""
+    """Empty the compiler's caches around one compilation, and set the options that a check needs.
+
+    After a few variants of one function, torch would run it eagerly and not say so.
+    """
     from torch._dynamo import config, eval_frame
     from torch._functorch import config as autograd_config
     from torch._inductor import config as inductor_config
@@ -134,7 +144,7 @@ def clean_slate() -> Iterator[None]:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """torch logs graph breaks, and the traceback of whatever fails on fake tensors."""
+    """Silence logging. torch logs graph breaks, and the traceback of whatever fails on fake tensors."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -154,7 +164,7 @@ def causes(error: BaseException) -> list[BaseException]:
 
 
 def traced_at(error: BaseException) -> Site | None:
-    """The line that was being traced, which has no frame in the traceback."""
+    """Return the line that the compiler was tracing when it raised. That line has no frame in the traceback."""
     stacks = (getattr(one, "real_stack", None) or () for one in causes(error))
     return _innermost([Site(frame.filename, frame.lineno, frame.name) for stack in stacks for frame in stack])
 

@@ -1,4 +1,4 @@
-"""Every private API of torch.distributed that the checks use."""
+"""Hearing of collectives, and the private parts of torch.distributed that the checks use."""
 
 import contextlib
 import functools
@@ -52,7 +52,10 @@ _hearers: list[Hearer] = []
 
 @contextlib.contextmanager
 def hearing_collectives(hearer: Hearer, *, alone: bool = False) -> Iterator[None]:
-    """Also of those that C++ launches, as DDP does. An error that `hearer` raises takes the collective's place."""
+    """Call `hearer` before each collective, also one that C++ launches, as DDP's are.
+
+    An error that it raises takes the collective's place. With `alone`, earlier hearers hear nothing meanwhile.
+    """
     outer = _hearers[:]
     library = None if outer else _route_collectives()
     _hearers[:] = [hearer] if alone else [*outer, hearer]
@@ -98,7 +101,7 @@ def default_store() -> Any:
 
 
 def connect(store: Any, prefix: str) -> Any:
-    """A connection of our own, since a wait holds up every other use of one."""
+    """Open a connection of our own to a store, since a wait holds up every other use of one."""
     return _C._distributed_c10d.PrefixStore(prefix, store.clone())
 
 
@@ -114,7 +117,7 @@ def on_joining(joined: Callable[[], None]) -> contextlib.AbstractContextManager[
 
 
 def backward_pass() -> int:
-    """The number of the pass that this thread is running."""
+    """Return the number of the backward pass that this thread is running, or -1."""
     return int(_C._current_graph_task_id())
 
 
@@ -128,7 +131,7 @@ def mesh_ranks(tensor: Any) -> tuple[int, ...]:
 
 
 def local_shard(tensor: Tensor) -> Tensor:
-    """What this rank holds. An op on a DTensor itself may wait for the other ranks."""
+    """Return the part of a tensor that this rank holds. An op on a DTensor itself may wait for the other ranks."""
     if is_dtensor(tensor):
         require(Feature.DTENSORS)
     shard: Tensor = getattr(tensor, "_local_tensor", tensor)

@@ -48,13 +48,13 @@ def in_forked_child() -> bool:
 
 
 def adopt_fork() -> None:
-    """This child is one that the trace goes on in."""
+    """Let the trace go on in this forked child."""
     global _forked
     _forked = False
 
 
 def _forward(apply: Callable[..., Any], cls: type, args: tuple[Any, ...], kwargs: Any) -> Any:
-    """Every listener of this thread hears of the call, the latest first."""
+    """Run a Function's `apply` through every listener of this thread, the latest first."""
     if not _listeners:  # torch.compile may be looking on, and would compile whatever else ran here
         return apply(*args, **kwargs)
     for listener, thread in _listeners:
@@ -69,6 +69,8 @@ def _heard_by(listener: Listener, apply: Callable[..., Any], cls: type, /, *args
 
 
 def _backward(apply: Callable[..., Any], node: torch_private.Node, upstream: tuple[Any, ...]) -> Any:
+    """Run a Function's backward through every listener, with the ambient modes switched on again."""
+
     def proceed() -> Any:
         with contextlib.ExitStack() as modes:
             with OWN_CODE:
@@ -101,13 +103,15 @@ def install() -> Callable[[], None]:
 
 
 def frames() -> list[CodeType]:
-    """The code that lies between a call of `Function.apply` and torch's own."""
+    """Return our code objects that lie between a call of `Function.apply` and torch's own."""
     if _installed:
         return [_forward.__code__, torch.autograd.Function.apply.__code__]
     return [_forward.__code__]
 
 
 def _visible(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a callable so that the active mode sees it as an op of that name."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
@@ -116,6 +120,8 @@ def _visible(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _announced(original: Callable[..., Any], shown: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `original` so that the latest listener, if it is an active mode, gets the call as one of `shown`."""
+
     @functools.wraps(original)
     def announce(*args: Any, **kwargs: Any) -> Any:
         mode = _listeners[-1][0] if _listeners and not torch_private.is_untraced() else None
@@ -127,6 +133,8 @@ def _announced(original: Callable[..., Any], shown: Callable[..., Any]) -> Calla
 
 
 def _reporting(set_attribute: Callable[[Any, str, Any], None]) -> Callable[[Any, str, Any], None]:
+    """Wrap `Module.__setattr__` so that listeners hear of each tensor that is kept on a module."""
+
     def report(module: Any, name: str, value: Any) -> None:
         if isinstance(value, torch.Tensor | tuple | list):
             for listener, _ in _listeners:

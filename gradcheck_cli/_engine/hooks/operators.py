@@ -70,12 +70,12 @@ def declared_results(operator: Operator, returned: Any) -> list[Declared]:
 
 
 def is_from_decorator(operator: Operator) -> bool:
-    """Whether `custom_op` made it, and not `Library.define` or C++."""
+    """Whether `custom_op` made the operator, and not `Library.define` or C++."""
     return name_of(operator) in OPDEFS
 
 
 def decorated_at(operator: Operator) -> Site | None:
-    """The line of its `custom_op`."""
+    """Return the line of the `custom_op` that made the operator, if one did."""
     kernel = singleton.find(name_of(operator)).fake_impl.kernel if is_from_decorator(operator) else None
     file, _, line = str(getattr(kernel, "source", "")).rpartition(":")
     return Site(file, int(line)) if line.isdigit() else None
@@ -88,7 +88,7 @@ def has_fake(operator: Operator) -> bool:
 
 
 def has_batching_rule(func: Any) -> bool:
-    """`func` is an overload, or a packet of them."""
+    """Whether an overload, or one in a packet of them, has a rule for vmap."""
     overloads = [func] if isinstance(func, torch._ops.OpOverload) else [getattr(func, o) for o in func.overloads()]
     known = [overload.name() for overload in overloads if _C._dispatch_has_kernel(overload.name())]
     return any(_C._dispatch_has_kernel_for_dispatch_key(name, "FuncTorchBatched") for name in known)
@@ -96,7 +96,7 @@ def has_batching_rule(func: Any) -> bool:
 
 @contextlib.contextmanager
 def faking() -> Iterator[None]:
-    """New tensors are fake, as while torch.compile traces. The first use imports the compiler."""
+    """Make new tensors fake, as they are while torch.compile traces. The first use imports the compiler."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     with fake_tensor.FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False, allow_non_fake_inputs=True):

@@ -28,7 +28,10 @@ class Blocked(NamedTuple):
 
 
 def stopped_leaves(outermost: BackwardPass, leaves: Sequence[Tensor]) -> dict[int, Blocked]:
-    """Those of `leaves`, whose gradients are zero, that every path from the loss meets a barrier before. By id."""
+    """Find the leaves that every path from the loss meets a barrier before, and return the barriers by their ids.
+
+    The gradients of `leaves` are known to be zero.
+    """
     stops: dict[int, Blocked] = {}
     open_leaves: set[int] = set()
     all_zero = {id(leaf) for leaf in leaves if is_readable(leaf) and not leaf.any()}
@@ -47,7 +50,10 @@ def stopped_leaves(outermost: BackwardPass, leaves: Sequence[Tensor]) -> dict[in
 
 
 def only_rounding(outermost: BackwardPass, leaves: Sequence[Tensor]) -> set[int]:
-    """Behind a fused kernel that normalises a single element, the gradient is zero only up to rounding. By id."""
+    """Return the ids of the leaves whose gradients are nothing but rounding noise.
+
+    Behind a fused kernel that normalises a single element, the gradient is zero only up to rounding.
+    """
     if not any(_fuses_single(node) for graph in (outermost, *outermost.inner) for node in graph.notes):
         return set()
     return {key for key, stop in stopped_leaves(outermost, leaves).items() if stop.barrier is Barrier.SINGLE}
@@ -56,7 +62,10 @@ def only_rounding(outermost: BackwardPass, leaves: Sequence[Tensor]) -> set[int]
 def _leaves_below(
     start: Iterable[Node], graph: BackwardPass | None, all_zero: set[int], barred: list[tuple[Node, Blocked]]
 ) -> set[int]:
-    """With a `graph`, it stops at each barrier and adds what lies behind that to `barred`."""
+    """Return the ids of the leaves that can be reached from these nodes.
+
+    With a `graph`, it stops at each barrier and adds what lies behind that to `barred`.
+    """
     pending, leaves = list(start), set()
     seen = set(pending)
     while pending:
@@ -95,7 +104,10 @@ def _barrier(node: Node, edge: int, all_zero: set[int]) -> Barrier | None:
 
 
 def _fuses_single(node: Node) -> bool:
-    """Attention over one key, or a layer norm over one feature. Neither depends on its first two arguments."""
+    """Whether the node is attention over one key, or a layer norm over one feature.
+
+    Neither depends on its first two arguments.
+    """
     kind = node_kind(node)
     if kind.startswith(node_names.ATTENTION_PREFIX):
         keys, number = node.next_functions[1]

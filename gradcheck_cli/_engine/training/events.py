@@ -53,7 +53,7 @@ class RequiresGradSet(Event):
 
 @dataclass(frozen=True, eq=False)
 class OpRan(Event):
-    """Only the rules that list the op in their `ops` hear of it."""
+    """An op has run. Only the rules that list it in their `ops` hear of it."""
 
     op: Op
     args: Sequence[Any]
@@ -130,7 +130,7 @@ class AfterBackward(Event):
 
 @dataclass(frozen=True, eq=False)
 class BeforeStep(Event):
-    """Where one optimiser wraps another, only the outer one has events."""
+    """An optimiser is about to step. Where one wraps another, only the outer one has events."""
 
     optimiser: Optimizer
     parameters: tuple[Tensor, ...]

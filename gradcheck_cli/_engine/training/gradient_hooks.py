@@ -54,7 +54,7 @@ class GradientHooks:
 
     @contextlib.contextmanager
     def _untraced(self) -> Iterator[None]:
-        """What torch itself does with the gradients is no use of them by the program."""
+        """Pause the trace, since what torch itself does with the gradients is no use of them by the program."""
         watcher = self._watcher
         if watcher.paused or not watcher.in_own_thread():
             yield
@@ -92,6 +92,7 @@ class GradientHooks:
             self._watcher.emit(events.Clip, tuple(leaves), tuple(gradients), norm != 0, limit, norm > limit)
 
     def _rescaling(self, leaves: Sequence[Tensor]) -> list[GradState]:
+        """Announce that these leaves' gradients are about to be scaled, and return their states."""
         storages = frozenset(torch_private.storage_key(leaf.grad) for leaf in leaves if leaf.grad is not None)
         self._watcher.emit(events.BeforeRescale, storages)
         self._gradients.refresh(leaves)
@@ -101,6 +102,7 @@ class GradientHooks:
         return gradients
 
     def assigned(self, leaf: Tensor, value: object) -> None:
+        """Note that the program sets a `.grad`, to a tensor or to None."""
         if not self._watcher.pace.is_whole or self._watcher.paused:
             return
         if isinstance(value, Tensor):

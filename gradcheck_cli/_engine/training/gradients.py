@@ -117,7 +117,7 @@ class GradTracker:
         held.deposits = []
 
     def add(self, deposit: Accumulation, leaves: Sequence[Tensor], scale: float) -> None:
-        """A backward pass has reached these leaves."""
+        """Record what a backward pass has added to the gradients of these leaves."""
         self.latest = deposit
         for leaf, size in zip(leaves, sizes([leaf.grad for leaf in leaves]), strict=True):
             held = self.of(leaf)
@@ -137,7 +137,7 @@ class GradTracker:
         self._by_leaf_storage = {torch_private.storage_key(leaf): held for leaf, held in self._held.items()}
 
     def take(self, optimiser: int, parameters: Sequence[Tensor], site: Site | None) -> None:
-        """A step is computed from these gradients. It may write to them, too."""
+        """Record that an optimiser's step is computed from these parameters' gradients."""
         for held in self.among(parameters):
             held.spent[optimiser], held.fresh = site, False
             held.deposits[-1].owners.add(optimiser)
@@ -145,19 +145,22 @@ class GradTracker:
                 deposit.stepped[optimiser] = site
 
     def accept(self, leaves: Sequence[Tensor]) -> None:
-        """Whatever has become of these gradients, it was not the program's own doing."""
+        """Measure these gradients again, without taking a change in them for the program's own doing."""
         for held in self.among(leaves):
             held.rescaled = True
         self.refresh(leaves)
 
 
 def are_empty(leaves: Sequence[Tensor]) -> bool:
-    """Whether every gradient is None or zero, also those that no backward pass made."""
+    """Whether every gradient of these leaves is None or zero, whatever made it."""
     return all(size == 0 for size in sizes([leaf.grad for leaf in leaves]))
 
 
 def sizes(tensors: Sequence[Tensor | None]) -> list[float | None]:
-    """The sum of the magnitudes in each: 0 for None, and None if it cannot be read. A device is waited for once."""
+    """Return the sum of the magnitudes in each tensor: 0 for None, and None if it cannot be read.
+
+    A device is waited for once.
+    """
     found: list[float | None] = [0.0 if tensor is None else None for tensor in tensors]
     by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
     for index, tensor in enumerate(tensors):

@@ -12,7 +12,10 @@ from .gradients import BY_HAND
 
 
 class HandSteps:
-    """It follows gradients through elementwise ops only, so a norm that is logged leads nowhere."""
+    """Follows values made from gradients, and emits an event when one is written to a leaf.
+
+    It follows them through elementwise ops only, so a norm that is logged leads nowhere.
+    """
 
     def __init__(self, watcher: EventEmitter) -> None:
         self._watcher, self._gradients = watcher, watcher.gradients

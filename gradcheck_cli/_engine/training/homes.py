@@ -23,7 +23,10 @@ class Home(NamedTuple):
 
 
 def find_homes(trained: set[int]) -> dict[int, Home]:
-    """Of each tensor in a live module, by its id. A trained model is the best home, then a registered place."""
+    """Return the home of each tensor in a live module, by its id.
+
+    Of several, one in a trained model is preferred, and then a registered parameter.
+    """
     homes: dict[int, Home] = {}
     modules = live_modules()
     inner = {id(child) for module in modules for child in module.children()}
@@ -43,7 +46,10 @@ def _rank(home: Home) -> tuple[bool, bool, int]:
 def _tensors(
     module: nn.Module, prefix: str, *, hidden: bool, seen: set[tuple[int, bool]]
 ) -> Iterator[tuple[Tensor, str, HomeKind, nn.Module]]:
-    """`hidden` says that the way to this module leads through a plain container."""
+    """Yield each tensor in or below a module, with its name, the kind of its place, and its own module.
+
+    `hidden` says that the way to this module leads through a plain container.
+    """
     if (id(module), hidden) in seen:
         return
     seen.add((id(module), hidden))

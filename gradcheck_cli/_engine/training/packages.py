@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def as_module(error: ImportError, script: str) -> tuple[str, str] | None:
-    """The name for `-m` and the folder to run it in, if that would mend this error."""
+    """Return the name for `-m` and the folder to run it in, if that would mend a script's import error."""
     path = Path(script)
     folders = list(path.parents)[:-1]
     depth = _relative_level(error, script)
@@ -22,7 +22,7 @@ def as_module(error: ImportError, script: str) -> tuple[str, str] | None:
 
 
 def _relative_level(error: ImportError, script: str) -> int:
-    """The most dots in an import of the script's, if one with dots is what raised."""
+    """Return the most dots in any import of the script's, or 0 unless a relative import is what raised."""
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
     if frame.f_code.co_filename != script:
         return 0

@@ -14,7 +14,7 @@ def parameters_of(optimiser: Optimizer) -> tuple[Tensor, ...]:
 
 
 class Parameters:
-    """Each has a bit of its own for as long as it lives."""
+    """The tensors that optimisers hold. Each has a bit of its own for as long as it lives."""
 
     def __init__(self) -> None:
         self.any_optimiser = False  # whether the watched code has built or used one
@@ -35,7 +35,7 @@ class Parameters:
         return self._live[id(leaf)][1] if leaf in self else ANY_LEAF
 
     def any_trainable(self, sources: int) -> bool:
-        """Whether one of these bits is meant to be trained. With no optimiser, every leaf is."""
+        """Whether one of these bits stands for a tensor that is meant to be trained. With no optimiser, all do."""
         if not self.any_optimiser:
             return bool(sources)
         tensors = (reference() for reference, bit in list(self._live.values()) if bit & sources)

@@ -21,7 +21,10 @@ _running: list[Session] = []
 
 
 def watch(path: str, args: list[str], settings: Settings, monitor: Monitor, module: str | None = None) -> Outcome:
-    """It takes over the process, as a script does. With `module`, the file runs under that name as with `python -m`."""
+    """Run a script under the rules, and return the outcome.
+
+    It takes over the process, as a script does. With `module`, the file runs under that name as with `python -m`.
+    """
     script = Script(os.path.abspath(path), module)
     sys.argv[:] = [script.path if module else path, *args]
     if settings.save is not None and args:
@@ -40,7 +43,10 @@ def watch(path: str, args: list[str], settings: Settings, monitor: Monitor, modu
 def watch_child(
     run: Callable[[], None], path: str, module: str | None, settings: Settings, monitor: Monitor
 ) -> tuple[Outcome, BaseException | None]:
-    """A process that the script has started, and the error that it ends with. A forked one goes on with its session."""
+    """Run a process that the script has started under the rules, and return its outcome and its error.
+
+    A forked one goes on with its parent's session.
+    """
     intercept.adopt_fork()
     session = _running[-1] if _running else Session(settings, monitor, Script(path, module))
     intercept.install()

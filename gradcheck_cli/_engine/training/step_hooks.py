@@ -26,7 +26,10 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class StepHooks:
-    """An optimiser's own arithmetic is not worth tracing, but its closure holds the forward pass."""
+    """Emits the events of optimisers and schedulers, and pauses the trace during a step.
+
+    An optimiser's own arithmetic is not worth tracing, but its closure holds the forward pass.
+    """
 
     def __init__(self, watcher: EventEmitter) -> None:
         self.steps = 0
@@ -50,7 +53,10 @@ class StepHooks:
             yield
 
     def _find_optimisers(self) -> None:
-        """These may be left over from other work, so they count for `steps` only once they are used."""
+        """Enrol the optimisers that exist already.
+
+        They may be left over from other work, so they count for `steps` only once they are used.
+        """
         for optimiser in live_instances(Optimizer, "param_groups"):
             if id(optimiser) not in self._optimisers:
                 self._enrol(optimiser, parameters_of(optimiser), built=False)
@@ -73,7 +79,10 @@ class StepHooks:
 
     @contextlib.contextmanager
     def around_step(self) -> Iterator[None]:
-        """No hook of torch's runs after a step that raises, so only inside this may the trace be taken away."""
+        """Wrap an optimiser's `step`, so that the trace resumes even if it raises.
+
+        No hook of torch's runs after a step that raises, so only inside this may the trace be taken off the stack.
+        """
         depth, own = self._depth, self._watcher.in_own_thread()
         if own:
             self._wrappers += 1
@@ -86,7 +95,7 @@ class StepHooks:
                 self.recover()
 
     def recover(self, *args: Any, **kwargs: Any) -> None:
-        """In case a step has raised, and the script went on."""
+        """Resume the trace if a step has raised while it was paused, and the script went on."""
         if not self._wrappers and self._watcher.paused:
             self._depth = 0
             self._untraced.close()
@@ -124,6 +133,7 @@ class StepHooks:
         return (args[0], *map(follow, args[1:])), {name: follow(value) for name, value in kwargs.items()}
 
     def _followed(self, optimiser: Optimizer, argument: Any) -> Any:
+        """Wrap a step's closure so that it is traced. Any other argument is returned as it is."""
         if not callable(argument):
             return argument
 
@@ -181,5 +191,5 @@ def _around_step(reference: Callable[[], StepHooks | None]) -> contextlib.Abstra
 
 
 def _is_closure(argument: Any) -> bool:
-    """Another callable, such as a module, could not be replaced by a function."""
+    """Whether an argument of `step` is a function, which we can wrap. A module, say, could not be replaced by one."""
     return inspect.isroutine(argument) or isinstance(argument, functools.partial)

@@ -31,7 +31,7 @@ _TENSOR: Any = Tensor  # the stubs do not show its attributes as descriptors
 
 
 class Watcher(EventEmitter):
-    """It judges nothing. `on_step` is called each time that `steps` has grown."""
+    """Traces a training loop and emits its events, but judges nothing. It calls `on_step` each time `steps` grows."""
 
     def __init__(self, monitor: Monitor, on_event: Callable[[events.Event], None], on_step: Callable[[], None]) -> None:
         super().__init__(monitor, on_event, on_step)
@@ -55,7 +55,7 @@ class Watcher(EventEmitter):
 
     @property
     def steps(self) -> int:
-        """Code with no optimiser is counted in backward passes."""
+        """The number of optimiser steps so far, or of backward passes if there is no optimiser."""
         return self._step_hooks.steps if self.parameters.any_optimiser else super().steps
 
     @contextlib.contextmanager

@@ -13,7 +13,7 @@ from .trees import tensors_in
 
 @contextlib.contextmanager
 def watching(is_reached: Callable[[], bool] | None = None) -> Iterator[list[Site]]:
-    """Yields a list, which gets the line by which the first function that is not a framework's was left.
+    """Yield a list that gets the line by which the first of the user's functions to be called was left.
 
     With `is_reached` it gets the first line after which that holds, and stays empty if there is none.
     """
@@ -43,7 +43,10 @@ def watching(is_reached: Callable[[], bool] | None = None) -> Iterator[list[Site
 
 
 def _is_users(frame: FrameType) -> bool:
-    """torch calls other packages and generated code for its own ends too, but gives those no tensors."""
+    """Whether a frame runs the user's code, or a library's that was given tensors.
+
+    torch calls other packages and generated code for its own ends too, but gives those no tensors.
+    """
     file = frame.f_code.co_filename
     if is_machinery(file) or file == "<string>":
         return False

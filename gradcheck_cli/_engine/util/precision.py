@@ -43,7 +43,7 @@ SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
 
 def loose_tolerance(dtype: torch.dtype) -> float:
-    """For a comparison whose faults are gross, and which must stay quiet on badly conditioned code."""
+    """Return a tolerance that only gross faults exceed, and badly conditioned code does not."""
     return max(LOOSE_FACTOR * TOLERANCE[dtype], LOOSE_FLOOR)
 
 
@@ -57,7 +57,10 @@ def smallest(dtype: torch.dtype) -> float:
 
 
 def narrowest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
-    """Of their real forms, leaving out integers and whatever is too coarse to difference."""
+    """Return the least precise of the dtypes, in its real form.
+
+    Integers, and floats that are too coarse for finite differences, are left out.
+    """
     return max((dtype.to_real() for dtype in dtypes if dtype.to_real() in DIFFERENCING), key=epsilon)
 
 
@@ -70,7 +73,7 @@ def is_floating(dtype: torch.dtype) -> bool:
 
 
 def matching(dtype: torch.dtype, real: torch.dtype) -> torch.dtype:
-    """`real`, or its complex form if `dtype` is complex."""
+    """Return the dtype `real`, or its complex form if `dtype` is complex."""
     if dtype.is_complex:
         return torch.complex128 if real == torch.float64 else torch.complex64
     return real
@@ -94,4 +97,5 @@ def typical(magnitudes: Array, share: float = 0.5) -> float:
 
 
 def signs(rng: np.random.Generator, size: int) -> Array:
+    """Draw `size` numbers, each 1 or -1."""
     return rng.integers(0, 2, size, dtype=np.int8) * np.int8(2) - np.int8(1)

@@ -21,11 +21,15 @@ def seed_all(seed: int) -> None:
 
 
 def probe_generator(seed: int, purpose: str) -> np.random.Generator:
-    """A stream apart from the one that drew the inputs, or the probes would come out parallel to them."""
+    """Make a generator whose stream differs from the one that drew the inputs.
+
+    Otherwise the probes would come out parallel to the inputs.
+    """
     return np.random.default_rng([seed % 2**64, *purpose.encode()])
 
 
 def _accessor(generator: Any) -> Accessor:
+    """Return the functions that get and set a generator's state."""
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator
         return lambda: bits.state, lambda state: setattr(bits, "state", state)
@@ -55,7 +59,10 @@ def _device_accessor(device: torch.device) -> Accessor:
 
 @contextlib.contextmanager
 def _unless_device_failed() -> Iterator[None]:
-    """A kernel's error comes back from every later call, and was reported where it first showed."""
+    """Suppress the error of a kernel that failed earlier.
+
+    It comes back from every later call, and was reported where it first showed.
+    """
     try:
         yield
     except RuntimeError as error:
@@ -77,7 +84,7 @@ class RandomState:
             put(state)
 
     def fingerprint(self) -> list[Any]:
-        """Something that compares equal for as long as nothing is drawn."""
+        """Return a value that stays equal for as long as no number is drawn."""
         return [_comparable(get()) for get, _ in self._accessors]
 
 

@@ -23,7 +23,7 @@ def argument_names(fn: Any, count: int) -> list[str]:
 
 
 def declared_parameters(fn: Any) -> list[inspect.Parameter]:
-    """Those of a Function are positional only, since `apply` takes no keywords."""
+    """Return the parameters that a callable declares. Those of a Function are positional only."""
     if (from_schema := torch_private.operator_parameters(fn)) is not None:
         return from_schema
     body, takes_context = _body(fn)
@@ -40,7 +40,7 @@ def declared_parameters(fn: Any) -> list[inspect.Parameter]:
 
 
 def _body(fn: Any) -> tuple[Any, bool]:
-    """What has the signature, and whether that begins with a Function's context."""
+    """Return the function that has the callable's signature, and whether that begins with a Function's context."""
     owner: Any = getattr(fn, "__self__", None)
     if is_function_class(owner):
         return owner.forward, owner.setup_context is torch.autograd.Function.setup_context

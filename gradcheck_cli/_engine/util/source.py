@@ -95,7 +95,7 @@ def here() -> Site | None:
 
 
 def _site_of(frame: FrameType) -> Site:
-    """To work out a line number takes as long as its function is."""
+    """Return the line that a frame is at, from a cache. To work it out takes as long as the function is."""
     code = frame.f_code
     if (known := _lines.get(key := (id(code), frame.f_lasti))) is None:
         if len(_lines) > MAX_LINES:
@@ -123,12 +123,12 @@ def caller_of(site: Site | None) -> Site | None:
 
 
 def route() -> int:
-    """Equal for two calls that came by the same lines, all the way down the stack."""
+    """Return a hash of every line on the stack, so that two calls that came the same way can be matched."""
     return hash(tuple((id(frame.f_code), line) for frame, line in traceback.walk_stack(sys._getframe(1))))
 
 
 def called_by_user() -> bool:
-    """Whether the nearest frame that is not ours is not a framework's either."""
+    """Whether our code was called by the user's or a library's, and not by torch, NumPy or Triton."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and owner_of(frame.f_code.co_filename) is Owner.CHECKER:
         frame = frame.f_back
@@ -146,7 +146,7 @@ def library_caller() -> Site | None:
 
 
 def torch_entry_point() -> tuple[str, bool]:
-    """The function of torch's that the user's line called, and whether one of torch's reparametrisations is at work."""
+    """Return the function of torch's that the user's line called, and whether a reparametrisation is at work."""
     frame: FrameType | None = sys._getframe(1)
     entry, reparametrises = "", False
     while frame is not None and is_machinery(frame.f_code.co_filename):
@@ -166,6 +166,7 @@ def frames(error: BaseException) -> list[tuple[FrameType, Site]]:
 
 
 def raised_at(error: BaseException) -> Site | None:
+    """Return the innermost line of the user's that an error passed through, or failing that a library's."""
     return next((site for _, site in frames(error)), None)
 
 
@@ -231,7 +232,10 @@ def _own_nodes(function: ast.AST) -> Iterator[ast.AST]:
 
 
 def assigned_at(tensor_id: int, error: BaseException) -> Site | None:
-    """For a tensor that no traced op made: the last assignment to a variable that holds it where `error` arose."""
+    """Find the last assignment to a variable that holds the tensor where `error` arose.
+
+    It is for a tensor that no traced op made.
+    """
     for frame, site in frames(error)[:3]:
         names = {name for scope in (frame.f_locals, frame.f_globals) for name, v in scope.items() if id(v) == tensor_id}
         try:
@@ -247,7 +251,7 @@ def assigned_at(tensor_id: int, error: BaseException) -> Site | None:
 
 
 def locations(labels: Iterable[Label]) -> tuple[Location, ...]:
-    """The first few distinct lines, each with the first role given for it."""
+    """Turn the first few distinct lines into locations, each with the first role given for it."""
     roles: dict[tuple[str, int], str] = {}
     for site, role in labels:
         if site is not None:

@@ -23,11 +23,12 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """Whether its values can be looked at with ordinary ops."""
+    """Whether the tensor's values can be looked at with ordinary ops."""
     return is_dense(tensor) and not is_transformed(tensor) and not torch.nn.parameter.is_lazy(tensor)
 
 
 def _overlaps(tensor: Tensor) -> bool:
+    """Whether two elements of the tensor may have one address, as those of an expanded tensor do."""
     reach = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride <= reach:
@@ -53,11 +54,12 @@ def laid_out_like(template: Tensor, values: Tensor, dtype: torch.dtype | None = 
 
 
 def _extent(tensor: Tensor) -> int:
+    """Return how many elements of its storage the tensor spans."""
     return 1 + sum(stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 
 def duplicate(tensor: Tensor) -> Tensor:
-    """The same values and strides in fresh memory, with no history."""
+    """Copy a tensor's values and strides into fresh memory, with no history."""
     tensor = tensor.detach()
     if not is_dense(tensor) or not tensor.numel() or (tensor.is_contiguous() and not tensor.storage_offset()):
         return tensor.clone()
@@ -70,7 +72,7 @@ def duplicate(tensor: Tensor) -> Tensor:
 
 
 def to_array(tensor: Tensor) -> Array:
-    """The elements in row-major order as float64, a complex one as two. This may share the tensor's memory."""
+    """Flatten a tensor to float64 in row-major order, a complex element as two. This may share its memory."""
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.to(torch.complex128))
@@ -78,7 +80,7 @@ def to_array(tensor: Tensor) -> Array:
 
 
 def from_array(array: Any, template: Tensor) -> Tensor:
-    """The inverse of `to_array`, on the CPU and in the array's memory."""
+    """Undo `to_array`, giving a tensor on the CPU in the array's memory."""
     tensor = torch.from_numpy(array)
     if template.is_complex():
         tensor = torch.complex(tensor[::2], tensor[1::2])
@@ -95,7 +97,7 @@ def position(flat: int, tensor: Tensor) -> list[int]:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """A sum is the cheapest test. It can overflow, so a failure is looked at again."""
+    """Whether the tensor has no NaN or Inf. A sum is tried first, since it is cheapest, but it can overflow."""
     if tensor.requires_grad:
         tensor = tensor.detach()
     if tensor.dtype in (torch.float32, torch.float64) and math.isfinite(tensor.sum().item()):
@@ -119,13 +121,13 @@ def element(name: str, index: Sequence[int]) -> str:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """Its values, with no history and without the methods of a subclass. A wrapper of other tensors stays one."""
+    """Detach a tensor and drop its subclass. A wrapper of other tensors stays one."""
     with untraced():
         return tensor.detach()
 
 
 def of_class(template: Tensor, value: Tensor) -> Tensor:
-    """`value`, which has no history, with the subclass and attributes of `template`."""
+    """Give `value`, which has no history, the subclass and attributes of `template`."""
     if type(value) is not Tensor or type(template) in (Tensor, torch.nn.Parameter) or is_wrapper(template):
         return value
     with untraced():
@@ -135,7 +137,7 @@ def of_class(template: Tensor, value: Tensor) -> Tensor:
 
 
 def fits(tensor: Tensor, dtype: torch.dtype) -> bool:
-    """Whether a sample of its values can be held in `dtype` exactly."""
+    """Whether a sample of the tensor's values can be held in `dtype` exactly."""
     sample = tensor.detach().reshape(-1)[:: tensor.numel() // SAMPLE_SIZE | 1].cpu()
     return bool((sample.to(dtype).to(sample.dtype) == sample).all())
 

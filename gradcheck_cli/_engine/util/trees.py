@@ -45,7 +45,7 @@ def size_of(container: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> int:
 
 
 def walk(tree: Any, name: str = "") -> Iterator[tuple[str, Any, bool]]:
-    """Every part of the tree in reading order: its name, itself, and whether it is a leaf."""
+    """Yield every part of the tree in reading order, as its name, itself, and whether it is a leaf."""
     pending, seen = [(name, tree, 0)], {}
     while pending:
         name, part, depth = pending.pop()
@@ -95,14 +95,17 @@ def tensors_inside(values: Sequence[Any]) -> list[Tensor]:
 
 
 def _holds_numbers(items: list[Any] | tuple[Any, ...]) -> bool:
-    """Whether it is a shape or plain data. A long one is judged by its first item."""
+    """Whether a sequence is a shape or other plain numbers. A long one is judged by its first item."""
     if type(items) not in (list, tuple, torch.Size):
         return False
     return all(isinstance(item, int | float) for item in (items[:1] if len(items) > MAX_MIXED_ITEMS else items))
 
 
 def map_tensors(tree: Any, change: Callable[[Tensor], Any], *, cycles: bool = True) -> Any:
-    """A copy of the containers, with each tensor changed. Without `cycles`, one that holds itself is too deep."""
+    """Copy the containers, with `change` applied to each tensor.
+
+    Without `cycles`, a container that holds itself raises TooDeep.
+    """
     done: dict[int, tuple[Any, Any]] = {}
 
     def visit(part: Any, depth: int) -> Any:
@@ -147,7 +150,10 @@ def _rebuilt(container: Any, below: list[Branch], values: list[Any]) -> Any:
 
 
 def _tuple_like(template: tuple[Any, ...], values: list[Any]) -> Any:
-    """A subclass's constructor may take anything, so it is passed by, except for those that are written in C."""
+    """Make a tuple of the template's class that holds `values`.
+
+    A subclass's constructor may take anything, so it is passed by, except for those that are written in C.
+    """
     if hasattr(template, "n_sequence_fields"):
         return type(template)(values)
     fresh = tuple.__new__(type(template), values)

@@ -23,6 +23,8 @@ def in_backward() -> bool:
 
 
 def guarded(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a hook so that an error in it during a backward pass is kept until the pass ends."""
+
     @functools.wraps(hook)
     def call(*args: Any) -> Any:
         try:

@@ -21,7 +21,10 @@ _CHANGES: dict[str, Callable[[Any], Any]] = {
 
 
 def _adapted(original: Callable[..., Any], **defaults: Any) -> Callable[..., Any]:
-    """`defaults` replace arguments that are None or left out."""
+    """Wrap a function of torch.distributed so that it gets gloo and the simulated device in place of NCCL and CUDA.
+
+    `defaults` replace arguments that are None or left out.
+    """
 
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:

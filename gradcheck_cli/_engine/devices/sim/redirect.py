@@ -120,13 +120,17 @@ _mode = Redirect()
 
 @contextlib.contextmanager
 def _redirecting() -> Iterator[None]:
-    """torch switches a mode off while it handles a call, which may be a whole backward pass or a custom op."""
+    """Switch the redirection on if it is off.
+
+    torch switches a mode off while it handles a call, which may be a whole backward pass or a custom op.
+    """
     with contextlib.nullcontext() if torch_private.is_active(_mode) else _mode:
         yield
 
 
 @contextlib.contextmanager
 def cuda_to_sim() -> Iterator[None]:
+    """Send all that a block asks of CUDA to the simulated device."""
     with Patches() as undo:
         if not torch_private.is_active(_mode):
             undo.enter_context(runtime.answering())

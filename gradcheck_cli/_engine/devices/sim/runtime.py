@@ -53,7 +53,7 @@ _ANSWERS: dict[str, Callable[..., Any]] = {
 
 
 def _for_users(original: Callable[..., Any], answer: Callable[..., Any]) -> Callable[..., Any]:
-    """torch's own code must go on getting the truth."""
+    """Wrap a function so that the user's code gets `answer`, while torch's own goes on getting the truth."""
 
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ _errors: list[str] = []
 
 
 def fail(what: str) -> None:
-    """The kernel that is running has failed, as with "device-side assert triggered"."""
+    """Record that the running kernel has failed, as with "device-side assert triggered"."""
     _errors.append(what)
 
 

@@ -87,12 +87,12 @@ class SimTensor(Tensor):
 
     @property
     def is_cuda(self) -> bool:  # type: ignore[override]
-        """True for the user's code only: torch's own would go on to call CUDA."""
+        """Whether the user's code is asking. torch's own would go on to call CUDA."""
         return source.called_by_user()
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        """torch's mixed precision decides by the device's type too."""
+        """`cuda:0` for the user's code and for torch's mixed precision, which goes by it too, and else `sim:0`."""
         caller = sys._getframe(1)
         is_told = not is_machinery(caller.f_code.co_filename) or caller.f_globals.get("__package__") == "torch.amp"
         return torch.device("cuda" if is_told and SimTensor.is_redirected() else "sim", 0)
@@ -136,7 +136,10 @@ def _unwrap(value: Any) -> Any:
 
 
 def _launch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """What the CPU's kernel refuses at once, CUDA's asserts on while its caller runs on with garbage."""
+    """Run an op on the host tensors, and delay the errors that CUDA would delay.
+
+    What the CPU's kernel refuses at once, CUDA's asserts on while its caller runs on with garbage.
+    """
     try:
         return func(*args, **kwargs)
     except (RuntimeError, IndexError) as error:
@@ -151,6 +154,7 @@ def _launch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _check_placement(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Raise as CUDA would if an op mixes the simulated device's tensors with the CPU's."""
     if func.overloadpacket in _COPIES:
         return
     if kwargs.get("generator") is not None:
@@ -191,7 +195,7 @@ def _device_kernel(func: Any) -> Any:
 
 
 def become(tensor: Tensor, value: Tensor) -> None:
-    """`tensor.data = value`, where either is simulated. The object stays the same, so tied weights stay tied."""
+    """Do `tensor.data = value`, where either is simulated. The object stays the same, so tied weights stay tied."""
     with _C.DisableTorchFunction():
         if isinstance(tensor, SimTensor) and isinstance(value, SimTensor):
             tensor.data, tensor.host = value, value.host
@@ -207,7 +211,7 @@ def become(tensor: Tensor, value: Tensor) -> None:
 
 
 class _Module:
-    """`torch.sim`. The device shares the CPU's random stream."""
+    """What torch finds as `torch.sim`. The device shares the CPU's random stream."""
 
     is_available = is_initialized = staticmethod(lambda: True)
     _is_in_bad_fork = staticmethod(lambda: False)
@@ -254,7 +258,10 @@ _KERNELS: dict[str, Any] = {
 
 @functools.cache
 def register() -> list[torch.library.Library]:
-    """Once for a process, before its first backward. The libraries must stay alive."""
+    """Register the device and its kernels with torch, which has to happen before the process's first backward.
+
+    The cache keeps the returned libraries alive.
+    """
     try:
         backend_registration._setup_privateuseone_for_python_backend("sim", _Module())
     except RuntimeError as error:
@@ -267,7 +274,7 @@ def register() -> list[torch.library.Library]:
 
 @functools.cache
 def check_engine() -> None:
-    """The autograd engine counts the devices once, at the process's first backward."""
+    """Raise a UsageError if autograd does not know the device. It counts the devices once, at its first pass."""
     try:
         torch.ones(1, device="sim", requires_grad=True).sum().backward()
     except RuntimeError:

@@ -143,7 +143,7 @@ def _squares(op: Op, operands: list[Tensor]) -> bool:
 
 
 def _is_crossed(first: Tensor, second: Tensor) -> bool:
-    """Whether both have the same sizes apart from ones, but in other places, so that broadcasting spreads them out."""
+    """Whether two tensors have the same sizes apart from ones, placed so that broadcasting pairs all with all."""
     if first.shape == second.shape or first.numel() != second.numel() or first.numel() < 2:
         return False
     if [n for n in first.shape if n != 1] != [n for n in second.shape if n != 1]:

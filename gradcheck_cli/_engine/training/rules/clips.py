@@ -94,4 +94,5 @@ class MisplacedClips(OptimiserRule):
 
 
 def _is_unscaled_limit(limit: float, scale: float) -> bool:
+    """Whether a clip's limit was meant for unscaled gradients, while a GradScaler has them at `scale`."""
     return scale > 1 and limit < scale and not (limit > MAX_PLAIN_LIMIT and limit / scale >= MIN_UNSCALED_LIMIT)

@@ -23,7 +23,7 @@ MAX_WAITING = 256
 
 @dataclass
 class _PassCounts:
-    """Of the passes from one line."""
+    """What has become of the backward passes from one line."""
 
     used: int = 0
     routes: set[int] = field(default_factory=set)  # of those that were stepped on
@@ -69,6 +69,7 @@ class DiscardedGradients(OptimiserRule):
         self._unstepped.clear()
 
     def _settle(self) -> None:
+        """Count each waiting pass that has by now been stepped on or cleared as used or as lost."""
         for deposit in [deposit for deposit in self._waiting if deposit.stepped or not deposit.holders]:
             self._waiting.remove(deposit)
             tally = self._tallies[key := (deposit.site, deposit.loss)]
@@ -90,6 +91,7 @@ class DiscardedGradients(OptimiserRule):
         return any(torch_private.backward_hooks(vars(part)) for module in trained for part in module.modules())
 
     def _is_habit(self, tally: _PassCounts) -> bool:
+        """Whether a line loses its passes so regularly that the loop must be at fault."""
         if tally.lost < MIN_SHARE * (tally.lost + tally.used) or tally.used_since >= REPEATS:
             return False
         if tally.empty_steps >= REPEATS:

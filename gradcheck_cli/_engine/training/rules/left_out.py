@@ -96,7 +96,10 @@ class LeftOut(OptimiserRule):
         return {id(parameter) for optimiser in self._optimisers for parameter in parameters_of(optimiser)}
 
     def _is_cut(self, call: BackwardCall, leaves: Sequence[Tensor]) -> bool:
-        """Whether it keeps a parameter from ever getting a gradient. To have been copied once is no cut."""
+        """Whether a cut before this loss keeps a parameter from ever getting a gradient.
+
+        To have been copied once is no cut.
+        """
         fact = self.watcher.ledger.fact
         copied = sources_of(fact(leaf) for leaf in leaves if isinstance(leaf, nn.Parameter))
         reached = sources_of(map(fact, self._reached.keys()))
@@ -154,7 +157,10 @@ class LeftOut(OptimiserRule):
                 self._verdicts[suspect] = self._judge(leaf, homes, event.optimiser)
 
     def _count_rebuilt(self, event: GradientsTaken) -> None:
-        """A layer that forward builds is gone by the next step. A copy for an inner loop is read or changed."""
+        """Count, for each line, the steps before which it made parameters that were used and then left alone.
+
+        A layer that forward builds is like that. A copy for an inner loop is not, since it is read or changed.
+        """
         newborn, self._newborn, self._last_step = self._newborn, [], next(self._serials)
         alive = [(made, suspect, leaf) for made, suspect, reference in newborn if (leaf := reference()) is not None]
         changed = {
@@ -262,10 +268,10 @@ def _leaves_with_uses(call: BackwardCall) -> Iterator[tuple[Tensor, Site | None]
 
 
 def _order(name: str) -> str:
-    """A layer's weight comes before its bias."""
+    """Return a key that sorts a layer's weight before its bias."""
     return name.removesuffix("weight")
 
 
 def _values(leaves: Sequence[Tensor]) -> list[tuple[int, float | None]]:
-    """A write through `.data` leaves the version as it is."""
+    """Return each leaf's version and size, which together show a change. A write through `.data` keeps the version."""
     return list(zip(map(torch_private.version, leaves), sizes(leaves), strict=True))

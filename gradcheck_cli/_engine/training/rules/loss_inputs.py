@@ -71,7 +71,10 @@ class LossInputs(Rule):
             self._mark(node, loss_input(event.op, op, what))
 
     def _inspect_difference(self, event: OpRan) -> None:
-        """`x - x.logsumexp()` is a log_softmax written out, as in `Categorical(logits=x)`."""
+        """Mark an `x - x.logsumexp()` whose x holds probabilities.
+
+        That is a log_softmax written out, as in `Categorical(logits=x)`.
+        """
         if (node := node_of(event.result)) is None or len(node.next_functions) != 2:
             return
         (given, _), (total, _) = node.next_functions
@@ -119,7 +122,7 @@ def _is_distribution(given: Tensor) -> bool:
 
 
 def _mixed_softmax(mix: Node) -> Node | None:
-    """The nearest softmax among the values that it combines."""
+    """Return the nearest softmax among the values that a node combines."""
     level = [mix]
     for _ in range(MAX_MOVES):
         makers = (_maker(child) for one in level if node_kind(one) in MIXES for child, _ in one.next_functions)
@@ -130,7 +133,10 @@ def _mixed_softmax(mix: Node) -> Node | None:
 
 
 def _is_score(node: Node) -> bool:
-    """Whether every way down from here meets a layer, within a few ops and before any logarithm."""
+    """Whether a node's result is a layer's raw output.
+
+    Every way down from it must meet a layer within a few ops, and before any logarithm.
+    """
     level = {node}
     for _ in range(MAX_MOVES):
         if any(node_kind(one) in LOGARITHMS or function_of(one) for one in level):  # a Function may take one too
@@ -140,7 +146,7 @@ def _is_score(node: Node) -> bool:
 
 
 def _named_above(node: Node, maker: Node) -> Op | None:
-    """The op of which `maker` is an inner node, as the product is of `linear` on a batch of sequences."""
+    """Return the op of which `maker` is an inner node, as the product is of `linear` on a batch of sequences."""
     op = None
     while node is not maker:
         op, node = op_of(node) or op, node.next_functions[0][0]

@@ -27,7 +27,7 @@ class _StepHistory:
 
 
 class OldWeights(OptimiserRule):
-    """The evidence is one node, straight above the parameter, in the graphs before and after a step."""
+    """Finds a node straight above a parameter that is in the graphs both before and after a step."""
 
     def __init__(self, watcher: Watcher) -> None:
         super().__init__(watcher)

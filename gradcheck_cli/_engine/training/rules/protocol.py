@@ -13,9 +13,10 @@ NO_BACKWARD = Skipped("no backward pass was seen")
 
 
 class Rule(ABC):
-    """Each run makes its own. A rule keeps bounded state, holds tensors weakly, and draws no random numbers.
+    """Turns the events of one run into faults.
 
-    It patches nothing, and knows nothing of waivers or repeats.
+    A rule keeps bounded state, holds tensors weakly, and draws no random numbers. It patches nothing, and knows nothing
+    of waivers or repeats.
     """
 
     name: ClassVar[str]  # of the check that it counts towards; several rules may share one
@@ -30,20 +31,20 @@ class Rule(ABC):
 
     @property
     def applies(self) -> bool:
-        """If not, the report leaves it out."""
+        """Whether the rule has anything to say about this run. If not, the report leaves it out."""
         return True
 
     @abstractmethod
     def on(self, event: Event) -> Iterable[Fault]:
-        """The faults that this event shows."""
+        """Take note of an event, and return the faults that it shows."""
 
     @abstractmethod
     def finish(self) -> CheckResult:
-        """How it stands apart from the faults that `on` gave, with any that show only at the end."""
+        """Return the rule's result at the end of the run, with the faults that show only then."""
 
 
 class OptimiserRule(Rule):
-    """One about what becomes of the gradients between backward and the step."""
+    """A rule about what becomes of the gradients between backward and the step."""
 
     name = "optimiser"
     needs_trace = True

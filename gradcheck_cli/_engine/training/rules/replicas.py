@@ -41,7 +41,7 @@ TINY = 1e-30  # keeps elements that are all zero from dividing by zero
 
 @dataclass
 class _Roster:
-    """An optimiser's parameters, which may be gone by the time that the other rank's numbers come."""
+    """What is kept of an optimiser's parameters, which may be gone by the time that the other rank's numbers come."""
 
     names: list[str]
     tolerance: Tensor
@@ -109,7 +109,10 @@ class Replicas(Rule):
         return tuple(range(distributed.world_size()))
 
     def _post(self, event: AfterStep) -> None:
-        """Ranks with uneven inputs take different numbers of steps, but launch the same collectives."""
+        """Leave this step's numbers for the previous rank, and queue them for comparison with the next one's.
+
+        Steps are matched by the collectives so far, since ranks with uneven inputs take different numbers of steps.
+        """
         hooks, rank, group = self._hooks, distributed.rank(), self._group(event.parameters)
         launched = hooks.collectives[group]
         self._place = launched, self._place[1] + 1 if launched == self._place[0] else 0
@@ -177,7 +180,10 @@ class Replicas(Rule):
             yield Fault(came_apart(names, step.number, step.ranks, float(after[first]), when, step.suspects))
 
     def _replicas(self, step: _Step, alike: Tensor) -> Tensor:
-        """Shards that start at one constant begin alike too, and so may the stages of a pipeline."""
+        """Return which parameters are meant to be equal on both ranks.
+
+        To begin alike is not enough: so do shards that start at one constant, and so may the stages of a pipeline.
+        """
         samples = step.prints[0][:, 1:]
         likely = ((samples != samples[:, :1]).any(1) | alike.all()) & (not self._hooks.in_pairs)
         pairs = zip(step.roster.declared, likely.tolist(), strict=True)
@@ -199,7 +205,7 @@ def _is_due(step: int) -> bool:
 
 
 def _prints(tensors: Sequence[Tensor | None]) -> Tensor:
-    """A row for each: its norm, and some of its elements."""
+    """Summarise each tensor in a row that holds its norm and some of its elements."""
     rows = []
     with torch.no_grad():
         for tensor in tensors:
@@ -214,7 +220,10 @@ def _prints(tensors: Sequence[Tensor | None]) -> Tensor:
 
 
 def _gaps(ours: Tensor, theirs: Tensor) -> Tensor:
-    """For each row, relative to its norm or to its elements. A NaN is another rule's matter."""
+    """Return how far apart each row of two summaries is, relative to its norm or to its elements.
+
+    A NaN counts as no gap, since it is another rule's matter.
+    """
     gaps, sizes = (ours - theirs).abs(), torch.maximum(ours.abs(), theirs.abs())
     return torch.maximum(
         gaps[:, 0] / sizes[:, 0], gaps[:, 1:].amax(1) / sizes[:, 1:].amax(1).clamp(min=TINY)

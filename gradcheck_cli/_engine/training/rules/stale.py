@@ -72,7 +72,10 @@ class StaleGradients(OptimiserRule):
                 self._mixed.setdefault(optimiser, _Mixed(optimiser, weakref.ref(parameter), event.site, foreign, own))
 
     def _stepped_by_hand(self, event: SteppedByHand) -> Iterator[Fault]:
-        """With no backward in between, a second write is a line search or a part of the same step."""
+        """Count an update by hand whose gradient still holds what an earlier one used.
+
+        With no backward in between, a second write is a line search or a part of the same step.
+        """
         held = self.watcher.gradients.of(event.leaf)
         if held and held.fresh and BY_HAND in held.spent and (own := held.deposits[-1]) is not self._by_hand:
             self._by_hand = own

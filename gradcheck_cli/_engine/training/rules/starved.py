@@ -51,7 +51,10 @@ class StarvedParameters(Rule):
         return ()
 
     def _expect(self, parameter: Tensor) -> None:
-        """Once only: a parameter that an earlier optimiser has trained may rest under a later one."""
+        """Begin to wait for a parameter's first gradient, unless it is known already.
+
+        A parameter that an earlier optimiser has trained may rest under a later one.
+        """
         if (key := id(parameter)) not in self._known:
             self._known[key] = weakref.ref(parameter, lambda _: self._forget(key))
             self._waiting[key] = _Starving(self.watcher.parameters.bit(parameter))
@@ -77,7 +80,10 @@ class StarvedParameters(Rule):
             entry.cut = next((cut for cut in cuts if cut.sources & entry.bit), entry.cut)
 
     def _lasting_copies(self, leaves: Sequence[Tensor]) -> set[Cut]:
-        """The cuts by which parameters were copied in an earlier round. The fault is then that nothing steps those."""
+        """Return the cuts by which these leaves were copied from parameters in an earlier round.
+
+        The fault is then that nothing steps the copies.
+        """
         ledger = self.watcher.ledger
         lineages = (ledger.fact(leaf).lineage for leaf in leaves if isinstance(leaf, nn.Parameter))
         return {cut for lineage in lineages for cut in lineage.cuts if cut.round < ledger.flow.round}
@@ -102,7 +108,10 @@ class StarvedParameters(Rule):
                 self._suspects[entry] = parameter_name(tensor, names)
 
     def _was_written(self, entry: _Starving, tensor: Tensor) -> bool:
-        """One that the script updates by itself, as a moving average, is not waiting for a gradient."""
+        """Whether the script has written to a parameter since the last step.
+
+        One that it updates by itself, as a moving average, is not waiting for a gradient.
+        """
         write = self.watcher.ledger.writes.get(key := torch_private.storage_key(tensor))
         before, entry.state = entry.state, (key, write.serial if write else None)
         return before is not None and entry.state not in (before, (before[0], None))
@@ -118,5 +127,8 @@ class StarvedParameters(Rule):
         return Found(faults, passed) if faults else passed
 
     def _may_be_frozen(self, cut: Cut) -> bool:
-        """As a backbone or a teacher is: others learn, and none of those lies behind the block of no_grad."""
+        """Whether a cut looks like a backbone or a teacher that is frozen on purpose.
+
+        It is a block of no_grad, other parameters learn, and none of those lies behind it.
+        """
         return cut.cause.no_grad and bool(self._learning) and not cut.sources & self._learning

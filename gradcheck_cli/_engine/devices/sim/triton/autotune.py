@@ -10,7 +10,7 @@ from .launch import tuned_by
 
 
 def _site(tuner: Any) -> Site:
-    """Of the first decorator."""
+    """Return the line of the first decorator of an autotuned kernel."""
     code = tuner.base_fn.__code__
     return Site(code.co_filename, code.co_firstlineno, code.co_name)
 
@@ -20,7 +20,10 @@ def _described(config: Any) -> str:
 
 
 def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """In place of `Autotuner.run`. Its cache is left alone, in case a real GPU runs it later."""
+    """Stand in for `Autotuner.run`, launching the config that the checks have chosen.
+
+    The autotuner's cache is left alone, in case a real GPU runs the kernel later.
+    """
     tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
     try:
         offered = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
@@ -65,6 +68,7 @@ def _with_config(
 
 
 def _is_due(tuner: Any, named: Mapping[str, Any]) -> bool:
+    """Whether to make a trial run now: the checks ask for one, and these keys have not had theirs."""
     kernel_log = kernels.current()
     if kernel_log.conditions.tuned != _site(tuner):
         return False

@@ -37,7 +37,7 @@ def marking() -> Iterator[None]:
 
 
 def marked(host: Tensor) -> Tensor:
-    """`host` has just been allocated. It is left as it is unless Triton is in use."""
+    """Fill a newly allocated tensor with the pattern of unwritten memory, if Triton is in use."""
     if _marks and host.dtype in PATTERNS:
         with torch_private.untraced():
             bits = torch.empty(0, dtype=_BITS[host.element_size()], device="cpu")

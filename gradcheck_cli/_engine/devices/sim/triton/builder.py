@@ -19,11 +19,11 @@ from .values import AS_WRITTEN, FLOATS, Value, conformed, decoded, encoded, make
 
 
 class AssertFailed(torch.AcceleratorError):
-    """`tl.device_assert`, in a kernel that is launched with debug=True."""
+    """A `tl.device_assert` has failed, in a kernel that is launched with debug=True."""
 
 
 def _quotient(a: Array, b: Array) -> Any:
-    """Towards zero, as in C."""
+    """Divide integers, rounding towards zero as C does."""
     return (a - np.fmod(a, b)) // b
 
 
@@ -88,7 +88,10 @@ class Window:
     offsets: Sequence[Any] = ()
 
     def lanes(self, offsets: Sequence[Any], checked: Sequence[int] | None = None) -> tuple[Value, Array]:
-        """Its pointers, and which lie inside in the checked dimensions. An offset may list its own indices."""
+        """Return the block's pointers, and which of them lie inside the tensor in the checked dimensions.
+
+        An offset may list its own indices.
+        """
         pairs = zip(offsets, self.block, strict=True)
         axes = np.ix_(*((at if at.ndim else at + np.arange(size)).astype(np.int64) for at, size in pairs))
         elements: Any = sum(axis * stride.data for axis, stride in zip(axes, self.strides, strict=True))
@@ -107,7 +110,10 @@ def _padding(option: Any) -> Any:
 
 
 class Builder:
-    """Takes values and gives arrays, which the caller makes into values of the type that it has worked out."""
+    """Carries out Triton's instructions on NumPy arrays.
+
+    Each method takes values and gives an array, which the caller makes into a value of the type that it has worked out.
+    """
 
     memory: Memory  # of the launch that is running
 
@@ -227,10 +233,10 @@ class Builder:
         raise Unsimulated("the kernel has inline assembly")
 
     def create_barrier(self) -> None:
-        """The lanes of a program already run in step."""
+        """Do nothing, since the lanes of a program already run in step."""
 
     def create_assume(self, condition: Value) -> None:
-        """A hint for the compiler."""
+        """Do nothing, since this is a hint for the compiler."""
 
     def create_assert(self, condition: Value, message: str) -> None:
         if not condition.data.all():
@@ -322,7 +328,10 @@ def _from_bits(bits: Array, dtype: Any) -> Any:
 
 
 class _AnyTensor(type):
-    """Triton uses `semantic.tensor` to make tensors and to recognise them, and makes a few of its own class too."""
+    """The metaclass of a `semantic.tensor` that makes our values, and counts any `tl.tensor` as an instance.
+
+    Triton uses it both to make tensors and to recognise them, and makes a few of its own class too.
+    """
 
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, tl.tensor)
@@ -342,7 +351,10 @@ class Semantic(TritonSemantic):  # type: ignore[misc]
         return super().cast(input, dst_ty, fp_downcast_rounding)
 
     def dot(self, lhs: Any, rhs: Any, acc: Any, *args: Any, **kwargs: Any) -> Any:
-        """In a widened case the operands no longer have the one dtype that the kernel was written for."""
+        """Multiply matrices, without Triton's check of their dtypes if the case was widened.
+
+        The operands then no longer have the one dtype that the kernel was written for.
+        """
         if Value.kinds.is_exact and lhs.kind.is_float and rhs.kind.is_float:
             total = 0.0 if acc is None else acc.data
             return Value(lhs.data @ rhs.data + total, tl.float32 if acc is None else acc.dtype)

@@ -34,7 +34,7 @@ ALIGNMENT = 16  # Triton specialises on whether this divides a pointer or an int
 
 @dataclass(frozen=True)
 class _Pointer:
-    """All that the compiler asks of a tensor."""
+    """A stand-in for a tensor, with all that the compiler asks of one."""
 
     dtype: Any
     misalignment: int
@@ -48,7 +48,7 @@ def rebuilt(original: tuple[Any, ...], items: Any) -> tuple[Any, ...]:
 
 
 def stand_in(value: Any) -> Any:
-    """An argument without its memory."""
+    """Replace the tensors in an argument with stand-ins that hold no memory."""
     if isinstance(value, triton.TensorWrapper):
         return _Pointer(value.dtype, stand_in(value.base).misalignment)
     if isinstance(value, torch.Tensor):
@@ -60,7 +60,7 @@ def stand_in(value: Any) -> Any:
 
 
 def specialisation(value: Any, *, is_constant: bool) -> Hashable:
-    """Equal for stand-ins that compile alike."""
+    """Return a key that is equal for stand-ins that compile alike."""
     if isinstance(value, tuple):
         return tuple(specialisation(item, is_constant=is_constant) for item in value)
     if type(value) is int and not is_constant:
@@ -154,7 +154,10 @@ def _first_line(error: BaseException) -> str:
 
 
 def _of_source(kernel: Any, error: BaseException) -> Rejection:
-    """The errors of device functions are chained, the innermost last."""
+    """Turn a compilation error into a rejection at the user's innermost line.
+
+    The errors of device functions are chained, the innermost last.
+    """
     chain = [error]
     while chain[-1].__cause__ is not None:
         chain.append(chain[-1].__cause__)
@@ -167,7 +170,7 @@ def _of_source(kernel: Any, error: BaseException) -> Rejection:
 
 
 def _functions_of(kernel: Any) -> dict[str, Any]:
-    """The device functions that it can reach by name, by their source."""
+    """Return the kernel and the device functions that it can reach by name, keyed by their source."""
     found, waiting = {}, [kernel]
     while waiting:
         if (function := waiting.pop()).src not in found:

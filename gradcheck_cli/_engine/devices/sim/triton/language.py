@@ -40,7 +40,7 @@ def _goes_on(value: Any) -> bool:
 
 
 def _logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
-    """Only what is known at compile time cuts it short."""
+    """Evaluate `and` or `or` as Triton does, where only an operand known at compile time cuts it short."""
     varying = []
     for operand in operands:
         if type(value := operand()) is Value:
@@ -51,7 +51,7 @@ def _logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
 
 
 def _assigned(value: Any, annotation: Any = None) -> Any:
-    """A variable is a tensor unless it is declared to be constant."""
+    """Convert a value as an assignment does: a number becomes a tensor unless it is declared to be constant."""
     if type(value) is Value or annotation is tl.constexpr:
         return value
     if type(value) is tuple:
@@ -191,7 +191,7 @@ def _takes_semantic(function: Function) -> bool:
 
 
 def callee(function: Any) -> Function:
-    """What runs when a kernel calls `function`."""
+    """Return the function that the interpreter runs when a kernel calls `function`."""
     if (known := _callees.get(id(function))) is not None:
         return known[1]
     if type(function) is MethodType:

@@ -42,7 +42,7 @@ def tuned_by(tuning: Tuning) -> Iterator[None]:
 
 
 def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-    """In place of `JITFunction.run`."""
+    """Stand in for `JITFunction.run`: record the launch, and interpret each of its programs."""
     if warmup or kernel.is_gluon():
         raise Unsimulated("it cannot load a compiled kernel" if warmup else "the kernel is written in Gluon")
     kernels.count_launch()
@@ -105,7 +105,7 @@ def _execute(kernel: Any, arguments: Mapping[str, Any], memory: Memory) -> None:
 
 
 class _OnTheHost(Exception):
-    """The argument of this number is a CPU tensor."""
+    """A pointer argument is a CPU tensor. The error holds the argument's number."""
 
 
 def _value(given: Any, parameter: Any, name: str, memory: Memory) -> Any:

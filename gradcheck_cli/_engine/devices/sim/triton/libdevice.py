@@ -23,7 +23,7 @@ def _half_away(x: Array) -> Any:
 
 
 def _of_bits(function: Callable[[str], int]) -> Callable[..., Any]:
-    """`function` is given the binary digits, the highest first."""
+    """Apply a function to the binary digits of each element, which it gets as text with the highest first."""
 
     def apply(x: Array) -> Array:
         digits = (np.binary_repr(int(number), 8 * x.itemsize) for number in np.ravel(x))
@@ -87,7 +87,10 @@ _TO_INTEGER = {"rn": np.rint, "rz": np.trunc, "rd": np.floor, "ru": np.ceil}
 
 @functools.cache
 def function_of(symbol: str) -> Callable[..., Any]:
-    """A symbol is a function's name with marks for its dtype, its speed and its rounding."""
+    """Return the NumPy function for a symbol of libdevice.
+
+    A symbol is a function's name with marks for its dtype, its speed and its rounding.
+    """
     name = symbol.removeprefix("__nv_").removeprefix("fast_")
     if match := re.fullmatch(r"(?:float|double)2u?(?:int|ll)_(r[nzdu])", name):
         return _TO_INTEGER[match[1]]

@@ -31,7 +31,7 @@ class Buffer:
     """A tensor argument."""
 
     def __init__(self, name: str, host: Tensor, dtype: Any, number: int) -> None:
-        """`dtype` is the kernel's. In a widened case it can be narrower than the tensor's."""
+        """Wrap the tensor's storage. `dtype` is the kernel's, which in a widened case can be narrower."""
         self.name, self.host, self.storage, self.dtype = name, host, host.untyped_storage(), dtype
         self.bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.storage).numpy()
         self.is_widened = host.dtype == torch.float64 and dtype.is_fp32()
@@ -54,7 +54,7 @@ class Buffer:
         return np.flatnonzero(self.bytes.view(f"u{size}") == self.pattern)
 
     def element(self, index: int, step: int) -> str:
-        """By the tensor's own indices if it has that element, and otherwise by the offset from its pointer."""
+        """Name an element by the tensor's own indices if it has that one, and else by the offset from its pointer."""
         offset = rest = index - int(self.start) // step
         indices = [0] * self.host.dim()
         for dim in sorted(range(self.host.dim()), key=self.host.stride, reverse=True):
@@ -102,7 +102,10 @@ def _spread(data: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _lanes(pointer: Value, mask: Any, *operands: Any) -> tuple[tuple[int, ...], Any, list[Array]]:
-    """The common shape, the mask in that shape, and the addresses and operands of the lanes that are on."""
+    """Broadcast the operands of an access, and pick out the lanes that are on.
+
+    Returns the common shape, the mask in that shape, and the addresses and operands of those lanes.
+    """
     arrays = (pointer.data, *operands)
     shape = pointer.data.shape
     if any(other is not None and other.shape != shape for other in (mask, *operands)):
@@ -162,7 +165,10 @@ class Memory:
             self.launch.narrowings[dtype] = _site()
 
     def load(self, pointer: Value, mask: Any, other: Any, *, is_volatile: bool = False) -> Array:
-        """`other` is None if the masked lanes are undefined. NVIDIA's GPUs leave 0 there."""
+        """Read the lanes that are on, and give the rest `other`.
+
+        If that is None they are undefined. NVIDIA's GPUs leave 0 there.
+        """
         shape, mask, (addresses,) = _lanes(pointer, mask)
         kind = Value.kinds.of(pointer.kind.dtype.element_ty)
         values = np.zeros(len(addresses), kind.held)
@@ -190,7 +196,7 @@ class Memory:
                 self._note_race(view, (int(index[lost.argmax()]), self._clock.now))
 
     def update(self, pointer: Value, mask: Any, combine: Callable[..., Array], *operands: Any) -> Array:
-        """An atomic access. Returns what each lane found."""
+        """Apply an atomic operation, and return what each lane found."""
         shape, mask, (addresses, *given) = _lanes(pointer, mask, *operands)
         found = np.zeros(len(addresses), Value.kinds.of(pointer.kind.dtype.element_ty).held)
         for view, lanes, index in self._resolve("atomically updates", pointer.kind, addresses):
@@ -207,7 +213,10 @@ class Memory:
         return _block(found, shape, mask, 0)
 
     def _resolve(self, verb: Verb, pointer: ValueKind, addresses: Array) -> list[tuple[View, Any, Array]]:
-        """For each storage that the addresses fall in: which lanes do, and their elements."""
+        """Split addresses by the storage that they fall in, and note those that fall in none.
+
+        Returns each storage's view, its lanes, and their elements.
+        """
         if not len(addresses):
             return []
         if self._watches:
@@ -257,7 +266,7 @@ class Memory:
         return shadow
 
     def _key(self, buffer: Buffer) -> Hashable:
-        """The same for a buffer in every run of the case."""
+        """Return a key for a buffer that is the same in every run of the case."""
         return blanks.made_at(buffer.storage) or (self.launch.kernel, buffer.name)
 
     def _note_blanks(self, view: View, index: Array, bits: Array) -> None:
@@ -281,7 +290,10 @@ class Memory:
             self._log.nonfinite = self.launch, NonFinite(self._accesses[-1], element, float(values[lane]))
 
     def _note_stray(self, view: View | None, index: int) -> None:
-        """Only the first, since one wrong offset mostly serves several accesses."""
+        """Record an access outside every storage, unless the launch has one already.
+
+        One wrong offset mostly serves several accesses.
+        """
         if not self._watches or (key := "stray") in self.launch.hazards:
             return
         access = self._accesses[-1]
@@ -299,13 +311,13 @@ class Memory:
 
 
 def _differ(view: View, old: Array, new: Array) -> Any:
-    """0 equals -0, and a NaN equals itself."""
+    """Return where two arrays of bits hold different values. 0 equals -0, and a NaN equals itself."""
     differ = old != new
     return differ & (view.values(old) != view.values(new)) if view.kind.is_float else differ
 
 
 def _turns(index: Array) -> Iterator[Array]:
-    """The lanes in groups, each of which has no address twice."""
+    """Split the lanes into groups, each of which has no address twice."""
     left = np.arange(len(index))
     while len(left):
         first = np.unique(index[left], return_index=True)[1]

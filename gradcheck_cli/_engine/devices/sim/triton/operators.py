@@ -26,7 +26,10 @@ _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "
 
 
 def _sort(operand: Any) -> Any:
-    """What decides the type of a result. None for a number whose size decides it too."""
+    """Return what decides the type of a result: a value's kind or a number's class.
+
+    It is None for a number whose size decides the type too.
+    """
     cls = type(operand)
     if cls is Value:
         return operand.kind

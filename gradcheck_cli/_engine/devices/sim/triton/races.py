@@ -23,7 +23,7 @@ class Clock:
 
 
 class Shadow:
-    """Each method notes an access to some elements, and returns a conflict with an earlier one."""
+    """The accesses so far to one storage. Each method notes another, and returns its conflict with an earlier one."""
 
     def __init__(self, size: int, clock: Clock) -> None:
         self._size, self._clock = size, clock

@@ -25,7 +25,7 @@ def _each(values: Sequence[Value], change: Callable[[Any], Any]) -> list[Value]:
 
 
 def elementwise(function: Combine, values: Sequence[Value]) -> list[Value]:
-    """`function` is written for scalars."""
+    """Apply a function that is written for scalars to whole blocks, or element by element if it branches."""
     shape = np.broadcast_shapes(*(value.data.shape for value in values))
     values = _each(values, lambda data: np.broadcast_to(data, shape))
     try:
@@ -37,7 +37,7 @@ def elementwise(function: Combine, values: Sequence[Value]) -> list[Value]:
 
 
 def _ufunc(combine: Any, values: Sequence[Value]) -> Any:
-    """NumPy's own, for Triton's usual combinations in dtypes that need no rounding between steps."""
+    """Return NumPy's function for one of Triton's usual combinations, if the dtype needs no rounding between steps."""
     if len(values) > 1 or values[0].kind.rounded or values[0].data.itemsize < 4:
         return None
     standard = tl.standard
@@ -46,7 +46,7 @@ def _ufunc(combine: Any, values: Sequence[Value]) -> Any:
 
 
 def reduce(given: Any, axis: int | None, combine: Any, function: Combine, keep_dims: bool) -> Any:
-    """`function` is what runs for `combine`."""
+    """Carry out `tl.reduce`. `function` is the interpreter's form of `combine`."""
     values: Sequence[Value] = _tuple(given)
     if ufunc := _ufunc(combine, values):
         values = _each(values, lambda data: ufunc.reduce(data, axis, data.dtype, keepdims=bool(keep_dims)))

@@ -10,7 +10,7 @@ _PREFIX = "<triton>"  # no name in the source can begin so
 
 
 def defined_at(kernel: Any) -> Site:
-    """The line of its `def`, from which Triton counts."""
+    """Return the line of a kernel's `def`, from which Triton counts."""
     skipped = next(i for i, line in enumerate(kernel.raw_src) if line.lstrip().startswith("def "))
     return Site(kernel.fn.__code__.co_filename, kernel.starting_line_number + skipped, kernel.fn.__name__)
 
@@ -109,7 +109,10 @@ class _Rewriter(ast.NodeTransformer):
 
 
 def rewritten(kernel: Any, helpers: Mapping[str, Any]) -> Callable[..., Any]:
-    """It reads the kernel's own globals, and adds nothing to them."""
+    """Compile a kernel's source to a Python function whose steps call `helpers`.
+
+    It reads the kernel's own globals, and adds nothing to them.
+    """
     original, site = kernel.fn, defined_at(kernel)
     code, definition = original.__code__, ast.increment_lineno(ast.parse(kernel.src), site.line - 1).body[0]
     assert isinstance(definition, ast.FunctionDef)

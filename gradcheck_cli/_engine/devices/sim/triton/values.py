@@ -35,20 +35,20 @@ class ValueKind:
 
 
 def _to_bfloat16(data: Array) -> Array:
-    """To nearest, ties to even."""
+    """Round float32 values to those of bfloat16: to nearest, with ties to even."""
     bits = data.view(np.uint32)
     nearest = (bits + np.uint32(0x7FFF) + ((bits >> np.uint32(16)) & np.uint32(1))) & np.uint32(0xFFFF0000)
     return np.where(data != data, data, nearest.view(np.float32))
 
 
 def _to_float8(dtype: torch.dtype, data: Array) -> Array:
-    """The GPU's conversion saturates."""
+    """Round values to those of an 8-bit float, saturating as the GPU does."""
     limit = torch.finfo(dtype).max
     return torch.tensor(np.clip(data, -limit, limit), device="cpu").to(dtype).float().numpy()
 
 
 def decoded(bits: Array, name: str) -> Array:
-    """The values of a float that NumPy lacks."""
+    """Turn the bits of a float that NumPy lacks into float32 values."""
     if name == "bf16":
         return (bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
     return torch.tensor(bits, device="cpu").view(FLOATS[name]).float().numpy()
@@ -61,7 +61,7 @@ def encoded(data: Array, name: str) -> Array:
 
 
 class Kinds(dict[str, ValueKind]):
-    """By the name of Triton's dtype."""
+    """The kinds of value, by the name of Triton's dtype. Each is made when it is first asked for."""
 
     def __init__(self, *, is_exact: bool) -> None:
         self.is_exact = is_exact
@@ -93,7 +93,10 @@ AS_WRITTEN, EXACT = Kinds(is_exact=False), Kinds(is_exact=True)
 
 
 class Value(tl.tensor):  # type: ignore[misc]
-    """It is its own IR handle, so the builder sees types. Triton's constructor is skipped: it costs more than an op."""
+    """A kernel's tensor, held as a NumPy array.
+
+    It is its own IR handle, so the builder sees types. Triton's constructor is skipped: it costs more than an op.
+    """
 
     kinds = AS_WRITTEN  # of the launch that is running
     data: Any  # an array or a NumPy scalar, which is never written to
@@ -140,20 +143,21 @@ def _shape(shape: tuple[int, ...]) -> Any:
 
 
 def conformed(data: Any, kind: ValueKind) -> Any:
+    """Convert an array to the dtype in which that kind is held, and round it as the kind would."""
     if data.dtype != kind.held:
         data = data.astype(kind.held)
     return kind.rounded(data) if kind.rounded else data
 
 
 def make(data: Any, kind: ValueKind) -> Value:
-    """`data` conforms already."""
+    """Make a value from data that conforms to its kind already."""
     value: Value = object.__new__(Value)
     value.data, value.kind = data, kind
     return value
 
 
 def to_triton(value: Any) -> Any:
-    """In a running kernel, what is known at compile time is plain Python. Triton's functions want it wrapped."""
+    """Wrap plain Python values as Triton's functions expect what is known at compile time."""
     if isinstance(value, tl.core.base_value):
         return value
     return tl.tuple([*map(to_triton, value)]) if isinstance(value, tuple | list) else tl.constexpr(value)
