@@ -42,11 +42,11 @@ def render(report: Report) -> str:
 def _case(result: Result, opened: bool) -> str:
     codes = ", ".join(dict.fromkeys(finding.code for finding in result.findings))
     tried = [note for note in result.notes if note.startswith(SEARCH_NOTE)]
-    facts = values.checks(result.checks) + [("note", note) for note in result.notes if note not in tried]
+    pairs = values.checks(result.checks) + [("note", note) for note in result.notes if note not in tried]
     if result.verdict == "pass" and not codes:
         codes = values.closeness(result.checks)[0] + values.breadth(result.checks)
     if result.verdict == "skipped":
-        facts = [("skipped", result.reason or "no reason given")]
+        pairs = [("skipped", result.reason or "no reason given")]
     parts = [
         f'<details class="case"{" open" if opened else ""}><summary>',
         f'<span class="badge {result.verdict}">{result.verdict}</span>',
@@ -54,7 +54,7 @@ def _case(result: Result, opened: bool) -> str:
         f'<span class="quiet time">{values.seconds(result.seconds)}</span></summary>',
         *map(_finding, result.findings),
         _search(tried),
-        _pairs(facts, "checks"),
+        _pairs(pairs, "checks"),
         _table(values.tensor_table(result.tensors)),
         _table(values.comparison_table(result.comparisons)),
         f'<h3>It printed</h3><pre class="output">{html_text(result.output)}</pre>' if result.output.strip() else "",
@@ -69,14 +69,14 @@ def _search(notes: Sequence[str]) -> str:
 
 
 def _finding(finding: Finding) -> str:
-    facts = values.evidence(finding.evidence) + ([("cause", finding.cause)] if finding.cause else [])
+    pairs = values.evidence(finding.evidence) + ([("cause", finding.cause)] if finding.cause else [])
     mark = VERIFIED if finding.verified else ""
     hint = FLAG.sub(r'<code class="flag">\g<0></code>', html_text(finding.hint or ""))
     parts = [
         f'<section class="finding {finding.severity}">',
         f"<h2><code>{finding.severity}[{html_text(finding.code)}]</code> {html_text(finding.message)}</h2>",
         *map(_location, finding.locations),
-        _pairs(facts, "evidence"),
+        _pairs(pairs, "evidence"),
         pictures.render(finding.picture) if finding.picture else "",
         f'<p class="hint"><b>Next step{mark}.</b> {hint}</p>' if finding.hint else "",
         "</section>",

@@ -38,8 +38,8 @@ def _tensor_names(result: Result) -> set[str]:
 
 def _named(finding: Finding, known: Collection[str]) -> Iterator[str]:
     yield from finding.names
-    for key, fact in finding.evidence.items():
-        spellings = (fact, INDEX.sub("", fact)) if key in NAMING_KEYS and isinstance(fact, str) else ()
+    for key, value in finding.evidence.items():
+        spellings = (value, INDEX.sub("", value)) if key in NAMING_KEYS and isinstance(value, str) else ()
         if names := [name for name in spellings if name in known]:
             yield names[0]
         elif not finding.names:  # a failed op lists its operands under their own names

@@ -136,11 +136,11 @@ def _finding(page: Page, finding: Finding, indent: int) -> None:
     if helps:
         label = "help (verified): " if finding.verified else "help: "
         page.prose(finding.hint, indent + 2, lead=(label, "bold cyan"), hang=len("help: "))
-    facts = values.evidence(finding.evidence) + ([("cause", finding.cause)] if finding.cause else [])
-    if facts and (finding.locations or helps):
+    pairs = values.evidence(finding.evidence) + ([("cause", finding.cause)] if finding.cause else [])
+    if pairs and (finding.locations or helps):
         page.blank()
-    column = min(max((cell_len(key) for key, _ in facts), default=0), page.width // 3)
-    for key, text in facts:
+    column = min(max((cell_len(key) for key, _ in pairs), default=0), page.width // 3)
+    for key, text in pairs:
         page.prose(text, indent + 2, lead=(f"{key:<{column}}  ", "dim"), hang=column + 2)
     if finding.picture and finding.severity != "waived":
         page.blank()

@@ -18,11 +18,11 @@ def value(item: object, digits: int = DIGITS) -> str:
     return str(item)
 
 
-def evidence(facts: Mapping[str, object]) -> list[tuple[str, str]]:
+def evidence(pairs: Mapping[str, object]) -> list[tuple[str, str]]:
     """A finding's evidence as pairs of key and text. Different numbers get enough digits to tell them apart."""
-    numbers = {item for item in facts.values() if isinstance(item, float) and math.isfinite(item)}
+    numbers = {item for item in pairs.values() if isinstance(item, float) and math.isfinite(item)}
     digits = next(n for n in range(DIGITS, 18) if len({value(item, n) for item in numbers}) == len(numbers))
-    return [(key, value(item, 2 if key == "bound" else digits)) for key, item in facts.items()]
+    return [(key, value(item, 2 if key == "bound" else digits)) for key, item in pairs.items()]
 
 
 def is_installed(file: str) -> bool:
@@ -115,5 +115,5 @@ def _measured(check: CheckStatus) -> str:
     return f"{text} ({check.reason})" if check.reason else text
 
 
-def environment(facts: Mapping[str, object]) -> str:
-    return ", ".join(f"{key.replace('_', ' ')} {item}" for key, item in facts.items() if item is not None)
+def environment(pairs: Mapping[str, object]) -> str:
+    return ", ".join(f"{key.replace('_', ' ')} {item}" for key, item in pairs.items() if item is not None)

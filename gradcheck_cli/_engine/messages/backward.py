@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointError
 
 from ..._model.records import Finding
+from ..._model.wording import count
 from ..compat import torch_messages, torch_private
 from ..compat.torch_messages import says, text_of
 from ..trace.calls import callee_of
-from ..trace.facts import OPTIMISER_STEP, Call, Op, site_of
+from ..trace.facts import OPTIMISER_STEP, Call, Op, TensorInfo, site_of
 from ..trace.graph import BackwardPass, op_of
 from ..trace.tracer import Tracer
 from ..util import source
@@ -30,12 +31,14 @@ _MATH_ATTENTION = (
 
 
 def after_math_attention(finding: Finding, trial: Trial) -> Finding:
+    """Reword the hint for fused attention, after the math kernel was tried in its place."""
     if trial.passes:
         return confirmed(finding, trial, _MATH_ATTENTION, "With the math kernel")
     return finding if trial.helps else replace(finding, hint="Write the attention out with matmul and softmax.")
 
 
 def backward_finding(error: BaseException, watched: BackwardPass, trace: Tracer) -> Finding | None:
+    """The finding for an error that the autograd engine raised, if the running node explains it."""
     node, text = watched.running, text_of(error)
     if node is None:
         return None
@@ -46,30 +49,40 @@ def backward_finding(error: BaseException, watched: BackwardPass, trace: Tracer)
         return _recomputation(error, op)
     if says(error, torch_messages.SAVED_TENSOR_WRITTEN):
         return _overwritten(text, op, trace)
-    cls = torch_private.function_of(node)
-    call = op.call if op and op_of(node) is op else None
-    if cls is not None and call is None and torch_private.is_hand_written(cls):
-        call = Call(callee_of(cls), site_of(op), (), torch_private.user_backward(cls))
-    if call is not None:
+    if (call := _call_of(node, op)) is not None:
         return _hand_written(error, call, watched, trace)
-    if op is None or (source.frames(error) and cls is not None):
+    if op is None or (source.frames(error) and torch_private.function_of(node) is not None):
         return None
-    places = source.locations([(op.site, f"{op.label} is called here")])
     if says(error, torch_messages.NO_DERIVATIVE):
-        if (note := watched.notes.get(node)) and note.is_derivative:
-            hint = (
-                _MATH_ATTENTION
-                if says(error, torch_messages.FUSED_ATTENTION)
-                else "Write it with ops that torch can differentiate twice."
-            )
-            message = f"torch has no second derivative for the kernel that {op.label} ran"
-            return Finding("backward-missing", message, hint, places, {"error": text})
-        hint = "Use a differentiable equivalent, or detach the operand if no gradient is meant."
-        return Finding("backward-missing", f"torch has no derivative for {op.label}", hint, places, {"error": text})
+        note = watched.notes.get(node)
+        return _no_derivative(error, op, is_second=note is not None and note.is_derivative)
     by_code = {"dtype-mismatch": dtype_finding, "shape-mismatch": shape_finding}
     if maker := by_code.get(torch_messages.code_of(error) or ""):
-        return maker(op, [fact.provenance.site for fact in op.operands], text, in_backward=True)
+        return maker(op, [info.provenance.site for info in op.operands], text, in_backward=True)
     return None
+
+
+def _call_of(node: torch_private.Node, op: Op | None) -> Call | None:
+    """The hand-written call that a node belongs to, even if the trace did not see its forward."""
+    if op and op.call and op_of(node) is op:
+        return op.call
+    cls = torch_private.function_of(node)
+    if cls is not None and torch_private.is_hand_written(cls):
+        return Call(callee_of(cls), site_of(op), (), torch_private.user_backward(cls))
+    return None
+
+
+def _no_derivative(error: BaseException, op: Op, *, is_second: bool) -> Finding:
+    if is_second:
+        message = f"torch has no second derivative for the kernel that {op.label} ran"
+        hint = "Write it with ops that torch can differentiate twice."
+        if says(error, torch_messages.FUSED_ATTENTION):
+            hint = _MATH_ATTENTION
+    else:
+        message = f"torch has no derivative for {op.label}"
+        hint = "Use a differentiable equivalent, or detach the operand if no gradient is meant."
+    places = source.locations([(op.site, f"{op.label} is called here")])
+    return Finding("backward-missing", message, hint, places, {"error": text_of(error)})
 
 
 def _recomputation(error: BaseException, op: Op | None) -> Finding:
@@ -87,7 +100,10 @@ def _recomputation(error: BaseException, op: Op | None) -> Finding:
 
 
 def recomputed_otherwise(finding: Finding, changed: Op | None, first: Op | None) -> Finding:
-    """`changed` is the first op of the recomputation that differs, and `first` that op in the forward pass."""
+    """Add to a checkpoint's finding where its recomputation first differs from its forward pass.
+
+    `changed` is that op in the recomputation, and `first` the same op in the forward pass.
+    """
     if changed is None:
         return finding
     now, then = (
@@ -101,39 +117,44 @@ def recomputed_otherwise(finding: Finding, changed: Op | None, first: Op | None)
     return replace(finding, message=f"{finding.message}: {what}", locations=places)
 
 
-def _overwritten(text: str, op: Op | None, trace: Tracer) -> Finding:
+def _overwrite(text: str, op: Op, trace: Tracer) -> tuple[TensorInfo, Op] | None:
+    """The tensor that `op` saved and a later op overwrote, and that later op. `text` is torch's error."""
     sizes = re.search(torch_messages.SAVED_TENSOR_SIZES, text)
     shape = sorted(int(size) for size in re.findall(r"\d+", sizes[1])) if sizes else None
-    facts = (*op.results, *op.operands) if op else ()
-    writes = [
-        (fact, write)
-        for fact in facts
-        if (write := trace.ledger.writes.get(fact.key)) and op and write.serial > op.serial
-    ]
-    if not writes and op:  # a Function can save any tensor, not only its operands and results
-        later = [write for write in trace.ledger.writes.values() if write.serial > op.serial and not write.in_backward]
-        writes = [(fact, write) for write in later for fact in write.results if sorted(fact.shape) == shape]
-    fact, write = min(writes, key=lambda pair: sorted(pair[0].shape) != shape, default=(None, None))
-    saver = op.label if op else "an op"
-    writer = write.label if write else "an in-place op"
-    if write is not None and write.name == OPTIMISER_STEP:
-        hint = "Call every backward before this step, or run forward again after it."
-        hint += " If the graph comes from an earlier batch, detach the state that carries it over."
-    else:
-        hint = "Make a new tensor instead: x = x + y for x += y, inplace=False, or clone() before the write."
-    places = [(site_of(write), f"{writer} overwrites it here"), (site_of(op), f"{saver} saved it here")]
-    if write and write.caller and op and op.site and write.site and op.site.function != write.site.function:
-        places.insert(1, (write.caller, "that step is made from here"))
-    evidence = (
-        {"tensor": f"{fact.provenance.name or ''} {describe(fact.shape, fact.dtype)}".strip()}
-        if fact
-        else {"error": text}
-    )
+    own = []
+    for info in (*op.results, *op.operands):
+        if (write := trace.ledger.writes.get(info.key)) and write.serial > op.serial:
+            own.append((info, write))
+    if own:
+        return min(own, key=lambda pair: sorted(pair[0].shape) != shape)
+    # A Function can save any tensor, not only its operands and results.
+    later = [write for write in trace.ledger.writes.values() if write.serial > op.serial and not write.in_backward]
+    return next(((info, write) for write in later for info in write.results if sorted(info.shape) == shape), None)
+
+
+def _overwritten(text: str, op: Op | None, trace: Tracer) -> Finding:
+    """The finding for a tensor that was saved for backward and then written to."""
+    saver, writer = op.label if op else "an op", "an in-place op"
+    hint = "Make a new tensor instead: x = x + y for x += y, inplace=False, or clone() before the write."
+    places, evidence = [(site_of(op), f"{saver} saved it here")], {"error": text}
+    if op and (found := _overwrite(text, op, trace)):
+        info, write = found
+        writer = write.label
+        evidence = {"tensor": f"{info.provenance.name or ''} {describe(info.shape, info.dtype)}".strip()}
+        if write.caller and op.site and write.site and op.site.function != write.site.function:
+            places.insert(0, (write.caller, "that step is made from here"))
+        places.insert(0, (write.site, f"{writer} overwrites it here"))
+        if write.name == OPTIMISER_STEP:
+            hint = (
+                "Call every backward before this step, or run forward again after it. "
+                "If the graph comes from an earlier batch, detach the state that carries it over."
+            )
     message = f"{writer} overwrites a tensor that the backward of {saver} needs"
     return Finding("inplace-modified", message, hint, source.locations(places), evidence)
 
 
 def _hand_written(error: BaseException, call: Call, watched: BackwardPass, trace: Tracer) -> Finding | None:
+    """The finding for a backward that is missing, or takes or returns the wrong things."""
     text, places = text_of(error), call_labels(call)
 
     def finding(code: str, message: str, hint: str, **evidence: object) -> Finding:
@@ -155,19 +176,14 @@ def _hand_written(error: BaseException, call: Call, watched: BackwardPass, trace
     ):
         places.insert(0, (source.defined_at(call.backward), "backward is defined here"))
         taken = len(inspect.signature(call.backward).parameters) - 1
-        message = (
-            f"the backward of {call.name} takes {taken} upstream gradient{'s' * (taken != 1)}, not one for each output"
-        )
+        message = f"the backward of {call.name} takes {count(taken, 'upstream gradient')}, not one for each output"
         return finding(
             "grad-count", message, "Give backward ctx and then one parameter for each output of forward.", error=text
         )
     if counts := says(error, torch_messages.GRADIENT_COUNT):
         extra = 1 if "::" in call.name and counts[1] else 0  # torch adds an argument of its own
         wanted, given = int(counts[2]) - extra, int(counts[3]) - extra
-        message = (
-            f"the backward of {call.name} returns {given} gradient{'s' * (given != 1)} for {wanted} "
-            f"argument{'s' * (wanted != 1)}"
-        )
+        message = f"the backward of {call.name} returns {count(given, 'gradient')} for {count(wanted, 'argument')}"
         hint = (
             f"Return one value for each of ({', '.join(argument_names(call.fn, wanted))}), "
             "with None for those that need no gradient."
@@ -199,31 +215,33 @@ def _hand_written(error: BaseException, call: Call, watched: BackwardPass, trace
 
 
 def _entered(error: BaseException, call: Call) -> bool:
+    """Whether the error came from inside the call's backward, and not from calling it."""
     return any(frame.f_code is source.code_of(call.backward) for frame, _ in source.frames(error))
 
 
 def _misfit(call: Call, returned: Sequence[object], trace: Tracer) -> Finding | None:
+    """The finding for the first returned gradient whose device or shape does not fit its argument."""
     names = argument_names(call.fn, len(call.arguments))
-    for name, fact, gradient in zip(names, call.arguments, returned, strict=False):
-        if fact is None or not isinstance(gradient, Tensor):
+    for name, info, gradient in zip(names, call.arguments, returned, strict=False):
+        if info is None or not isinstance(gradient, Tensor):
             continue
         made, shape = trace.ledger.fact(gradient), tuple(gradient.shape)
-        if gradient.device != fact.device and gradient.dim():
+        if gradient.device != info.device and gradient.dim():
             places = [(made.provenance.root, f"this tensor is on {gradient.device}"), *call_labels(call)]
             message = (
                 f"the backward of {call.name} returns the gradient of {name} on {gradient.device}, "
-                f"but {name} is on {fact.device}"
+                f"but {name} is on {info.device}"
             )
             hint = "Make the buffer from the upstream gradient, as in grad.new_zeros(shape)."
             return Finding("device-mismatch", message, hint, source.locations(places), names=(call.name, name))
         # torch sums a gradient over the dimensions that the input would broadcast along.
-        if len(shape) < len(fact.shape) or any(
-            own not in (1, given) for own, given in zip(fact.shape[::-1], shape[::-1], strict=False)
+        if len(shape) < len(info.shape) or any(
+            own not in (1, given) for own, given in zip(info.shape[::-1], shape[::-1], strict=False)
         ):
             places = [call_labels(call)[0], (made.provenance.site, "the gradient is made here"), *call_labels(call)[1:]]
             message = (
                 f"the backward of {call.name} returns a {describe(shape)} gradient for {name}, "
-                f"which has shape {describe(fact.shape)}"
+                f"which has shape {describe(info.shape)}"
             )
             twin = next((n for n, f in zip(names, call.arguments, strict=True) if f and f.shape == shape), None)
             hint = (
@@ -236,7 +254,7 @@ def _misfit(call: Call, returned: Sequence[object], trace: Tracer) -> Finding | 
                 message,
                 hint,
                 source.locations(places),
-                {"input": name, "expected": list(fact.shape), "returned": list(shape)},
+                {"input": name, "expected": list(info.shape), "returned": list(shape)},
                 names=(call.name, name),
             )
     return None

@@ -88,7 +88,10 @@ def _error_labels(error: BaseException) -> list[Label]:
 def located(
     finding: Finding, target: Target, found: Divergence, stage: Stage, culprit: CompiledCulprit | None
 ) -> Finding:
-    """`found` is how the earliest stage that differs does so."""
+    """Add to a finding the first stage of the compiler that differs, and the op that is to blame.
+
+    `found` is the difference at that stage.
+    """
     where, hint = _STAGES[stage]
     evidence, labels = {**finding.evidence, "parts in": where}, []
     if isinstance(found, Raised):
@@ -100,7 +103,7 @@ def located(
         labels += _culprit_labels(culprit, found)
         if culprit.is_cured:
             hint = f"With the forward of {culprit.name} under torch.compiler.disable, the two agree. {hint}"
-    places = source.locations([*labels, *([] if labels else labels_of(finding))])
+    places = source.locations(labels or labels_of(finding))
     return replace(finding, hint=f"{hint} {_TORCHS}", evidence=evidence, locations=places)
 
 

@@ -106,6 +106,7 @@ def cut_finding(
     names: Sequence[str] = (),
     most: int = 2,
 ) -> Finding:
+    """The finding for `cuts` that keep `victim` from the graph. It shows the lines of the first `most`."""
     (what, hint), first = wording(cuts[0]), cuts[0]
     made = [(cut.site, f"{wording(cut)[0]} cuts the graph here") for cut in cuts[:most]]
     if first.cause.switch and first.cause.via not in BY_ENTRY_POINT and owner_of(first.cause.switch.file) is Owner.USER:
@@ -117,6 +118,7 @@ def cut_finding(
 
 
 def after_removing(finding: Finding, trial: Trial) -> Finding:
+    """Reword the hint after the case was tried without its cut. The sentence on waiving stays last."""
     hint, lead, waiver = finding.hint.partition(_MEANT)
     if trial.passes:
         finding = confirmed(finding, trial, hint, "With the cut removed")

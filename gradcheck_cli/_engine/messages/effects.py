@@ -68,17 +68,15 @@ def second_call_raises(target: Target, error: BaseException) -> Finding:
 
 
 def unrepeatable(target: Target, difference: Difference, first: Op | None) -> Finding:
-    """`first` is the first op whose results differ."""
+    """The finding for two identical calls that differ. `first` is the first op whose results do."""
     message = f"two identical calls give different values for {difference.what}"
     hint = (
         "Look for a buffer that is never cleared, a race, or a generator made without a seed; "
         "pass that generator in as an argument."
     )
     if math.isnan(difference.ours):
-        message, hint = (
-            f"{difference.what} holds memory that was never written",
-            "Make the buffer with zeros, or write every element of it.",
-        )
+        message = f"{difference.what} holds memory that was never written"
+        hint = "Make the buffer with zeros, or write every element of it."
     own = forward_labels(target) if difference.role == "output" else backward_labels(target)
     places = source.locations([(site_of(first), "the two calls first differ here"), *own])
     return Finding(
@@ -115,7 +113,8 @@ def _layout_hint(of_input: bool) -> str:
 def layout_raises(target: Target, given: str, raised: Raised, *, of_input: bool) -> Finding:
     own = backward_labels(target) if raised.in_backward else forward_labels(target)
     places = source.locations([*stack(raised.error)[:2], *own])
-    message = f"{'the backward of ' * raised.in_backward}{target.name} raises for {given}"
+    actor = f"the backward of {target.name}" if raised.in_backward else target.name
+    message = f"{actor} raises for {given}"
     evidence, severity = {"error": summary(raised.error)}, "warning" if of_input else "error"
     return Finding("layout-dependent", message, _layout_hint(of_input), places, evidence, severity, names=target.names)  # type: ignore[arg-type]
 
@@ -131,7 +130,7 @@ def layout_changes(target: Target, given: str, difference: Difference, *, of_inp
 
 
 def strided_upstream(call: Call, graph: BackwardPass, error: BaseException) -> Finding:
-    """For a backward that raises in the case as it is, and runs once its upstream gradient is contiguous."""
+    """The finding for a backward that raises, and that runs once its upstream gradient is contiguous."""
     user = graph.op(graph.consumers.get(graph.running))
     inside = [
         (site, role)
@@ -139,7 +138,8 @@ def strided_upstream(call: Call, graph: BackwardPass, error: BaseException) -> F
         if site and site.function == getattr(source.code_of(call.backward), "co_name", None)
     ]
     labels = [*((site, "the upstream gradient is used here") for site, _ in inside[:1]), *stack(error)[:1]]
-    labels += [(user.site, f"the gradient comes back from {user.label} here")] if user else []
+    if user:
+        labels.append((user.site, f"the gradient comes back from {user.label} here"))
     message = f"the backward of {call.name} raises because its upstream gradient is not contiguous"
     evidence = {"strides": list(graph.strided or ()), "error": summary(error)}
     places = source.locations([*labels, *call_labels(call)])
@@ -147,6 +147,7 @@ def strided_upstream(call: Call, graph: BackwardPass, error: BaseException) -> F
 
 
 def after_contiguous(finding: Finding, trial: Trial) -> Finding:
+    """Reword the hint after a contiguous upstream gradient was tried."""
     if trial.passes:
         return confirmed(
             finding, trial, "Begin backward with grad = grad.contiguous().", "With a contiguous upstream gradient"

@@ -3,6 +3,7 @@
 import os
 import re
 import traceback
+from collections.abc import Iterable
 from dataclasses import replace
 
 from torch import Tensor
@@ -13,8 +14,9 @@ from ..compat import op_names, torch_messages
 from ..compat.torch_messages import is_users_own, says, text_of
 from ..compat.torch_private import is_device_error, is_out_of_memory
 from ..devices.kernels import Rejected
-from ..trace.facts import FUNCTION, Failure, Op, TensorInfo, site_of
+from ..trace.facts import FUNCTION, Call, Cut, Failure, Op, TensorInfo, site_of
 from ..trace.finite import is_bad
+from ..trace.graph import BackwardPass
 from ..trace.tracer import Tracer
 from ..util import source
 from ..util.source import Label
@@ -51,45 +53,60 @@ def stack(error: BaseException) -> list[Label]:
 def error_finding(
     error: BaseException, trace: Tracer, *, in_backward: bool, fallback: source.Site | None = None
 ) -> Finding:
-    failure = trace.failure if trace.failure and trace.failure.error is error else None
-    in_backward = in_backward or (failure is not None and (failure.op.name == "backward" or failure.op.in_backward))
-    watched = trace.passes[-1] if trace.passes and in_backward else None
+    """The finding for an exception from the user's code. `fallback` is its line if it has no other."""
     if isinstance(error, Rejected):
         return rejected_finding(error.launch, error.rejection)
     if is_out_of_memory(error):
         hint = "Use smaller inputs, or look for a tensor that grows with the square of their size."
         return Finding("out-of-memory", summary(error), hint, source.locations(stack(error)))
-    finding = (
+    failure = trace.failure if trace.failure and trace.failure.error is error else None
+    if failure is not None and (failure.op.name == "backward" or failure.op.in_backward):
+        in_backward = True
+    watched = trace.passes[-1] if trace.passes and in_backward else None
+    finding = _most_specific(error, failure, watched, trace, in_backward)
+    op = watched.op(watched.running) if watched else None
+    more = [(site_of(op), "the forward line of this backward")]
+    if not finding.locations:
+        more.append((fallback, "in this function"))
+    if watched and op and op.call:
+        finding = _in_hand_written_backward(finding, op.call, watched)
+    return replace(finding, locations=source.locations([*labels_of(finding), *more]))
+
+
+def _most_specific(
+    error: BaseException, failure: Failure | None, watched: BackwardPass | None, trace: Tracer, in_backward: bool
+) -> Finding:
+    """The first explanation that fits an error. `failure` is the op that raised it, and `watched` the pass."""
+    return (
         _kernel_failure(error, failure, in_backward)
         or legacy_finding(error)
         or (failure and _graph_refusal(failure, trace))
         or _after_nan(error, trace)
         or kernel_dtype(error, failure)
-        or (backward_finding(error, watched, trace) if watched else None)
-        or (
-            operand_finding(failure, trace)
-            if failure and failure.op.name != "backward" and not _raised_inside(failure)
-            else None
-        )
+        or (watched and backward_finding(error, watched, trace))
+        or (failure and _refused_operands(failure, trace))
         or _plain(error, failure, in_backward)
     )
-    op = watched.op(watched.running) if watched else None
-    more = [
-        (site_of(op), "the forward line of this backward"),
-        *([] if finding.locations else [(fallback, "in this function")]),
-    ]
-    if op and op.call and op.call.autocast and finding.code == "dtype-mismatch":
-        finding = outside_autocast(finding, op.call)
-    if op and op.call and watched and watched.strided and finding.code in ("backward-error", "layout-dependent"):
-        finding = replace(
-            finding, evidence={**finding.evidence, "strides of the upstream gradient": list(watched.strided)}
-        )
-    names = finding.names or ((op.call.name,) if op and op.call else ())
-    return replace(finding, locations=source.locations([*labels_of(finding), *more]), names=names)
+
+
+def _in_hand_written_backward(finding: Finding, call: Call, watched: BackwardPass) -> Finding:
+    """Add what is known of the call whose backward raised: its name, its autocast and its upstream strides."""
+    if call.autocast and finding.code == "dtype-mismatch":
+        finding = outside_autocast(finding, call)
+    if watched.strided and finding.code in ("backward-error", "layout-dependent"):
+        evidence = {**finding.evidence, "strides of the upstream gradient": list(watched.strided)}
+        finding = replace(finding, evidence=evidence)
+    return replace(finding, names=finding.names or (call.name,))
+
+
+def _refused_operands(failure: Failure, trace: Tracer) -> Finding | None:
+    if failure.op.name == "backward" or _raised_inside(failure):
+        return None
+    return operand_finding(failure, trace)
 
 
 def _kernel_failure(error: BaseException, failure: Failure | None, in_backward: bool) -> Finding | None:
-    """Nothing on the device can be read or tried any more."""
+    """The finding for a kernel that failed on a device. It comes first, since nothing there can be read any more."""
     if not is_device_error(error):
         return None
     hint = (
@@ -101,7 +118,7 @@ def _kernel_failure(error: BaseException, failure: Failure | None, in_backward: 
 
 
 def _after_nan(error: BaseException, trace: Tracer) -> Finding | None:
-    """A validation, an assert or a guard that trips over a NaN is only its symptom."""
+    """The finding for the NaN that a validation, an assert or a guard tripped over. The error is only its symptom."""
     guard = isinstance(error, AssertionError | FloatingPointError | SystemExit) and not torch_messages.code_of(error)
     if not guard and not is_users_own(error) and not says(error, torch_messages.ABOUT_VALUES):
         return None
@@ -123,32 +140,15 @@ def _raised_inside(failure: Failure) -> bool:
 
 
 def _graph_refusal(failure: Failure, trace: Tracer) -> Finding | None:
+    """The finding for an op that autograd forbids on these tensors, such as a write to a leaf."""
     text, op = text_of(failure.error), failure.op
     here = source.locations([(op.site, f"{op.label} is called here")])
     if says(failure.error, torch_messages.NO_GRAPH):
-        cuts = [cut for fact in op.operands for cut in fact.lineage.cuts or filter(None, [fact.lineage.ended])]
-        if cuts:
-            return cut_finding(cuts[-3:], "the tensor given to backward", {"error": text}, after=op.site)
-        hint = (
-            "Make sure that it is computed from tensors that require grad, with differentiable ops and outside no_grad."
-        )
-        places = [
-            (op.operands[0].provenance.site if op.operands else None, "it is made here"),
-            (op.site, "backward is called here"),
-        ]
-        return Finding(
-            "graph-cut",
-            "the tensor given to backward is not connected to what is differentiated",
-            hint,
-            source.locations(places),
-            {"error": text},
-        )
-    if says(failure.error, torch_messages.INFERENCE_TENSOR) and (
-        cuts := [c for fact in op.operands for c in fact.lineage.cuts]
-    ):
-        return cut_finding(cuts[-3:], f"an operand of {op.label}", {"error": text}, after=op.site)
+        return _without_graph(op, text)
     if says(failure.error, torch_messages.INFERENCE_TENSOR):
-        return next((_from_inference(op, fact, text) for fact in op.operands if fact.provenance.inference), None)
+        if cuts := [cut for info in op.operands for cut in info.lineage.cuts]:
+            return cut_finding(cuts[-3:], f"an operand of {op.label}", {"error": text}, after=op.site)
+        return next((_from_inference(op, info, text) for info in op.operands if info.provenance.inference), None)
     if says(failure.error, torch_messages.NUMPY_OF_GRAPH):
         hint = (
             "Use torch ops, or put the NumPy code in an autograd.Function with a backward. "
@@ -174,11 +174,28 @@ def _graph_refusal(failure: Failure, trace: Tracer) -> Finding | None:
     return None
 
 
-def _from_inference(op: Op, fact: TensorInfo, text: str) -> Finding:
-    stored = fact.provenance.attribute
-    what = f"the attribute {stored.name}" if stored else f"a {describe(fact.shape)} tensor"
+def _without_graph(op: Op, text: str) -> Finding:
+    """The finding for a call of backward on a tensor that does not require grad."""
+    cuts: list[Cut] = []
+    for lineage in (info.lineage for info in op.operands):
+        if lineage.cuts:
+            cuts += lineage.cuts
+        elif lineage.ended:
+            cuts.append(lineage.ended)
+    if cuts:
+        return cut_finding(cuts[-3:], "the tensor given to backward", {"error": text}, after=op.site)
+    message = "the tensor given to backward is not connected to what is differentiated"
+    hint = "Make sure that it is computed from tensors that require grad, with differentiable ops and outside no_grad."
+    made = op.operands[0].provenance.site if op.operands else None
+    places = source.locations([(made, "it is made here"), (op.site, "backward is called here")])
+    return Finding("graph-cut", message, hint, places, {"error": text})
+
+
+def _from_inference(op: Op, info: TensorInfo, text: str) -> Finding:
+    stored = info.provenance.attribute
+    what = f"the attribute {stored.name}" if stored else f"a {describe(info.shape)} tensor"
     labels = [
-        (fact.provenance.inference, "it is made here, under inference_mode"),
+        (info.provenance.inference, "it is made here, under inference_mode"),
         (stored.site if stored else None, "it is kept here"),
         (op.site, f"{op.label} must save it here"),
     ]
@@ -190,36 +207,48 @@ def _from_inference(op: Op, fact: TensorInfo, text: str) -> Finding:
 
 
 def _plain(error: BaseException, failure: Failure | None, in_backward: bool) -> Finding:
-    frames = source.frames(error)
-    shown = (
-        [(name, value) for name, value in frames[0][0].f_locals.items() if isinstance(value, Tensor)] if frames else []
-    )
-    line = source.locations(stack(error))[0].source if frames else ""
-    evidence = {
-        name: describe(t.shape, t.dtype)
-        for name, t in shown
-        if not t.is_nested and re.search(rf"\b{re.escape(name)}\b", line)
-    }
+    """The finding for an error that nothing explains better, with the tensors that its line names."""
+    line, tensors = _raising_line(error)
+    evidence = {}
     if failure is not None and failure.op.name != "backward":
-        evidence = {"op": failure.op.label, **evidence}
-    code = torch_messages.code_of(error) if _is_torchs(error, failure) else None
-    hint = _HINTS.get(code or "", "Start at the line that raised. It did so on the code's own inputs, unchanged.")
-    if says(error, torch_messages.SCALAR_LOSS_NEEDED):
-        code, hint = None, "backward() needs a single number. Reduce the loss first, with .mean() or .sum()."
-    if re.search(r"\bis_cuda\b|\.type\b.*cuda", line) and shown and all(t.device.type == "cpu" for _, t in shown):
-        hint = "If this code needs CUDA tensors, run it with --device cuda, or with --device sim, which needs no GPU."
-    if says(error, torch_messages.NOT_LAUNCHED) or _misses_launcher_variable(error):
-        hint = "It expects to be started by torchrun. Use diagnose --ranks 2, or put RANKS = 2 in a case file."
-    if isinstance(error, EOFError):
-        hint = "There is no terminal to read from during a check. Remove the prompt or the breakpoint."
+        evidence["op"] = failure.op.label
+    for name, tensor in tensors.items():
+        if not tensor.is_nested and re.search(rf"\b{re.escape(name)}\b", line):
+            evidence[name] = describe(tensor.shape, tensor.dtype)
+    code = None
+    if _is_torchs(error, failure) and not says(error, torch_messages.SCALAR_LOSS_NEEDED):
+        code = torch_messages.code_of(error)
     code = code or ("backward-error" if in_backward else "forward-error")
+    hint = _plain_hint(error, code, line, tensors.values())
     return Finding(code, summary(error), hint, source.locations(stack(error)), evidence)
 
 
+def _raising_line(error: BaseException) -> tuple[str, dict[str, Tensor]]:
+    """The text of the user's innermost line in a traceback, and the tensors among its local variables."""
+    if not (frames := source.frames(error)):
+        return "", {}
+    tensors = {name: value for name, value in frames[0][0].f_locals.items() if isinstance(value, Tensor)}
+    return source.locations(stack(error))[0].source, tensors
+
+
+def _plain_hint(error: BaseException, code: str, line: str, tensors: Iterable[Tensor]) -> str:
+    if isinstance(error, EOFError):
+        return "There is no terminal to read from during a check. Remove the prompt or the breakpoint."
+    if says(error, torch_messages.NOT_LAUNCHED) or _misses_launcher_variable(error):
+        return "It expects to be started by torchrun. Use diagnose --ranks 2, or put RANKS = 2 in a case file."
+    if re.search(r"\bis_cuda\b|\.type\b.*cuda", line) and {tensor.device.type for tensor in tensors} == {"cpu"}:
+        return "If this code needs CUDA tensors, run it with --device cuda, or with --device sim, which needs no GPU."
+    if says(error, torch_messages.SCALAR_LOSS_NEEDED):
+        return "backward() needs a single number. Reduce the loss first, with .mean() or .sum()."
+    return _HINTS.get(code, "Start at the line that raised. It did so on the code's own inputs, unchanged.")
+
+
 def _misses_launcher_variable(error: BaseException) -> bool:
-    *_, (frame, _) = (None, None), *traceback.walk_tb(error.__traceback__)
-    from_environ = isinstance(error, KeyError) and frame is not None and frame.f_globals is vars(os)
-    return from_environ and error.args[0] in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+    """Whether the error is `os.environ`'s, for a variable that torchrun sets."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not isinstance(error, KeyError) or not frames or frames[-1].f_globals is not vars(os):
+        return False
+    return error.args[0] in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 def _is_torchs(error: BaseException, failure: Failure | None) -> bool:

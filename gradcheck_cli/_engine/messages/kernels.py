@@ -27,9 +27,9 @@ def _program(access: Access) -> str:
     return f"program {access.program[0] if len(access.program) == 1 else access.program}"
 
 
-def _evidence(launch: KernelLaunch, **facts: Any) -> dict[str, Any]:
+def _evidence(launch: KernelLaunch, **details: Any) -> dict[str, Any]:
     config = {"config": launch.tuning.config} if launch.tuning and launch.tuning.config else {}
-    known = {name.replace("_", " "): fact for name, fact in facts.items() if fact is not None}
+    known = {name.replace("_", " "): value for name, value in details.items() if value is not None}
     return {"kernel": launch.kernel, **known, **config}
 
 
@@ -119,7 +119,10 @@ def masked_finding(launch: KernelLaunch, argument: str, access: Access, differen
 
 
 def from_kernel(finding: Finding, origin: NonFiniteOrigin | None, kernel_log: KernelLog) -> Finding:
-    """For a non-finite value. The trace does not see a kernel fill a buffer, and takes it to be uninitialised."""
+    """Blame a non-finite finding on the kernel that stored the value, if one did.
+
+    The trace does not see a kernel fill a buffer, and takes it to be uninitialised.
+    """
     if kernel_log.nonfinite is None or (origin is not None and origin.kind != "uninitialised"):
         return finding
     launch, (access, where, value) = kernel_log.nonfinite
@@ -143,6 +146,7 @@ def kernel_narrows(launch: KernelLaunch, narrow: torch.dtype, given: torch.dtype
 
 
 def trials_remain(launch: KernelLaunch, difference: Difference) -> Finding:
+    """The finding for a result that is changed by the trial runs of autotune."""
     assert launch.tuning is not None
     message = f"the trial runs that autotune makes of {launch.kernel} change {difference.what}"
     hint = (
@@ -189,7 +193,10 @@ def _written(writer: KernelStore, role: str, name: str, index: list[int]) -> Lab
 
 
 def with_writer(finding: Finding, writer: KernelStore | None) -> Finding:
-    """For a wrong gradient. A store in forward comes second, since backward may have misused what it stored."""
+    """Add to a wrong gradient's finding the kernel's store that wrote the element.
+
+    A store in forward comes second, since backward may have misused what it stored.
+    """
     if writer is None:
         return finding
     stores = writer.launch.stores

@@ -1,4 +1,4 @@
-"""The lines that a finding about a part points at."""
+"""The lines that a finding about a `Target` points at."""
 
 from ..._model.frames import Owner, owner_of
 from ..._model.records import Finding
@@ -11,11 +11,9 @@ from ..util.source import Label, Site
 def call_labels(call: Call) -> list[Label]:
     """Where to look for a fault in a hand-written derivative."""
     called = (call.site, f"{call.name} is called here")
-    return (
-        [(source.returns_at(call.backward), f"the backward of {call.name} returns here"), called]
-        if call.backward
-        else [called]
-    )
+    if not call.backward:
+        return [called]
+    return [(source.returns_at(call.backward), f"the backward of {call.name} returns here"), called]
 
 
 def _last_store(target: Target, *, in_backward: bool) -> list[Label]:
@@ -25,6 +23,7 @@ def _last_store(target: Target, *, in_backward: bool) -> list[Label]:
 
 
 def forward_labels(target: Target) -> list[Label]:
+    """Where to look for a fault in a target's forward."""
     if target.call:
         return [
             (source.returns_at(target.call.fn), f"the forward of {target.name} returns here"),
@@ -40,6 +39,7 @@ def forward_labels(target: Target) -> list[Label]:
 
 
 def backward_labels(target: Target) -> list[Label]:
+    """Where to look for a fault in a target's backward."""
     call = target.call or next(iter(target.run.calls), None)
     labels = call_labels(call) if call else forward_labels(target)
     labels[1:1] = _last_store(target, in_backward=True)
@@ -51,5 +51,5 @@ def labels_of(finding: Finding) -> list[Label]:
 
 
 def writer_of(op: Op) -> Call | None:
-    """The hand-written call that an op is, or is a part of."""
+    """The hand-written call that an op is, or runs inside."""
     return op.call or op.phase.owner

@@ -1,6 +1,7 @@
 """Old code: what torch has removed, and what replaces it."""
 
 import re
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from ..util import source
 
 _STATIC = (
     "Make forward and backward @staticmethods whose first argument is ctx, pass the constructor's arguments to "
-    "forward, keep state on ctx, and call the class with .apply(...)."
+    "forward, keep state on ctx, and call {how}."
 )
+_BACK_END_NAMES = ("_thnn", "thnn", "_backend", "type2backend")
 _BACK_END = "Call the matching function of torch.nn.functional, which has its own backward."
 # The kernels of the old back end, by the start of their names.
 _KERNELS = {
@@ -58,17 +60,17 @@ REPLACEMENTS = {
     "creator": "Use .grad_fn.",
     "reinforce": "Use torch.distributions, and minimise -log_prob(action) * reward.",
     "zero_gradients": "Set tensor.grad = None.",
-    "_thnn": _BACK_END,
-    "thnn": _BACK_END,
-    "_backend": _BACK_END,
-    "type2backend": _BACK_END,
+    **dict.fromkeys(_BACK_END_NAMES, _BACK_END),
     "legacy": "Use torch.nn.",
     "_six": "Use the standard library: collections.abc, math.inf and str.",
     "ffi": "Build the extension with torch.utils.cpp_extension.",
     "serialization": "Convert the file with an old release; torch no longer reads Lua checkpoints.",
 }
 _BY_MESSAGE = {
-    torch_messages.OLD_STYLE_FUNCTION: ("an old-style Function is instantiated and called", _STATIC),
+    torch_messages.OLD_STYLE_FUNCTION: (
+        "an old-style Function is instantiated and called",
+        _STATIC.format(how="the class with .apply(...)"),
+    ),
     torch_messages.SCALAR_INDEXED: (
         "[0] is applied to a tensor with no dimensions",
         "Use .item() for a number, or the tensor itself to keep its gradient.",
@@ -90,28 +92,36 @@ _BY_MESSAGE = {
 
 
 def _removed_name(error: BaseException) -> str | None:
+    """The name in torch that the failing code used, if the error looks like that of a name that was removed."""
     text = text_of(error)
     if isinstance(error, AttributeError) and error.name:
-        owner = error.obj
-        ours = (
-            getattr(owner, "__name__", "").startswith("torch")
-            if isinstance(owner, type(torch))
-            else isinstance(owner, torch.Tensor | torch.autograd.function.FunctionCtx)
-        )
-        return error.name if ours else None
+        return error.name if _belongs_to_torch(error.obj) else None
     if isinstance(error, ImportError) and (error.name or "").startswith("torch."):
-        return next((word for word in re.findall(r"\w+", text.partition("(")[0]) if word in REPLACEMENTS), None)
+        return _first_removed(text.partition("(")[0])
     if isinstance(error, RuntimeError) and says(error, torch_messages.REMOVED):
-        site = source.raised_at(error)
-        words = re.findall(r"\w+", text + " " + (source.locations([(site, "")])[0].source if site else ""))
-        return next((word for word in words if word in REPLACEMENTS), None)
-    if isinstance(error, TypeError) and says(error, torch_messages.MODULE_CALLED) and (site := source.raised_at(error)):
-        return "fft" if "torch.fft(" in source.locations([(site, "")])[0].source else None
+        return _first_removed(f"{text} {_line_that_raised(error)}")
+    if isinstance(error, TypeError) and says(error, torch_messages.MODULE_CALLED):
+        return "fft" if "torch.fft(" in _line_that_raised(error) else None
     return None
 
 
+def _belongs_to_torch(owner: object) -> bool:
+    if isinstance(owner, ModuleType):
+        return getattr(owner, "__name__", "").startswith("torch")
+    return isinstance(owner, torch.Tensor | torch.autograd.function.FunctionCtx)
+
+
+def _first_removed(text: str) -> str | None:
+    return next((word for word in re.findall(r"\w+", text) if word in REPLACEMENTS), None)
+
+
+def _line_that_raised(error: BaseException) -> str:
+    site = source.raised_at(error)
+    return source.locations([(site, "")])[0].source if site else ""
+
+
 def _moved(error: BaseException, name: str) -> str | None:
-    """A function that is now in one of torch's submodules."""
+    """The hint for a function that has moved from torch into one of its submodules."""
     if not isinstance(error, AttributeError) or error.obj is not torch:
         return None
     modules = (module for module in (torch.linalg, torch.fft, torch.special) if hasattr(module, name))
@@ -119,6 +129,7 @@ def _moved(error: BaseException, name: str) -> str | None:
 
 
 def _old_function(error: BaseException) -> type | None:
+    """The class of the Function whose instance raised the error, if one did."""
     walk = error.__traceback__
     while walk is not None and walk.tb_next is not None:
         walk = walk.tb_next
@@ -135,24 +146,25 @@ def _kernel_used(error: BaseException, cls: Any) -> str | None:
 
 
 def legacy_finding(error: BaseException) -> Finding | None:
-    places = [(source.raised_at(error), "it is used here")]
-    if (name := _removed_name(error)) and (replacement := REPLACEMENTS.get(name) or _moved(error, name)):
-        return Finding(
-            "legacy-api",
-            f"torch no longer has {name} in this form",
-            (replacement == _BACK_END and _kernel_used(error, None)) or replacement,
-            source.locations(places),
-            {"error": text_of(error).partition("\n")[0]},
-        )
+    """The finding for an error that comes from using what torch has removed, or None for any other error."""
+    used = (source.raised_at(error), "it is used here")
+    if (name := _removed_name(error)) and (hint := REPLACEMENTS.get(name) or _moved(error, name)):
+        if name in _BACK_END_NAMES:
+            hint = _kernel_used(error, None) or hint
+        evidence = {"error": text_of(error).partition("\n")[0]}
+        message = f"torch no longer has {name} in this form"
+        return Finding("legacy-api", message, hint, source.locations([used]), evidence)
+    if says(error, torch_messages.OLD_STYLE_FUNCTION) and (cls := _old_function(error)):
+        return _old_style(error, cls, used)
     for pattern, (message, hint) in _BY_MESSAGE.items():
         if says(error, pattern):
-            if cls := _old_function(error):
-                message = f"{cls.__name__} is an old-style Function, which torch no longer runs"
-                hint = hint.replace(
-                    "call the class with .apply(...)",
-                    f"call {cls.__name__}.apply(...) in place of {cls.__name__}()(...)",
-                )
-                hint = _kernel_used(error, cls) or hint
-                places.insert(0, (source.defined_at(cls.forward), "forward takes self"))  # type: ignore[attr-defined]
-            return Finding("legacy-api", message, hint, source.locations(places), names=(cls.__name__,) if cls else ())
+            return Finding("legacy-api", message, hint, source.locations([used]))
     return None
+
+
+def _old_style(error: BaseException, cls: Any, used: source.Label) -> Finding:
+    name = cls.__name__
+    message = f"{name} is an old-style Function, which torch no longer runs"
+    hint = _kernel_used(error, cls) or _STATIC.format(how=f"{name}.apply(...) in place of {name}()(...)")
+    places = source.locations([(source.defined_at(cls.forward), "forward takes self"), used])
+    return Finding("legacy-api", message, hint, places, names=(name,))

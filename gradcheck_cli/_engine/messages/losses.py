@@ -5,14 +5,17 @@ from ..trace.facts import Op
 from ..util import source
 from ..util.source import Label, Site
 
-_TAKES = {
-    "cross_entropy": ("raw logits", "Remove the {maker}: cross_entropy applies log_softmax itself."),
-    "binary_cross_entropy_with_logits": ("raw logits", "Remove the {maker}: this loss applies the sigmoid itself."),
-    "log_softmax": ("raw logits", "Remove the {maker}, or take the log of its result."),
-    "logsumexp": ("raw logits", "Remove the {maker}, or give a distribution these as probs= and not as logits=."),
-    "ctc_loss": ("log-probabilities", "Give it log_softmax of the logits over the classes."),
-    "nll_loss": ("log-probabilities", "Give it log_softmax of the logits over the classes, or use cross_entropy."),
-    "kl_div": ("log-probabilities", "Give it log_softmax of the logits as its first argument."),
+# The hint for each loss, by what it takes.
+_TAKES_LOGITS = {
+    "cross_entropy": "Remove the {maker}: cross_entropy applies log_softmax itself.",
+    "binary_cross_entropy_with_logits": "Remove the {maker}: this loss applies the sigmoid itself.",
+    "log_softmax": "Remove the {maker}, or take the log of its result.",
+    "logsumexp": "Remove the {maker}, or give a distribution these as probs= and not as logits=.",
+}
+_TAKES_LOG_PROBABILITIES = {
+    "ctc_loss": "Give it log_softmax of the logits over the classes.",
+    "nll_loss": "Give it log_softmax of the logits over the classes, or use cross_entropy.",
+    "kl_div": "Give it log_softmax of the logits as its first argument.",
 }
 
 
@@ -28,7 +31,7 @@ def broadcast_loss(op: Op, spread: tuple[int, ...], averaged: Site | None) -> Fi
         "so the loss pairs every prediction with every target"
     )
     hint = "Give both the same shape, as with squeeze(-1). To compare all pairs, index with [:, None] on this line."
-    column = max(first, second, key=lambda fact: len(fact.shape))
+    column = max(first, second, key=lambda info: len(info.shape))
     labels = [
         (op.site, "they are broadcast here"),
         (column.provenance.site, f"the {column.shape} operand is made here"),
@@ -38,8 +41,10 @@ def broadcast_loss(op: Op, spread: tuple[int, ...], averaged: Site | None) -> Fi
 
 
 def loss_input(loss: Op, maker: Op, given: str) -> Finding:
-    takes, hint = _TAKES[loss.name]
+    made, used = (maker.site, f"{maker.label} is called here"), (loss.site, f"{loss.label} is called here")
+    if loss.name in _TAKES_LOGITS:
+        takes, hint, labels = "raw logits", _TAKES_LOGITS[loss.name], [made, used]
+    else:
+        takes, hint, labels = "log-probabilities", _TAKES_LOG_PROBABILITIES[loss.name], [used, made]
     message = f"{loss.label} takes {takes}, and is given {given} from {maker.label}"
-    labels = [(maker.site, f"{maker.label} is called here"), (loss.site, f"{loss.label} is called here")]
-    labels = labels if takes == "raw logits" else labels[::-1]
     return _warning("loss-input", message, hint.format(maker=maker.label), labels, {"op": maker.label})

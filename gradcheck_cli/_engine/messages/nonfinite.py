@@ -15,9 +15,9 @@ ROUNDING = 1e-5  # a negative operand this small beside the rest of its tensor i
 _POSITIVE_ONLY = {"sqrt", "sqrt_", "rsqrt", "pow", "pow_", "log", "log_", "log2", "log10"}
 _MASKED = "A whole row is -inf. Leave at least one entry of each row unmasked, or mask with a large finite number."
 _EMPTY = "If no element counts, the mean is 0 / 0. Sum instead, and divide by the count clamped to at least 1."
-_CLAMP, _NO_ZEROS = "x.clamp(min=1e-12)", "torch.where(x == 0, 1, x)"
+_NO_ZEROS = "torch.where(x == 0, 1, x)"
 _HINTS = {
-    **dict.fromkeys(("std",), "std has no slope where all the values are equal. Use (var + eps).sqrt()."),
+    "std": "std has no slope where all the values are equal. Use (var + eps).sqrt().",
     **dict.fromkeys(
         ("exp", "expm1", "cosh", "sinh"),
         "It overflows. Clamp its operand first, even in a branch that where() discards, or use logsumexp or softplus.",
@@ -48,19 +48,28 @@ def _is_negative(origin: NonFiniteOrigin) -> bool:
 
 
 def clamp_suits(origin: NonFiniteOrigin, *, in_output: bool) -> bool:
-    """A clamp suits an operand of zero, and a negative one only in a branch whose result is discarded."""
+    """Whether to advise a clamp: for an operand of zero, or a negative one whose result is discarded."""
     if origin.operand is None or origin.op not in (*_POSITIVE_ONLY, *DIVISIONS):
         return False
-    return (
-        not in_output
-        if _is_negative(origin)
-        else origin.operand.value == 0 or (origin.op in _POSITIVE_ONLY and origin.operand.value < 0)
-    )
+    if _is_negative(origin):
+        return not in_output
+    return origin.operand.value == 0 or (origin.op in _POSITIVE_ONLY and origin.operand.value < 0)
 
 
 def _value(origin: NonFiniteOrigin) -> str:
     assert origin.operand is not None
     return f"Its {'divisor' if origin.op in DIVISIONS else 'operand'} is {origin.operand.value:.3g}"
+
+
+def _clamp(least: float = 1e-12) -> str:
+    return f"x.clamp(min={least:g})"
+
+
+def _guard_too(origin: NonFiniteOrigin, way: str) -> str:
+    return (
+        f"{_value(origin)}. Masking the result afterwards does not help the gradient, "
+        f"so guard the operand too, as in {way}."
+    )
 
 
 def _keep_away(origin: NonFiniteOrigin, way: str) -> str:
@@ -71,24 +80,21 @@ def _keep_away(origin: NonFiniteOrigin, way: str) -> str:
 
 
 def _stable_form(op: str) -> str:
-    return "After a softmax or a sigmoid, use log_softmax or logsigmoid instead." * op.startswith("log")
+    return "After a softmax or a sigmoid, use log_softmax or logsigmoid instead." if op.startswith("log") else ""
 
 
 def _hint(origin: NonFiniteOrigin, *, in_output: bool) -> str:
     operand, op = origin.operand, origin.op
     if operand is not None and _is_negative(origin):
         if not in_output:
-            return (
-                f"Its operand is {operand.value:.3g}. Masking the result afterwards does not help the gradient, "
-                "so guard the operand too, as in x.clamp(min=1e-12)."
-            )
+            return _guard_too(origin, _clamp())
         return (
             f"Its operand is {operand.value:.3g}, and must not be negative. Keep it positive where it is computed, "
             "as softplus, sigmoid, exp or abs would. A clamp here would hide that, "
             "and give those elements no gradient."
         )
     if operand is not None and clamp_suits(origin, in_output=in_output):
-        way = f"{_NO_ZEROS}, or {_CLAMP} if it is never negative" if op in DIVISIONS else _CLAMP
+        way = f"{_NO_ZEROS}, or {_clamp()} if it is never negative" if op in DIVISIONS else _clamp()
         return f"{_keep_away(origin, way)} {_stable_form(op)}".strip()
     if (
         op in ("var", "std", "var_mean", "std_mean")
@@ -118,24 +124,20 @@ def _hint(origin: NonFiniteOrigin, *, in_output: bool) -> str:
 def nonfinite_finding(
     origin: NonFiniteOrigin | None, victim: str, *, fallback: Site | None = None, names: Sequence[str] = ()
 ) -> Finding:
-    """`victim` is what the value reaches. `names` are given if that is a gradient, behind outputs that are finite."""
+    """The finding for a NaN or Inf that began at `origin` and reaches `victim`.
+
+    `names` are given if the victim is a gradient, behind outputs that are finite.
+    """
     if origin is None:
         hint = "No traced op made it. If the code calls NumPy or a compiled kernel, check what that is given."
         places = source.locations([(fallback, "in this function")])
         return Finding("non-finite", f"{victim} is not finite", hint, places, names=tuple(names))
     op, hint = origin.op, _hint(origin, in_output=not names)
     if origin.kind == "uninitialised":
-        message, hint = (
-            f"memory from {op} that was never written reaches {victim}",
-            "Make the buffer with zeros, or write every element of it.",
-        )
-        return Finding(
-            "nondeterministic",
-            message,
-            hint,
-            source.locations([(origin.site, "the buffer is made here")]),
-            names=tuple(names),
-        )
+        message = f"memory from {op} that was never written reaches {victim}"
+        hint = "Make the buffer with zeros, or write every element of it."
+        places = source.locations([(origin.site, "the buffer is made here")])
+        return Finding("nondeterministic", message, hint, places, names=tuple(names))
     if origin.kind == "input":
         message = f"{op} carries a non-finite value of {origin.evidence.get('input', 'its data')} into {victim}"
         hint = (
@@ -161,15 +163,18 @@ def nonfinite_finding(
 
 
 def after_guarding(finding: Finding, origin: NonFiniteOrigin, least: float | None, trial: Trial) -> Finding:
-    """`least` is the bound of the clamp that passed, or None if the zeros were replaced."""
+    """Reword the hint after a guard on the operand made the case pass.
+
+    `least` is the bound of that clamp, or None if the zeros were replaced.
+    """
     if least is None:
         return confirmed(finding, trial, _keep_away(origin, _NO_ZEROS), "With that guard")
-    hint = finding.hint if _is_negative(origin) else _keep_away(origin, _CLAMP)
-    return confirmed(finding, trial, hint.replace("1e-12", f"{least:g}"), "With that clamp", _stable_form(origin.op))
+    advise = _guard_too if _is_negative(origin) else _keep_away
+    return confirmed(finding, trial, advise(origin, _clamp(least)), "With that clamp", _stable_form(origin.op))
 
 
 def unguardable(finding: Finding, origin: NonFiniteOrigin, *, harmful: bool) -> Finding:
-    """`harmful` says that a guard changes outputs which were finite."""
+    """Reword the hint after no guard on the operand helped. `harmful` says that one changes finite outputs."""
     outcome = "would change outputs that are finite now" if harmful else "does not mend it"
     stable = _stable_form(origin.op)
     step = f"{stable} Otherwise find" if stable else "Find"

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -37,60 +37,77 @@ _SCALAR_TYPES = {
 
 
 def index_finding(bad: BadIndex, op: Op, trace: Tracer) -> Finding:
-    fact = trace.ledger.fact(bad.index)
-    noun = (
-        "mask"
-        if bad.code == "mask-shape"
-        else "tensor"
-        if is_inexact(bad.index) and bad.code == "index-rank"
-        else "index"
-    )
-    used, made = (op.site, f"{op.label} uses it here"), (fact.provenance.site, f"the {noun} is made here")
+    info = trace.ledger.fact(bad.index)
+    noun = "index"
+    if bad.code == "mask-shape":
+        noun = "mask"
+    elif bad.code == "index-rank" and is_inexact(bad.index):
+        noun = "tensor"
+    used, made = (op.site, f"{op.label} uses it here"), (info.provenance.site, f"the {noun} is made here")
     places = [used, made] if bad.code == "index-range" or noun == "tensor" else [made, used]
-    evidence = {"op": op.label, **({"input": fact.provenance.name} if fact.provenance.name else {}), **bad.evidence}
+    evidence = {"op": op.label, **({"input": info.provenance.name} if info.provenance.name else {}), **bad.evidence}
     locations = source.locations(
-        [*(places if fact.provenance.site != op.site else [used]), (fact.provenance.root, "from values made here")]
+        [*(places if info.provenance.site != op.site else [used]), (info.provenance.root, "from values made here")]
     )
     return Finding(bad.code, bad.message, bad.hint, locations, evidence, "warning" if bad.warning else "error")
 
 
-def _works_with(failure: Failure, change: object) -> bool:
-    """Run the op again on changed copies of its operands."""
+def _works_with(failure: Failure, change: Callable[[Tensor], Tensor]) -> bool:
+    """Whether the op that failed runs on copies of its operands that `change` has made."""
     with contextlib.suppress(Exception), torch.no_grad():
-        args, kwargs = map_tensors((failure.args, dict(failure.kwargs)), lambda t: change(t.detach().clone()))  # type: ignore[operator]
+        args, kwargs = map_tensors((failure.args, dict(failure.kwargs)), lambda t: change(t.detach().clone()))
         failure.func(*args, **kwargs)
         return True
     return False
 
 
 def operand_finding(failure: Failure, trace: Tracer) -> Finding | None:
-    op, error = failure.op, failure.error
+    """The finding for an op that refused its operands, if one of their properties can be blamed."""
+    op, text, code = failure.op, text_of(failure.error), torch_messages.code_of(failure.error)
     operands = tensors_in(failure.args, failure.kwargs)
-    births = [
-        fact.provenance.site or source.assigned_at(id(t), error) for t, fact in zip(operands, op.operands, strict=False)
+    made_at = [
+        info.provenance.site or source.assigned_at(id(tensor), failure.error)
+        for tensor, info in zip(operands, op.operands, strict=False)
     ]
-    code = torch_messages.code_of(error)
-    special = next((tensor for tensor in operands if tensor.is_nested or tensor.layout != torch.strided), None)
-    if special is not None and (special.is_nested or _works_with(failure, Tensor.to_dense)):
-        return _layout_finding(op, special, text_of(error))
-    if op_names.is_custom_op(op.name) and code != "device-mismatch":  # its kernel chose the words
+    if found := _refused_layout(failure, operands):
+        return found
+    if code == "device-mismatch":
+        if len({info.device for info in op.operands}) > 1:
+            return device_finding(op, made_at, text)
+    elif op_names.is_custom_op(op.name):  # its kernel chose the words
         return None
-    if len({fact.device for fact in op.operands}) > 1 and code == "device-mismatch":
-        return device_finding(op, births, text_of(error))
     if (bad := find_bad_index(op.name, failure.args, failure.kwargs)) is not None and not bad.warning:
         return index_finding(bad, op, trace)
-    if op.name == "view" and operands and not operands[0].is_contiguous() and _works_with(failure, Tensor.contiguous):
-        return _view_finding(op, operands[0])
-    floating = [tensor.dtype for tensor in operands if is_inexact(tensor)]
-    mixed = len({tensor.dtype for tensor in operands}) > 1
-    if mixed and floating and op.call is None and _works_with(failure, lambda t: t.to(floating[0])):
-        return dtype_finding(op, births, text_of(error))
-    if code == "dtype-mismatch" and mixed:
-        return dtype_finding(op, births, text_of(error))
-    if code == "dtype-mismatch" and (other := _dtype_that_works(failure)):
-        return dtype_finding(op, births, text_of(error), works=other)
-    if code == "shape-mismatch":
-        return shape_finding(op, births, text_of(error))
+    if found := _refused_view(failure, operands) or _refused_dtype(failure, operands, made_at):
+        return found
+    return shape_finding(op, made_at, text) if code == "shape-mismatch" else None
+
+
+def _refused_layout(failure: Failure, operands: Sequence[Tensor]) -> Finding | None:
+    """The finding for an op that has a nested operand, or a sparse one without which it runs."""
+    special = next((tensor for tensor in operands if tensor.is_nested or tensor.layout != torch.strided), None)
+    if special is not None and (special.is_nested or _works_with(failure, Tensor.to_dense)):
+        return _layout_finding(failure.op, special, text_of(failure.error))
+    return None
+
+
+def _refused_view(failure: Failure, operands: Sequence[Tensor]) -> Finding | None:
+    """The finding for a view that works on a contiguous copy of its tensor."""
+    if failure.op.name != "view" or not operands or operands[0].is_contiguous():
+        return None
+    return _view_finding(failure.op, operands[0]) if _works_with(failure, Tensor.contiguous) else None
+
+
+def _refused_dtype(failure: Failure, operands: Sequence[Tensor], made_at: Sequence[Site | None]) -> Finding | None:
+    """The finding for an op that cannot mix its operands' dtypes, or does not take the one that they share."""
+    op, text = failure.op, text_of(failure.error)
+    torch_says_so = torch_messages.code_of(failure.error) == "dtype-mismatch"
+    if len({tensor.dtype for tensor in operands}) > 1:
+        floating = [tensor.dtype for tensor in operands if is_inexact(tensor)]
+        works_in_one = floating and op.call is None and _works_with(failure, lambda tensor: tensor.to(floating[0]))
+        return dtype_finding(op, made_at, text) if works_in_one or torch_says_so else None
+    if torch_says_so and (other := _dtype_that_works(failure)):
+        return dtype_finding(op, made_at, text, works=other)
     return None
 
 
@@ -106,15 +123,13 @@ def _layout_finding(op: Op, tensor: Tensor, error: str) -> Finding:
         if tensor.is_nested
         else "It runs on the same values after .to_dense()."
     )
-    code, places = (
-        "backward-error" if op.in_backward else "forward-error",
-        source.locations([(op.site, f"{op.label} is called here")]),
-    )
+    code = "backward-error" if op.in_backward else "forward-error"
+    places = source.locations([(op.site, f"{op.label} is called here")])
     return Finding(code, f"{op.label} raises for a {kind} operand", hint, places, {"error": error})
 
 
 def kernel_dtype(error: BaseException, failure: Failure | None) -> Finding | None:
-    """A compiled extension that reads a tensor's memory as another type."""
+    """The finding for a compiled extension that reads a tensor's memory as another type."""
     types = says(error, torch_messages.SCALAR_TYPE)
     if types is None or (
         failure is not None and failure.op.name != FUNCTION and not op_names.is_custom_op(failure.op.name)
@@ -143,6 +158,7 @@ def kernel_dtype(error: BaseException, failure: Failure | None) -> Finding | Non
 
 
 def outside_autocast(finding: Finding, call: Call) -> Finding:
+    """Reword a dtype error in a backward whose forward ran under autocast."""
     assert call.autocast is not None
     device, dtype = call.autocast
     message = (
@@ -162,6 +178,7 @@ def outside_autocast(finding: Finding, call: Call) -> Finding:
 
 
 def after_autocast(finding: Finding, trial: Trial) -> Finding:
+    """Reword the hint after backward was tried under the forward's autocast."""
     if trial.passes:
         return confirmed(finding, trial, finding.hint, "With backward under the forward's autocast")
     instead = "Convert the operands to one dtype in backward. Running it under autocast was tried, and is not enough."
@@ -185,12 +202,12 @@ def _evidence(op: Op, error: str, *, devices: bool = False) -> dict[str, str]:
     return {**shown, "error": error}
 
 
-def device_finding(op: Op, births: Sequence[Site | None], error: str) -> Finding:
-    facts = list(zip(op.operands, births, strict=False))
-    on_cpu = [(fact, provenance) for fact, provenance in facts if fact.device.type == "cpu"]
-    stray, provenance = max(on_cpu or facts, key=lambda pair: (pair[0].dtype.is_floating_point, len(pair[0].shape)))
+def device_finding(op: Op, made_at: Sequence[Site | None], error: str) -> Finding:
+    infos = list(zip(op.operands, made_at, strict=False))
+    on_cpu = [(info, site) for info, site in infos if info.device.type == "cpu"]
+    stray, site = max(on_cpu or infos, key=lambda pair: (pair[0].dtype.is_floating_point, len(pair[0].shape)))
     here = devices.shown(stray.device)
-    other = next((devices.shown(fact.device) for fact, _ in facts if fact.device != stray.device), "another device")
+    other = next((devices.shown(info.device) for info, _ in infos if info.device != stray.device), "another device")
     if stray.provenance.name:
         hint = (
             f"If {stray.provenance.name} belongs to a module, register it with register_buffer so that it moves too. "
@@ -199,7 +216,7 @@ def device_finding(op: Op, births: Sequence[Site | None], error: str) -> Finding
     else:
         hint = "Make it on the device of the input: pass device=x.device, or use x.new_zeros and its relatives."
     places = [
-        (stray.provenance.root or provenance, f"this tensor is on {here}"),
+        (stray.provenance.root or site, f"this tensor is on {here}"),
         (op.site, f"it meets one on {other} here"),
     ]
     message = f"{op.label} is given {stray.provenance.name or 'a tensor'} on {here} and another on {other}"
@@ -207,13 +224,13 @@ def device_finding(op: Op, births: Sequence[Site | None], error: str) -> Finding
 
 
 def dtype_finding(
-    op: Op, births: Sequence[Site | None], error: str, *, in_backward: bool = False, works: torch.dtype | None = None
+    op: Op, made_at: Sequence[Site | None], error: str, *, in_backward: bool = False, works: torch.dtype | None = None
 ) -> Finding:
-    kinds = list(dict.fromkeys(dtype_name(fact.dtype) for fact in op.operands))
+    kinds = list(dict.fromkeys(dtype_name(info.dtype) for info in op.operands))
     # The odd one out is most likely the operand that does not come from the inputs.
     order = sorted(range(len(op.operands)), key=lambda i: bool(op.operands[i].lineage.sources))
     made = [
-        (op.operands[i].provenance.root or births[i], f"the {dtype_name(op.operands[i].dtype)} operand is made here")
+        (op.operands[i].provenance.root or made_at[i], f"the {dtype_name(op.operands[i].dtype)} operand is made here")
         for i in order
     ]
     who = f"the backward of {op.label}" if in_backward else op.label
@@ -221,13 +238,14 @@ def dtype_finding(
         message = f"{who} cannot combine {' and '.join(kinds)}"
         odd, usual = op.operands[order[0]].dtype, op.operands[order[-1]].dtype
         hint = f"Give both one dtype: make the {dtype_name(odd)} one with the other's, as in .to(x.dtype)."
-        hint += " NumPy arrays are float64 by default." if torch.float64 in (odd, usual) else ""
+        if torch.float64 in (odd, usual):
+            hint += " NumPy arrays are float64 by default."
     else:
         message = f"{who} does not take {kinds[0] if kinds else 'this dtype'}"
         hint = (
             f"It runs in {dtype_name(works)}: convert the operand to that." if works else "Compute it in another dtype."
         )
-        if works and not is_floating(works) and any(fact.lineage.sources for fact in op.operands):
+        if works and not is_floating(works) and any(info.lineage.sources for info in op.operands):
             hint = (
                 f"It takes only dtypes such as {dtype_name(works)}, which have no gradient. "
                 "Use a differentiable op instead."
@@ -237,7 +255,7 @@ def dtype_finding(
 
 
 def _shape_hint(op: Op) -> str:
-    shapes = [fact.shape for fact in op.operands]
+    shapes = [info.shape for info in op.operands]
     if any(0 in shape for shape in shapes):
         return "An operand is empty. Handle that case, or find the slice or mask that left nothing."
     if op.name in ("view", "reshape", "unflatten"):
@@ -252,14 +270,14 @@ def _shape_hint(op: Op) -> str:
     return "Compare the shapes with what the op expects, and mend the line that made the wrong one."
 
 
-def shape_finding(op: Op, births: Sequence[Site | None], error: str, *, in_backward: bool = False) -> Finding:
+def shape_finding(op: Op, made_at: Sequence[Site | None], error: str, *, in_backward: bool = False) -> Finding:
     made = [
-        (provenance, f"the {describe(fact.shape)} operand is made here")
-        for fact, provenance in sorted(
-            zip(op.operands, births, strict=False), key=lambda pair: bool(pair[0].provenance.name)
+        (site, f"the {describe(info.shape)} operand is made here")
+        for info, site in sorted(
+            zip(op.operands, made_at, strict=False), key=lambda pair: bool(pair[0].provenance.name)
         )
     ]
-    shapes = " and ".join(describe(fact.shape) for fact in op.operands[:3])
+    shapes = " and ".join(describe(info.shape) for info in op.operands[:3])
     who = f"the backward of {op.label}" if in_backward else op.label
     message = (
         f"{who} cannot take {'shapes' if len(op.operands) > 1 else 'shape'} {shapes}"

@@ -2,7 +2,7 @@
 
 import ast
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..._model.frames import is_machinery
@@ -67,7 +67,10 @@ def fake_raises(call: OperatorCall, error: BaseException, left: Site | None) -> 
 
 
 def breaks_schema(call: OperatorCall, line: Site | None) -> Finding:
-    """`line` is the kernel's that writes, or that returns."""
+    """The finding for a write or an alias that an op's schema does not declare.
+
+    `line` is where its kernel writes, or where it returns.
+    """
     breach, declared = call.breach, (_declared_at(call, line), "the schema is declared here")
     assert breach is not None
     if isinstance(breach, Write):
@@ -90,17 +93,31 @@ def breaks_schema(call: OperatorCall, line: Site | None) -> Finding:
 
 
 def _declared_at(call: OperatorCall, kernel: Site | None) -> Site | None:
-    """torch keeps the line of a decorator only. Any other is looked for in the files of the kernel and the caller."""
+    """The line that declares an op's schema.
+
+    torch keeps only the line of a decorator. Any other is looked for in the files of the kernel and the caller.
+    """
     if (site := operators.decorated_at(call.operator)) and not is_machinery(site.file):
         return site
     files = dict.fromkeys(place.file for place in (kernel, call.site) if place)
     found = [pair for file in files for pair in _strings(file)]
     if operators.is_from_decorator(call.operator):
         return next((site for text, site in found if text == call.name), None)
-    matching = [(text, site) for text, site in found if "->" in text and operators.has_signature(call.operator, text)]
-    named = [site for text, site in matching if text.partition("(")[0].rpartition("::")[2] == call.names[1]]
-    named += [site for text, site in found if text == call.name and matching]  # with the schema as a second argument
-    return named[0] if named else matching[0][1] if len(matching) == 1 else None
+    return _schema_among(found, call)
+
+
+def _schema_among(strings: Sequence[tuple[str, Site]], call: OperatorCall) -> Site | None:
+    """The line of the string that declares an op: by its name and signature, or else by its signature alone."""
+    schemas = [(text, site) for text, site in strings if "->" in text and operators.has_signature(call.operator, text)]
+    if not schemas:
+        return None
+    for text, site in schemas:
+        if text.partition("(")[0].rpartition("::")[2] == call.names[1]:
+            return site
+    for text, site in strings:
+        if text == call.name:  # with the schema as a second argument
+            return site
+    return schemas[0][1] if len(schemas) == 1 else None
 
 
 def _strings(file: str) -> Iterator[tuple[str, Site]]:

@@ -51,6 +51,7 @@ def imprecise(target: Target, gap: PrecisionGap) -> Finding:
 
 
 def already_in_forward(finding: Finding, target: Target) -> Finding:
+    """Point a finding about precision at forward, since the outputs differ between the dtypes too."""
     hint = (
         "The outputs differ between the two dtypes too, so look at forward. It may lose precision, "
         "or make a free choice, such as the sign of an eigenvector, differently in each."
@@ -59,6 +60,7 @@ def already_in_forward(finding: Finding, target: Target) -> Finding:
 
 
 def with_loss(finding: Finding, target: Target, loss: Loss | None) -> Finding:
+    """Add to a finding the op that loses the precision, and how it does."""
     if loss is None:
         return finding
     native = dtype_name(target.run.lowest_precision)
@@ -85,6 +87,7 @@ def with_loss(finding: Finding, target: Target, loss: Loss | None) -> Finding:
 
 
 def after_float32(finding: Finding, label: str, trial: Trial) -> Finding:
+    """Reword the hint after the op `label` was tried in float32."""
     if trial.passes:
         return confirmed(finding, trial, f"Convert the operands of {label} with .float().", "With that op in float32")
     if trial.helps or finding.code != "precision-loss":

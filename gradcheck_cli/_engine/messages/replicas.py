@@ -23,6 +23,7 @@ class Suspects:
 
 
 def _likely(when: str, suspects: Suspects) -> tuple[Label, str]:
+    """The line that most likely made the ranks differ, and the hint for it."""
     if when == "step":
         hint = "Its gradient was the same on both. Give each rank's optimiser the same learning rate and state."
         return (suspects.step, "the step differs from rank to rank"), hint
@@ -52,7 +53,10 @@ def _likely(when: str, suspects: Suspects) -> tuple[Label, str]:
 def came_apart(
     names: Sequence[str], step: int, ranks: tuple[int, int], gap: float, when: str, suspects: Suspects
 ) -> Finding:
-    """`when` is the first thing that differed: its value `before` the step, its `gradient`, or the `step` itself."""
+    """The finding for parameters that began alike on two ranks and then differed.
+
+    `when` is the first thing that differed: its value `before` the step, its `gradient`, or the `step` itself.
+    """
     label, hint = _likely(when, suspects)
     what = f"{names[0]} and {len(names) - 1} more of the parameters" if len(names) > 1 else names[0]
     return Finding(

@@ -12,7 +12,10 @@ from ..util.tensors import describe
 
 
 def reused(watched: BackwardPass, node: torch_private.Node, trace: Tracer) -> Finding:
-    """Walk from the failing node towards the loss, to the tensor that joins the old graph to the new."""
+    """The finding for a backward pass that reaches a freed graph.
+
+    It walks from the failing node towards the loss, to the tensor that joins the old graph to the new.
+    """
     joint, carried, user = node, watched.notes.get(node), None
     while (node := watched.consumers.get(node)) is not None:
         user = watched.notes[node]
@@ -26,9 +29,9 @@ def reused(watched: BackwardPass, node: torch_private.Node, trace: Tracer) -> Fi
             "graph-reused", "backward reaches a tensor whose graph an earlier backward has freed", hint, places
         )
     freed = carried.freed if isinstance(carried.freed, Site) else None
-    made: list[Label] = (
-        [(carried.attribute.site, f"it is kept as {carried.attribute.name} here")] if carried.attribute else []
-    )
+    made: list[Label] = []
+    if carried.attribute:
+        made.append((carried.attribute.site, f"it is kept as {carried.attribute.name} here"))
     made += [(carried.op.site, "the tensor is made here"), (user.op.site if user else None, "it is used again here")]
     first, hint = _advice(watched, joint, carried, freed, trace)
     labels = [*first, *made, (freed, "this backward freed its graph"), (watched.site, "backward is called here")]
@@ -47,9 +50,8 @@ def _advice(
         labels: list[Label] = [(carried.detached.site, "it is detached here, but the result is not kept")]
         return labels, "detach() returns a new tensor. Store that in place of the old one."
     if freed is not None and re.search(r"\bgrad\(", Location.at(freed.file, freed.line, "").source):
-        return [
-            (freed, "this call freed its graph")
-        ], "Pass create_graph=True to torch.autograd.grad, or retain_graph=True if its result is not trained on."
+        hint = "Pass create_graph=True to torch.autograd.grad, or retain_graph=True if its result is not trained on."
+        return [(freed, "this call freed its graph")], hint
     place = carried.op.site, carried.op.label
     recurs = any(note and not note.freed and (note.op.site, note.op.label) == place for note in watched.notes.values())
     two_calls = freed is not None and watched.site is not None and freed != watched.site

@@ -15,7 +15,10 @@ def _finding(code: str, message: str, hint: str, labels: list[Label], *names: st
 
 
 def never_cleared(name: str, step: Site | None, backward: Site | None, earlier: Site | None, *, grown: bool) -> Finding:
-    """`grown` says that a backward pass has added to the gradient since the `earlier` step."""
+    """The finding for a gradient that a second step uses again.
+
+    `grown` says that a backward pass has added to it since the `earlier` step.
+    """
     labels = [(step, "this step uses it again"), (earlier, "this step used it before")]
     if grown:
         message = f"the gradient of {name} is not cleared after a step, so the next step applies it again"

@@ -12,11 +12,12 @@ MAX_NAMES_SHOWN = 8
 
 
 def dated(finding: Finding, step: int) -> Finding:
+    """Add to a finding the training step at which it was made."""
     return replace(finding, message=f"at step {step}, {finding.message}", evidence={"step": step, **finding.evidence})
 
 
 def lost_term(cuts: Sequence[Cut], added_at: Site | None) -> Finding:
-    """`cuts` are all that keep the term out of the graph. One block of no_grad counts once."""
+    """The finding for a term of the loss that `cuts` keep out of the graph. One block of no_grad counts once."""
     places: dict[Site | None, Cut] = {}
     for cut in cuts:
         places.setdefault(cut.cause.switch or cut.site, cut)

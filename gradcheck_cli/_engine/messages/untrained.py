@@ -37,16 +37,16 @@ class Why(enum.Enum):
 
     @property
     def is_about_optimiser(self) -> bool:
-        """Then the line to mend is the one that builds the optimiser."""
+        """Whether the line to mend is the one that builds the optimiser."""
         return self in (Why.ORPHANS, Why.EMPTY_GROUP)
 
 
-def _subject(names: Sequence[str]) -> str:
+def _first_and_rest(names: Sequence[str]) -> str:
     return names[0] + (f" (with {len(names) - 1} more)" if len(names) > 1 else "")
 
 
 def _finding(code: str, message: str, hint: str, labels: Sequence[Label], names: Sequence[str]) -> Finding:
-    flag = f"{code}:{names[0]}" if " " not in names[0] else code
+    flag = f"{code}:{names[0]}" if " " not in names[0] else code  # a flag's value is one word
     evidence = {"tensors": list(names[:MAX_NAMES_SHOWN])}
     hint = f"{hint} If this is meant, waive it with --ignore {flag}."
     return Finding(code, message, hint, source.locations(labels), evidence, names=tuple(names))
@@ -58,20 +58,20 @@ def left_out(names: Sequence[str], why: Why, made: Site | None, optimiser: Site 
         (made, "it is thawed here" if why is Why.THAWED else "it is made here"),
         (optimiser, "the optimiser is built here"),
     ]
-    labels = [*(labels[::-1] if why.is_about_optimiser else labels), (use, "it is used here")]
+    if why.is_about_optimiser:
+        labels.reverse()
+    labels.append((use, "it is used here"))
     return _finding(
-        "not-optimised", f"{_subject(names)} gets gradients and never changes: {reason}", hint, labels, names
+        "not-optimised", f"{_first_and_rest(names)} gets gradients and never changes: {reason}", hint, labels, names
     )
 
 
 def left_out_note(names: Sequence[str]) -> str:
-    return (
-        f"{_subject(names)} gets gradients and is in no optimiser; if that is meant, requires_grad_(False) saves work"
-    )
+    return f"{_first_and_rest(names)} gets gradients and is in no optimiser; if that is meant, requires_grad_(False) saves work"
 
 
 def never_steps(names: Sequence[str], built: Site | None, backward: Site | None, passes: int) -> Finding:
-    message = f"{_subject(names)} got gradients {count(passes, 'time')}, and its optimiser never stepped"
+    message = f"{_first_and_rest(names)} got gradients {count(passes, 'time')}, and its optimiser never stepped"
     hint = "Call optimiser.step() after backward, or scaler.step(optimiser) under a GradScaler."
     labels = [(backward, "no step follows this backward"), (built, "the optimiser is built here")]
     return _finding("not-optimised", message, hint, labels, names)
@@ -104,13 +104,13 @@ class Barrier(enum.Enum):
 
 def always_zero(names: Sequence[str], barrier: Barrier, op: str, site: Site | None, steps: int) -> Finding:
     reason, hint = barrier.value
-    message = f"the gradient of {_subject(names)} is zero at all {steps} steps: {reason.format(op=op)}"
+    message = f"the gradient of {_first_and_rest(names)} is zero at all {steps} steps: {reason.format(op=op)}"
     return _finding("zero-gradient", message, hint, [(site, "the gradient stops here")], names)
 
 
 def under_no_grad_note(names: Sequence[str], site: Site | None) -> str:
     where = f" (line {site.line})" if site else ""
     return (
-        f"{_subject(names)} is in an optimiser, but runs only under no_grad{where} and so is never trained; "
+        f"{_first_and_rest(names)} is in an optimiser, but runs only under no_grad{where} and so is never trained; "
         "if that is meant, say so with requires_grad_(False)"
     )

@@ -16,7 +16,7 @@ Then = Callable[[bool], None]
 
 
 class AsyncFiniteCheck:
-    """Answers come in the order of the questions."""
+    """Checks tensors for NaN and Inf, in batches if they are on a device. Answers keep their order."""
 
     def __init__(self, is_bad: Callable[[Tensor], bool]) -> None:
         self.enabled = False
@@ -24,17 +24,21 @@ class AsyncFiniteCheck:
         self._waiting: list[tuple[Tensor, Tensor | None, Then]] = []
 
     def would_wait(self, tensor: Tensor) -> bool:
+        """Whether reading this tensor now would make its device stop."""
         return self.enabled and not backend_of(tensor.device).is_host and is_dense(tensor) and is_inexact(tensor)
 
     def ask(self, tensor: Tensor, then: Then) -> None:
-        """`then` hears whether the tensor has a NaN or an Inf."""
+        """Call `then` with whether the tensor has a NaN or an Inf, now or when its batch is read."""
         waits = self.would_wait(tensor) and tensor.element_size() > 1 and not torch_private.is_transformed(tensor)
         if not waits and not self._waiting:
-            return then(self._is_bad(tensor))
+            then(self._is_bad(tensor))
+            return
         self._waiting.append((tensor, local_shard(tensor).detach().isfinite().all() if waits else None, then))
-        return self.settle() if len(self._waiting) >= BATCH else None
+        if len(self._waiting) >= BATCH:
+            self.settle()
 
     def settle(self) -> None:
+        """Read every answer that is still waiting, with one transfer from the device."""
         if not self._waiting:
             return
         waiting, self._waiting = self._waiting, []

@@ -1,6 +1,6 @@
 """What a trace knows about tensors, ops and hand-written calls.
 
-A fact sums up its tensor's past and points at no earlier op, so a long run builds no chain of them.
+A `TensorInfo` sums up its tensor's past and points at no earlier op, so a long run builds no chain of them.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -26,7 +26,7 @@ class CutCause(NamedTuple):
     by_design: bool = False  # torch's own code made it
     in_library: Site | None = None  # the line of an installed package that made it
     via: str = ""  # the function of torch's that the user's line called
-    made_from: tuple[int, ...] = ()  # the serials of the facts behind a detached tensor
+    made_from: tuple[int, ...] = ()  # the serials of the tensors that a detached one was computed from
     discrete: bool = False  # its result is integers or booleans
     function: "Callee | None" = None  # the Function that used tensors which were not its own arguments
     in_container: bool = False  # it got them in a list or a dict
@@ -89,7 +89,7 @@ class Lineage(NamedTuple):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class TensorInfo:
-    """A tensor at one moment. A write to it makes a new fact."""
+    """What is known of a tensor at one moment. A write to the tensor makes a new one."""
 
     serial: int
     shape: tuple[int, ...]
@@ -113,7 +113,7 @@ class Callee(NamedTuple):
 
     @property
     def cls(self) -> Any:
-        """None for a custom op."""
+        """The Function's class, or None for a custom op."""
         return None if isinstance(self.identity, str) else getattr(self.fn, "__self__", None)
 
 
@@ -139,7 +139,7 @@ class Call:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """What a waiver may call it."""
+        """The names by which a waiver may refer to this call."""
         return tuple(dict.fromkeys((self.name, self.name.rpartition("::")[2])))
 
 
@@ -244,6 +244,6 @@ class Recent(dict[int, Any]):
                 del self[old]
 
 
-def is_foreign(fact: TensorInfo) -> bool:
+def is_foreign(info: TensorInfo) -> bool:
     """Whether it is a floating tensor that is no input and that no traced op made, as a compiled kernel's result is."""
-    return is_floating(fact.dtype) and fact.provenance == Provenance()
+    return is_floating(info.dtype) and info.provenance == Provenance()

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,8 +20,11 @@ from .facts import OPTIMISER_STEP, NonFiniteOrigin, Op, Operand, Recent, TensorI
 # Of several non-finite operands, the one to follow. A buffer from `empty` is most likely being filled.
 _PRIORITY = {"computed": 0, "backward": 0, "overflow": 0, "input": 1, "mask": 2, "uninitialised": 3}
 
+Described = tuple[Tensor, TensorInfo]
+
 
 def is_bad(tensor: Tensor | None) -> bool:
+    """Whether a tensor holds a NaN or an Inf. One whose values cannot be read does not."""
     if tensor is None or not is_inexact(tensor):
         return False
     tensor = local_shard(tensor)
@@ -30,7 +34,7 @@ def is_bad(tensor: Tensor | None) -> bool:
 
 
 def all_finite(tensors: Sequence[Tensor | None]) -> bool:
-    """A quick test of many, which waits for a device only once."""
+    """Whether all the tensors are finite. It waits for a device only once."""
     floating = [tensor for tensor in tensors if tensor is not None and is_inexact(tensor)]
     # Several devices, or a sparse or nested tensor, take the slow way. So does a norm that overflows.
     with contextlib.suppress(RuntimeError, ValueError), torch.no_grad():
@@ -45,7 +49,10 @@ def first_bad(tensor: Tensor) -> tuple[list[int], str, int]:
     tensor = tensor.detach().to_dense() if tensor.is_sparse else local_shard(tensor).detach()
     bad, nan = ~tensor.isfinite(), tensor.isnan()
     index = (nan if nan.any() else bad).nonzero()[0].tolist()
-    value = "NaN" if nan.any() else "-inf" if not tensor.is_complex() and tensor[tuple(index)] < 0 else "inf"
+    if nan.any():
+        value = "NaN"
+    else:
+        value = "-inf" if not tensor.is_complex() and tensor[tuple(index)] < 0 else "inf"
     return index, value, int(bad.sum())
 
 
@@ -63,6 +70,7 @@ def _value_at(operand: Tensor, result: Tensor, index: list[int]) -> Any:
 
 
 def _evidence(result: Tensor, operands: dict[str, Tensor], op: str = "") -> tuple[str, dict[str, Any]]:
+    """How a result's first bad value is spelled, and the evidence: its index, and the operands' values there."""
     index, value, count = first_bad(result)
     # In a factorisation or a product, no one element of an operand lies behind one of the result.
     place = [] if op in MIXING else index
@@ -71,6 +79,7 @@ def _evidence(result: Tensor, operands: dict[str, Tensor], op: str = "") -> tupl
 
 
 def _operand(candidates: Sequence[tuple[Tensor, Site | None]], result: Tensor) -> Operand | None:
+    """Describe the first dense floating candidate, at the element where the result first goes bad."""
     for tensor, site in candidates:
         if is_dense(tensor := local_shard(tensor)) and tensor.is_floating_point():
             value = _value_at(tensor, result, first_bad(result)[0])
@@ -89,73 +98,131 @@ def _has_special_scalar(values: Sequence[Any]) -> bool:
     return any(isinstance(value, float) and not math.isfinite(value) for value in values)
 
 
+def _has_nan(tensor: Tensor) -> bool:
+    return bool(local_shard(tensor).detach().isnan().any())
+
+
+def _accounts_for(origin: NonFiniteOrigin, result: Tensor, *, is_alone: bool) -> bool:
+    """Whether an operand's origin is the result's too. `is_alone` says that every bad operand has a known origin."""
+    if origin.kind == "uninitialised":
+        return is_alone
+    if origin.kind == "mask":  # an infinite mask is harmless until an op turns it into NaN
+        return is_alone and (origin.value == "NaN" or not _has_nan(result))
+    return True
+
+
+def _begun_by(op: Op, result: Tensor, operands: Sequence[Described], mask: Site | None) -> NonFiniteOrigin:
+    """The origin of a NaN or Inf that an op computed, with the values of its operands at that element."""
+    named = {info.label(i): tensor for i, (tensor, info) in enumerate(operands) if tensor is not result}
+    value, evidence = _evidence(result, named, op.name)
+    candidates = [(tensor, info.provenance.site) for tensor, info in operands if tensor is not result]
+    operand = _operand(candidates[-1:] if op.label in DIVISIONS else candidates[:1], result)
+    return NonFiniteOrigin("computed", op.label, op.site, value, evidence, mask, operand)
+
+
+def _classified(
+    origin: NonFiniteOrigin, op: Op, made: Described, untraced: Sequence[Described], *, is_given: bool
+) -> NonFiniteOrigin:
+    """Change a computed origin's kind to `input` or `mask` if the op only passed on bad data, or made a mask.
+
+    `untraced` are the bad operands with no known origin. `is_given` says that the value came as a plain number.
+    """
+    result, info = made
+    if any(first_bad(tensor)[1] != "-inf" for tensor, _ in untraced):
+        name = untraced[0][1].provenance.name or "an operand"
+        return replace(origin, kind="input", evidence={**origin.evidence, "input": name})
+    if is_given and origin.value != "NaN":
+        return replace(origin, kind="mask")
+    if op.name in CONSTRUCTORS:
+        return replace(origin, kind="input")
+    only_negative = origin.value == "-inf" and not local_shard(result).detach().isposinf().any()
+    if only_negative and (untraced or not info.lineage.sources):
+        return replace(origin, kind="mask")
+    return origin
+
+
+def _begun_in_backward(
+    node: torch_private.Node,
+    op: Op | None,
+    gradient: Tensor,
+    upstream: Sequence[Tensor | None],
+    kept_by_node: dict[str, Tensor],
+) -> NonFiniteOrigin:
+    """The origin of a NaN or Inf that a node's own formula computed, with the values that it had saved."""
+    gradient = gradient.to_dense() if gradient.is_sparse else gradient
+    shown = {("operand" if name == "self" else name): tensor for name, tensor in kept_by_node.items()}
+    if upstream and upstream[0] is not None:
+        shown["upstream"] = upstream[0]
+    value, evidence = _evidence(gradient, shown, op.name if op else "")
+    made = None
+    if op and op.operands:
+        made = op.operands[-1 if op.label in DIVISIONS else 0].provenance.site
+    candidates = [(shown[key], made) for key in ("other", "operand", "result") if key in shown]
+    name = op.label if op else torch_private.builtin_name(node) or type(node).__name__
+    return NonFiniteOrigin("backward", name, site_of(op), value, evidence, None, _operand(candidates[:1], gradient))
+
+
 class Taints:
     """The origin of the non-finite values in each storage."""
 
     def __init__(self, writes: Recent) -> None:
         self._origins, self._writes = Recent(), writes
         self.deferred = AsyncFiniteCheck(is_bad)
-        self.catch_up: Callable[[], None] = lambda: None  # with the ops that have run and have not been looked at
+        self.catch_up: Callable[[], None] = lambda: None  # reads the ops that have run and were not yet looked at
 
     def forget(self) -> None:
         self._origins.clear()
 
     def behind(self, op: Op | None) -> NonFiniteOrigin | None:
-        """Of a NaN or an Inf among the op's own tensors, other than a mask."""
-        origins = (self._origins.get(fact.key) for fact in ((*op.results, *op.operands) if op else ()))
-        return next((origin for origin in origins if origin and origin.kind in ("computed", "input")), None)
+        """The origin of a NaN or an Inf among an op's results and operands, other than a mask."""
+        return next((origin for origin in self._origins_around(op) if origin.kind in ("computed", "input")), None)
+
+    def _origins_around(self, op: Op | None) -> list[NonFiniteOrigin]:
+        if op is None:
+            return []
+        return [self._origins[info.key] for info in (*op.results, *op.operands) if info.key in self._origins]
 
     def of(self, tensor: Tensor) -> NonFiniteOrigin | None:
+        """Where the NaN or Inf in a tensor began, if it is known to hold one."""
         self.catch_up()
         self.deferred.settle()
         origin: NonFiniteOrigin | None = self._origins.get(torch_private.storage_key(tensor))
         return origin
 
     def mark(self, key: int, origin: NonFiniteOrigin | None) -> None:
+        """Set the origin of a storage's bad values, or with None say that it has none."""
         if origin is None:
             self._origins.pop(key, None)
         else:
             self._origins.put(key, origin)
 
     def forward(
-        self, op: Op, result: Tensor, fact: TensorInfo, operands: Sequence[Tensor], scalars: Sequence[Any]
+        self, op: Op, result: Tensor, info: TensorInfo, operands: Sequence[Tensor], scalars: Sequence[Any]
     ) -> None:
-        """`result` is not finite: say whose fault that is. After an in-place op, it is among the operands."""
+        """Record where the NaN or Inf in an op's `result` began: in an operand, or in this op."""
         self.catch_up()
         pairs = list(zip(operands, op.operands, strict=True))
-        bad = [(t, f) for t, f in pairs if (t is not result or f.key in self._origins) and is_bad(t)]
-        known = [origin for _, f in bad if (origin := self._origins.get(f.key)) is not None]
+        # An in-place op's result is among its operands, and was bad before only if it already has an origin.
+        bad = [(t, about) for t, about in pairs if (t is not result or about.key in self._origins) and is_bad(t)]
+        known = [self._origins[about.key] for _, about in bad if about.key in self._origins]
+        untraced = [(t, about) for t, about in bad if about.key not in self._origins]
         inherited = min(known, key=lambda origin: _PRIORITY[origin.kind], default=None)
-        if (
-            inherited is not None
-            and inherited.kind != "mask"
-            and not (inherited.kind == "uninitialised" and len(known) < len(bad))
-        ):
-            return self.mark(fact.key, inherited)
-        has_nan = bool(local_shard(result).detach().isnan().any())
-        if inherited is not None and len(known) == len(bad) and (inherited.value == "NaN" or not has_nan):
-            return self.mark(fact.key, inherited)
-        named = {f.label(i): t for i, (t, f) in enumerate(pairs) if t is not result}
-        value, evidence = _evidence(result, named, op.name)
-        candidates = [(t, f.provenance.site) for t, f in pairs if t is not result]
-        operand = _operand(candidates[-1:] if op.label in DIVISIONS else candidates[:1], result)
-        foreign = [(t, f) for t, f in bad if f.key not in self._origins]
-        for tensor, other in foreign:
-            if (write := self._writes.get(other.key)) is not None and write.name == OPTIMISER_STEP:
-                return self.mark(fact.key, NonFiniteOrigin("computed", write.label, write.site, *_evidence(tensor, {})))
-        if any(first_bad(t)[1] != "-inf" for t, _ in foreign):
-            kind = "input"
-            evidence["input"] = foreign[0][1].provenance.name or "an operand"
-        elif (_has_special_scalar(scalars) or op.name in CONSTRUCTORS) and not bad and not has_nan:
-            kind = "mask"
-        elif op.name in CONSTRUCTORS:
-            kind = "input"
+        if inherited is not None and _accounts_for(inherited, result, is_alone=not untraced):
+            origin = inherited
+        elif stepped := self._left_by_a_step(untraced):
+            origin = stepped
         else:
-            only_negative = value == "-inf" and not local_shard(result).detach().isposinf().any()
-            kind = "mask" if only_negative and (foreign or not fact.lineage.sources) else "computed"
-        return self.mark(
-            fact.key, NonFiniteOrigin(kind, op.label, op.site, value, evidence, site_of(inherited), operand)
-        )
+            origin = _begun_by(op, result, pairs, site_of(inherited))
+            is_given = not bad and (_has_special_scalar(scalars) or op.name in CONSTRUCTORS)
+            origin = _classified(origin, op, (result, info), untraced, is_given=is_given)
+        self.mark(info.key, origin)
+
+    def _left_by_a_step(self, untraced: Sequence[Described]) -> NonFiniteOrigin | None:
+        """The optimiser's step as an origin, if it was the last to write to one of these non-finite tensors."""
+        for tensor, info in untraced:
+            if (write := self._writes.get(info.key)) is not None and write.name == OPTIMISER_STEP:
+                return NonFiniteOrigin("computed", write.label, write.site, *_evidence(tensor, {}))
+        return None
 
     def backward(
         self,
@@ -165,24 +232,13 @@ class Taints:
         upstream: Sequence[Tensor | None],
         kept_by_node: dict[str, Tensor],
     ) -> NonFiniteOrigin:
-        """`node` made a non-finite gradient out of finite ones."""
-        facts = (*op.results, *op.operands) if op else ()
-        earlier = [origin for fact in facts if (origin := self._origins.get(fact.key)) is not None]
+        """Where the NaN or Inf began in a `gradient` that `node` made out of finite upstream gradients."""
+        earlier = self._origins_around(op)
         own = self.of(gradient) if torch_private.function_of(node) else None
-        for origin in filter(None, (own, *earlier)):
-            if origin.kind != "mask" and (origin is own or origin.kind != "uninitialised"):
+        if own is not None and own.kind != "mask":
+            return own
+        for origin in earlier:
+            if origin.kind not in ("mask", "uninitialised"):
                 return origin
-        saved = {("operand" if name == "self" else name): t for name, t in kept_by_node.items()}
-        given = {"upstream": upstream[0]} if upstream and upstream[0] is not None else {}
-        value, evidence = _evidence(
-            gradient.to_dense() if gradient.is_sparse else gradient, {**saved, **given}, op.name if op else ""
-        )
-        made = op.operands[-1 if op.label in DIVISIONS else 0].provenance.site if op and op.operands else None
-        kept = [saved[key] for key in ("other", "operand", "result") if key in saved]
-        operand = _operand(
-            [(tensor, made) for tensor in kept[:1]], gradient.to_dense() if gradient.is_sparse else gradient
-        )
-        name = op.label if op else torch_private.builtin_name(node) or type(node).__name__
-        return NonFiniteOrigin(
-            "backward", name, site_of(op), value, evidence, earlier[0].site if earlier else None, operand
-        )
+        origin = _begun_in_backward(node, op, gradient, upstream, kept_by_node)
+        return replace(origin, earlier=earlier[0].site) if earlier else origin

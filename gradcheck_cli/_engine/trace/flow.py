@@ -30,25 +30,25 @@ def value_operands(name: str, count: int) -> slice:
     return slice(0, 1 if name in op_names.BORROWING else count)
 
 
-def sources_of(facts: Iterable[TensorInfo]) -> int:
+def sources_of(infos: Iterable[TensorInfo]) -> int:
     sources = 0
-    for fact in facts:
-        sources |= fact.lineage.sources
+    for info in infos:
+        sources |= info.lineage.sources
     return sources
 
 
 def _kind(cut: Cut) -> tuple[Site | None, str, int]:
-    """Equal for the cuts that a loop makes again and again."""
+    """A key that is equal for the cuts that a loop makes again and again."""
     return cut.site, cut.op, cut.sources
 
 
-def merged(facts: Sequence[TensorInfo], extra: tuple[Cut, ...] = ()) -> tuple[Cut, ...]:
+def merged(infos: Sequence[TensorInfo], extra: tuple[Cut, ...] = ()) -> tuple[Cut, ...]:
     """The latest cut of each kind, in the order in which they were made."""
-    return _latest([fact.lineage.cuts for fact in facts if fact.lineage.cuts], extra)
+    return _latest([info.lineage.cuts for info in infos if info.lineage.cuts], extra)
 
 
-def merged_choices(facts: Sequence[TensorInfo], extra: tuple[Cut, ...] = ()) -> tuple[Cut, ...]:
-    return _latest([fact.lineage.choices for fact in facts if fact.lineage.choices], extra)
+def merged_choices(infos: Sequence[TensorInfo], extra: tuple[Cut, ...] = ()) -> tuple[Cut, ...]:
+    return _latest([info.lineage.choices for info in infos if info.lineage.choices], extra)
 
 
 def _latest(groups: Sequence[tuple[Cut, ...]], extra: tuple[Cut, ...]) -> tuple[Cut, ...]:
@@ -60,7 +60,21 @@ def _latest(groups: Sequence[tuple[Cut, ...]], extra: tuple[Cut, ...]) -> tuple[
     return tuple(latest.values())[:MAX_CUTS][::-1]
 
 
+def _is_estimator(name: str, hard: bool) -> bool:
+    """Whether the op samples, or has a gradient that by design is not that of its output."""
+    return name in op_names.IMPLICIT or name in op_names.SAMPLERS or (hard and name in op_names.STRAIGHT_THROUGH)
+
+
+def _makes_new_leaves(name: str, first: Tensor, results: Sequence[Tensor]) -> bool:
+    """Whether the op builds tensors from values, and none of its floating results stays in the graph."""
+    if name not in op_names.CONSTRUCTORS and name not in ("requires_grad_", "grad"):
+        return False
+    return not any(node_of(one) or (one is first and one.requires_grad) for one in filter(is_inexact, results))
+
+
 class Flow:
+    """Finds the ops that cut the graph, and follows cut values back into it, also as plain numbers."""
+
     def __init__(self) -> None:
         self.round = 0
         self.switch: Site | None = None  # where gradients were last switched off
@@ -79,58 +93,58 @@ class Flow:
         name, span = op.name, value_operands(op.name, len(operands))
         if not op.is_recorded or not any(attached[span]):
             return None
-        explicit = name in op_names.DETACHES or name in op_names.ESCAPES
-        no_grad = not explicit and not torch.is_grad_enabled()
-        if not explicit:
-            floating = [result for result in results if is_inexact(result)]
-            rebuilds = name in op_names.CONSTRUCTORS or name in ("requires_grad_", "grad")
-            kept = any(node_of(result) or (result is operands[0] and result.requires_grad) for result in floating)
-            draws = name in op_names.IMPLICIT or name in op_names.SAMPLERS
-            estimates = draws or (name in op_names.STRAIGHT_THROUGH and hard)
-            if not floating or not (no_grad or estimates or (rebuilds and not kept)):
-                return None
-        return self._made(
-            op, sources_of(op.operands[span]), no_grad, note_of(node_of(operands[0])) if explicit else None
-        )
+        if name in op_names.DETACHES or name in op_names.ESCAPES:
+            return self._made(op, sources_of(op.operands[span]), False, note_of(node_of(operands[0])))
+        no_grad = not torch.is_grad_enabled()
+        may_cut = no_grad or _is_estimator(name, hard) or _makes_new_leaves(name, operands[0], results)
+        if may_cut and any(map(is_inexact, results)):
+            return self._made(op, sources_of(op.operands[span]), no_grad, None)
+        return None
 
     def _made(self, op: Op, sources: int, no_grad: bool, maker: NodeNote | None) -> Cut:
         via, utility = source.torch_entry_point()
         detached = maker if op.name in ("detach", "data") else None
-        made_from = tuple(fact.serial for fact in detached.op.operands) if detached else ()
+        made_from = tuple(info.serial for info in detached.op.operands) if detached else ()
         by_design = utility or op.name in op_names.IMPLICIT
         cause = CutCause(no_grad, self.switch if no_grad else None, by_design, source.library_caller(), via, made_from)
         # A tensor whose gradient has been taken already, such as a baseline, belongs to the round before.
-        cut = Cut(op.name, op.site, op.serial, self.round - bool(maker and maker.freed), sources, cause)
+        made_in = self.round - 1 if maker and maker.freed else self.round
+        cut = Cut(op.name, op.site, op.serial, made_in, sources, cause)
         if detached:
             detached.detached = cut
         return cut
 
     def rebuilt(self, serial: int, site: Site | None) -> tuple[Cut, ...]:
-        """The cuts behind a tensor that no traced op made: torch.Tensor([...]) and its kin show only their reading."""
+        """The cuts behind a tensor that no traced op made, if a value has just left torch.
+
+        Of torch.Tensor([...]) and its kin, the trace sees only how they read their elements.
+        """
         if self._escape is None or site is None:
             return ()
         escape, cuts, value = self._escape
         recent = value is not None and serial - escape.serial <= 2 and cuts[-1].round == self.round
-        return (
-            cuts
-            if recent and escape.site and (escape.name == "__float__" or escape.site.function == site.function)
-            else ()
-        )
+        if recent and escape.site and (escape.name == "__float__" or escape.site.function == site.function):
+            return cuts
+        return ()
 
     def ending(self, op: Op, inputs: Sequence[TensorInfo], attached: bool, result: Tensor) -> Cut | None:
-        """For a result that does not require grad: the op whose integers or booleans it was computed from."""
+        """The op whose integers or booleans a result was computed from, for a result that does not require grad."""
         if attached and not is_inexact(result):
             return Cut(op.name, op.site, op.serial, self.round, sources_of(inputs), CutCause(discrete=True))
-        return next((fact.lineage.ended for fact in inputs if fact.lineage.ended), None)
+        return next((info.lineage.ended for info in inputs if info.lineage.ended), None)
 
     def escaped(self, op: Op, cuts: tuple[Cut, ...], value: Any) -> None:
+        """Remember that a cut value has left torch, so that it is known if it comes back."""
         if cuts:
             self._escape = op, cuts, value if isinstance(value, float) else None
             if isinstance(value, float):
                 self._totals[op.site] = self._totals.get(op.site, (0.0,))[0] + value, cuts
 
     def _tracking(self, op: Op, number: float) -> tuple[Cut, ...]:
-        """A number that changes, and stays the same multiple of what left at some line, was computed from that."""
+        """The cuts that a number was computed from, judged by how it changes from round to round.
+
+        A number that changes, and stays the same multiple of what left torch at some line, was computed from that.
+        """
         found: tuple[Cut, ...] = ()
         for site, (total, cuts) in self._totals.items():
             ratio = number / total if total else 0.0
@@ -152,35 +166,34 @@ class Flow:
         if value is not None and any(scalar is value for scalar in scalars):
             return cuts
         numbers = [scalar for scalar in scalars if isinstance(scalar, float | np.floating)]
-        if op.name in op_names.SUMS:
-            if numbers and isinstance(numbers[0], np.floating) and escape.name in ("numpy", "__array__"):
-                earlier, _ = self._ratios.get((op.site, None), (numbers[0], 0.0))
-                self._ratios[op.site, None] = float(numbers[0]), 0.0
-                return cuts if earlier != numbers[0] and op.serial - escape.serial <= MAX_ESCAPE_STEPS else ()
-            return self._tracking(op, float(numbers[0])) if numbers else ()
-        if (
-            op.serial - escape.serial > MAX_ESCAPE_STEPS
-            or not op.site
-            or not escape.site
-            or cuts[-1].round != self.round
-        ):
+        is_soon = op.serial - escape.serial <= MAX_ESCAPE_STEPS
+        if op.name not in op_names.SUMS:
+            is_recent = is_soon and cuts[-1].round == self.round
+            return cuts if is_recent and _takes_back(op, escape, has_numbers=bool(numbers)) else ()
+        if not numbers:
             return ()
-        if op.name in op_names.CONSTRUCTORS and not op.operands and op.site.function == escape.site.function:
-            return cuts
-        return cuts if op.site == escape.site and numbers else ()
+        if isinstance(numbers[0], np.floating) and escape.name in ("numpy", "__array__"):
+            return cuts if self._has_changed(op.site, numbers[0]) and is_soon else ()
+        return self._tracking(op, float(numbers[0]))
+
+    def _has_changed(self, site: Site | None, number: Any) -> bool:
+        """Remember the NumPy number that a line adds, and say whether it added another one the last time."""
+        earlier, _ = self._ratios.get((site, None), (number, 0.0))
+        self._ratios[site, None] = float(number), 0.0
+        return bool(earlier != number)
 
     def terms(self, op: Op, attached: Sequence[bool], returning: tuple[Cut, ...]) -> Terms:
         """The cut values that are summands of this op's result."""
-        live = [fact for fact, flag in zip(op.operands, attached, strict=True) if flag]
+        live = [info for info, flag in zip(op.operands, attached, strict=True) if flag]
         if not live:
             return ()
-        constants = [fact for fact, flag in zip(op.operands, attached, strict=True) if not flag and fact.lineage.cuts]
+        constants = [info for info, flag in zip(op.operands, attached, strict=True) if not flag and info.lineage.cuts]
         terms: Terms = ()
         if op.name in op_names.SUMS:
             terms = self._summands(op, live, constants, returning)
         elif len(live) == 1 and (op.name in op_names.SCALINGS or (op.name in _COPIES and _is_single(live[0]))):
             terms = live[0].lineage.terms
-        for cuts in (returning, *(fact.lineage.cuts for fact in constants)):
+        for cuts in (returning, *(info.lineage.cuts for info in constants)):
             for cut in cuts:
                 cut.usage.rejoined = True
         return terms
@@ -189,15 +202,15 @@ class Flow:
         self, op: Op, live: Sequence[TensorInfo], constants: Sequence[TensorInfo], returning: tuple[Cut, ...]
     ) -> Terms:
         added: list[Cut] = []
-        for fact in constants:
-            cuts = self._own_cuts(fact.lineage.cuts, live)
+        for info in constants:
+            cuts = self._own_cuts(info.lineage.cuts, live)
             if cuts and any(other.serial in cuts[0].cause.made_from for other in live):  # as in `x + (y - x).detach()`
                 cuts[0].usage.straight_through = True
-            elif _is_single(fact) or "add" in op.name:  # between tensors, a subtraction is a baseline or a target
+            elif _is_single(info) or "add" in op.name:  # between tensors, a subtraction is a baseline or a target
                 added += cuts
         if returning and _is_single(live[0]):
             added += self._own_cuts(returning, live)
-        terms = (*(term for fact in live for term in fact.lineage.terms), *((cut, op.site) for cut in added))
+        terms = (*(term for info in live for term in info.lineage.terms), *((cut, op.site) for cut in added))
         # A loop that adds at one line again and again must not push out the terms of the others.
         return tuple({(_kind(cut), site): (cut, site) for cut, site in terms}.values())[-MAX_TERMS:]
 
@@ -207,7 +220,8 @@ class Flow:
         for cut in reversed(cuts):
             if cut.round == self.round and cut.sources & ~covered and not _is_shared(cut, live):
                 covered |= cut.sources
-                own += [] if cut.cause.by_design else [cut]
+                if not cut.cause.by_design:
+                    own.append(cut)
         # A cut value that has met the graph again is a target inside the summand, and not what keeps it out.
         loose = [cut for cut in reversed(cuts) if cut.round == self.round and not cut.usage.rejoined]
         for cut in own:
@@ -216,13 +230,25 @@ class Flow:
         return own
 
 
-def _is_single(fact: TensorInfo) -> bool:
-    return math.prod(fact.shape) == 1
+def _takes_back(op: Op, escape: Op, *, has_numbers: bool) -> bool:
+    """Whether an op builds a tensor in the function where a value left torch, or is given numbers on that line."""
+    if not op.site or not escape.site:
+        return False
+    if op.name in op_names.CONSTRUCTORS and not op.operands and op.site.function == escape.site.function:
+        return True
+    return has_numbers and op.site == escape.site
+
+
+def _is_single(info: TensorInfo) -> bool:
+    return math.prod(info.shape) == 1
 
 
 def _is_shared(cut: Cut, live: Sequence[TensorInfo]) -> bool:
-    """A cut value that both sides use is a shift or a target, as in a stable log-sum-exp, and no term of its own."""
-    for cuts in (fact.lineage.cuts for fact in live):
+    """Whether the operands in the graph use this cut's value too.
+
+    It is then a shift or a target, as in a stable log-sum-exp, and no term of its own.
+    """
+    for cuts in (info.lineage.cuts for info in live):
         may_be_forgotten = len(cuts) == MAX_CUTS or _kind(cut) in map(_kind, cuts)
         if cut in cuts or (cut.usage.rejoined and may_be_forgotten):
             return True

@@ -21,7 +21,7 @@ _KEY = "gradcheck_cli"
 
 @dataclass(eq=False, slots=True)
 class NodeNote:
-    """Ties the nodes of an op to it, and holds what befalls them later. It lives exactly as long as they do."""
+    """Ties the nodes of an op to that op, and holds what happens to them later. It lives as long as they do."""
 
     op: Op
     sample: Sample | None = None  # until a backward pass takes it
@@ -51,7 +51,7 @@ def attach(node: Node, note: NodeNote) -> None:
 
 
 def tag(node: Node, name: str, site: Site | None, serial: int) -> None:
-    """For a skimmed op, whose note is made only if it is asked for."""
+    """Tie a node to a skimmed op cheaply. Its `NodeNote` is made only if it is asked for."""
     node.metadata.setdefault(_KEY, (name, site, serial))
 
 
@@ -68,7 +68,7 @@ def op_of(node: Node) -> Op | None:
 
 
 class BackwardPass:
-    """Hooks on every node below `roots`, from entry to exit."""
+    """Watches one backward pass. Inside its `with` block, every node below `roots` has hooks."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class BackwardPass:
         return note_of(node) is not None
 
     def all_leaves(self) -> list[Tensor]:
-        """Each once, with those that only a pass inside it reaches."""
+        """Every leaf that this pass reaches, once, with those that only a pass inside it reaches."""
         return list({id(leaf): leaf for graph in (self, *self.inner) for leaf in graph.leaves}.values())
 
     def origin_of_upstream(self) -> NonFiniteOrigin | None:
@@ -143,8 +143,9 @@ class BackwardPass:
         if error_type is None:
             self._guarded(self._taints.deferred.settle)
             self.running = None
-            for note in self._ran if self._frees else ():
-                note.freed = note.freed or self.site or True
+            if self._frees:
+                for note in self._ran:
+                    note.freed = note.freed or self.site or True
 
     @staticmethod
     def _guarded(hook: Any, *args: Any) -> None:
@@ -179,10 +180,10 @@ class BackwardPass:
                 waits = self._taints.deferred.would_wait(gradient)
                 saved = torch_private.saved_tensors(node, unpacks=False) if waits else None
                 self._taints.deferred.ask(
-                    gradient, functools.partial(self._judged, node, position, gradient, upstream, saved)
+                    gradient, functools.partial(self._on_finite_check, node, position, gradient, upstream, saved)
                 )
 
-    def _judged(
+    def _on_finite_check(
         self,
         node: Node,
         position: int,
@@ -191,6 +192,7 @@ class BackwardPass:
         saved: dict[str, Tensor] | None,
         bad: bool,
     ) -> None:
+        """If a node's gradient is `bad`, find where that began and pass it on to the next node."""
         if not bad or (child := node.next_functions[position][0]) is None:
             return
         origin = self.incoming.get(node) or (self._inherited if any(map(is_bad, upstream)) else None)
@@ -206,6 +208,7 @@ class BackwardPass:
         return self._taints.backward(node, self.op(node), gradient, upstream, saved)
 
     def unseen_functions(self) -> list[UnseenFunction]:
+        """The hand-written Functions in the graph whose forward call the trace did not see."""
         found = [*self.unseen_inside]
         for node in self.notes:
             cls, op = torch_private.function_of(node), self.op(node)

@@ -51,11 +51,7 @@ def _range(index: Tensor, what: str, low: int, size: int, of: str, ignored: int 
         where = bad.nonzero()[0].tolist()
         value, valid = int(values[tuple(where)]), f"{low} to {size - 1}" if size else "none"
         if value in (255, -1, -100) and value != size:
-            way = (
-                f"pass ignore_index={value}"
-                if what == "target" and ignored is not None
-                else "mask or replace those entries first"
-            )
+            way = "mask or replace those entries first" if ignored is None else f"pass ignore_index={value}"
             hint = f"If {value} marks entries to skip, {way}."
         elif value == size:
             hint = f"The value is one past the end: look for counting from 1, or for a size that should exceed {size}."
@@ -193,31 +189,46 @@ def _attention_mask(mask: Tensor, name: str, wanted: str) -> BadIndex:
     return BadIndex("mask-shape", mask, message, hint, {"mask": describe(mask.shape)})
 
 
+def _subscript_parts(name: str, key: Any) -> list[Any]:
+    """The parts of a subscript that use up dimensions, with each list and array as a tensor."""
+    parts = []
+    for part in key if isinstance(key, tuple) or name.startswith("index_put") else [key]:
+        if isinstance(part, list) or (hasattr(part, "__array__") and not isinstance(part, Tensor)):
+            parts.append(torch.as_tensor(part))
+        elif part is not None and not isinstance(part, bool):
+            parts.append(part)
+    return parts
+
+
+def _is_mask(part: Any) -> bool:
+    return isinstance(part, Tensor) and part.dtype in _MASKS
+
+
+def _width(part: Any) -> int:
+    """How many dimensions one part of a subscript uses up. An ellipsis takes only what the others leave."""
+    if part is ...:
+        return 0
+    return int(part.dim()) if _is_mask(part) else 1
+
+
 def _subscript(name: str, input: Tensor, indices: Any, *_: Any, **__: Any) -> Iterator[BadIndex]:
-    data, key = input, indices
-    parts = list(key) if isinstance(key, tuple) or (name.startswith("index_put")) else [key]
-    parts = [
-        torch.as_tensor(p) if isinstance(p, list) or (hasattr(p, "__array__") and not isinstance(p, Tensor)) else p
-        for p in parts
-    ]
-    parts = [part for part in parts if part is not None and not isinstance(part, bool)]
-    widths = [0 if p is ... else p.dim() if isinstance(p, Tensor) and p.dtype in _MASKS else 1 for p in parts]
-    dim = 0
-    for part, width in zip(parts, widths, strict=True):
-        if isinstance(part, Tensor) and part.dtype in _MASKS:
-            if part.shape != data.shape[dim : dim + width]:
-                yield _mask_shape(part, data, f"have shape {describe(data.shape[dim : dim + width])}")
-        elif sum(widths) > data.dim():
+    parts = _subscript_parts(name, indices)
+    dim, given = 0, sum(map(_width, parts))
+    for part in parts:
+        if _is_mask(part):
+            if part.shape != (wanted := input.shape[dim : dim + part.dim()]):
+                yield _mask_shape(part, input, f"have shape {describe(wanted)}")
+        elif given > input.dim():
             if part is parts[-1]:
-                message = f"{sum(widths)} indices are given for a tensor of shape {describe(data.shape)}"
+                message = f"{given} indices are given for a tensor of shape {describe(input.shape)}"
                 hint = "Look for a squeeze or a reduction that removed a dimension."
-                yield BadIndex("index-rank", data, message, hint, {"tensor": describe(data.shape)})
+                yield BadIndex("index-rank", input, message, hint, {"tensor": describe(input.shape)})
         elif isinstance(part, Tensor | int):
             index = torch.as_tensor(part)
             yield from _dtype(index, "index", _INTEGERS)
-            size, of = _size(data, dim)
+            size, of = _size(input, dim)
             yield from _range(index, "index", -size, size, of)
-        dim += max(data.dim() - sum(widths), 0) if part is ... else width
+        dim += max(input.dim() - given, 0) if part is ... else _width(part)
 
 
 IndexRule = Callable[..., Iterator[BadIndex]]  # takes the name of the op, and then the arguments of the op
@@ -238,6 +249,7 @@ INDEXING = {name + suffix: rule for rule, names in _RULES.items() for name in na
 
 
 def find_bad_index(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> BadIndex | None:
+    """The first rule for indices, masks or targets that an op's arguments break, if any."""
     try:
         return next(INDEXING[name](name, *args, **kwargs), None) if name in INDEXING else None
     except (AttributeError, IndexError, TypeError, ValueError, RuntimeError):

@@ -1,4 +1,4 @@
-"""The fact behind each live tensor, and how an op makes the facts of its results from those of its operands."""
+"""The `TensorInfo` of each live tensor, and how an op derives those of its results from those of its operands."""
 
 import functools
 import itertools
@@ -50,38 +50,40 @@ class Ledger:
         self.taints, self.flow = Taints(self.writes), Flow()
         self.values_matter = True  # whether to look for NaN and Inf
         self.poison = False  # whether to fill `empty` tensors with NaN
-        self._bit_for, self._fact_serials = bit_for, itertools.count()
-        self._facts: dict[int, tuple[weakref.ref[Tensor], TensorInfo]] = {}
+        self._bit_for, self._info_serials = bit_for, itertools.count()
+        self._infos: dict[int, tuple[weakref.ref[Tensor], TensorInfo]] = {}
 
     def fact(self, tensor: Tensor) -> TensorInfo:
-        if (entry := self._facts.get(id(tensor))) is not None:
+        """What is known of a tensor. One that the trace has not met starts as an input or a constant."""
+        if (entry := self._infos.get(id(tensor))) is not None:
             return entry[1]
         return self.learn(tensor, _UNKNOWN, Lineage(self._bit_for(tensor)) if tensor.requires_grad else _CONSTANT)
 
     def learn(self, tensor: Tensor, provenance: Provenance, lineage: Lineage) -> TensorInfo:
+        """Record a tensor's provenance and lineage, for as long as it lives."""
         shape = () if tensor.is_nested or torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
         storage = torch_private.storage_key(tensor)
-        fact = TensorInfo(next(self._fact_serials), shape, tensor.dtype, tensor.device, storage, provenance, lineage)
-        facts, key = self._facts, id(tensor)
-        facts[key] = (weakref.ref(tensor, lambda _: facts.pop(key, None)), fact)
-        return fact
+        info = TensorInfo(next(self._info_serials), shape, tensor.dtype, tensor.device, storage, provenance, lineage)
+        infos, key = self._infos, id(tensor)
+        infos[key] = (weakref.ref(tensor, lambda _: infos.pop(key, None)), info)
+        return info
 
     def stored(self, tensor: Tensor, attribute: str) -> None:
-        """A module keeps the tensor, and may hand it to a later step."""
+        """Note that a module keeps the tensor as an attribute, and so may hand it to a later step."""
         if note := note_of(node_of(tensor)):
             note.attribute = note.attribute or Attribute(attribute, source.here())
         elif not torch.nn.parameter.is_lazy(tensor) and tensor.is_inference():
-            fact = self.fact(tensor)
-            self.learn(tensor, fact.provenance._replace(attribute=Attribute(attribute, source.here())), fact.lineage)
+            info = self.fact(tensor)
+            self.learn(tensor, info.provenance._replace(attribute=Attribute(attribute, source.here())), info.lineage)
 
     def operand_facts(self, operands: Sequence[Tensor], serial: int, site: Site | None) -> tuple[TensorInfo, ...]:
         for tensor in operands:
-            if id(tensor) not in self._facts and type(tensor) is Tensor and (cuts := self.flow.rebuilt(serial, site)):
+            if id(tensor) not in self._infos and type(tensor) is Tensor and (cuts := self.flow.rebuilt(serial, site)):
                 self.learn(tensor, _UNKNOWN, Lineage(cuts[-1].sources, cuts))
         return tuple(map(self.fact, operands))
 
     def enter(self, started: Op, effect: Effect, cut: Cut | None, sample: Sample | None) -> Op:
-        """Returns the op with its results."""
+        """Record an op that has run, and return it with its results filled in."""
         name, operands = started.name, effect.operands
         if name == "set_data":
             effect.written = operands[:1]
@@ -94,34 +96,34 @@ class Ledger:
             if changed or cut or started.call or not _among(tensor, operands):
                 lineage = self._own_lineage(started, tensor, shared, inputs, attached, cut)
                 made.append((tensor, self._result(started, tensor, lineage, changed), changed))
-        results = tuple(fact for _, fact, _ in made)
+        results = tuple(info for _, info, _ in made)
         fields = started.label, started.site, started.serial, started.phase, started.operands
         op = Op(name, *fields, results, started.call, bool(effect.written))
         note = NodeNote(op, sample)
-        for tensor, fact, changed in made:
+        for tensor, info, changed in made:
             if changed and name != "set_data":
-                self.writes.put(fact.key, op)
+                self.writes.put(info.key, op)
             if (node := node_of(tensor)) is not None:
                 attach(node, note)
             if self.values_matter and is_inexact(tensor) and is_readable(tensor):
-                self._inspect(op, tensor, fact, effect, changed)
+                self._inspect(op, tensor, info, effect, changed)
         return op
 
     def _lineage(self, op: Op, inputs: Sequence[TensorInfo], effect: Effect, cut: Cut | None) -> Lineage:
-        """What all of an op's floating results share."""
+        """The lineage that all of an op's floating results share."""
         returning = self.flow.returning(op, effect.arguments)
         lost = (cut, *returning) if cut else returning
         cuts, sources, declared = merged(inputs, lost), effect.captured, False
-        for fact in inputs:
-            sources, declared = sources | fact.lineage.sources, declared or fact.lineage.declared
-            if fact.lineage.cuts:
-                fact.lineage.cuts[-1].usage.used = True
+        for info in inputs:
+            sources, declared = sources | info.lineage.sources, declared or info.lineage.declared
+            if info.lineage.cuts:
+                info.lineage.cuts[-1].usage.used = True
         for one in lost:
             sources |= one.sources
         if op.name in op_names.ESCAPES:
             self.flow.escaped(op, cuts, effect.value)
-            for last in cuts[-1:]:
-                last.usage.escape = op.name
+            if cuts:
+                cuts[-1].usage.escape = op.name
         return Lineage(
             sources, cuts, self.flow.terms(op, effect.attached, returning), declared, None, merged_choices(inputs)
         )
@@ -146,12 +148,7 @@ class Ledger:
             op.name in op_names.UNINITIALISED or any(f.provenance.blank and f.key == key for f in op.operands)
         )
         if changed and op.name != "set_data":
-            old = self.fact(tensor)
-            is_leaf = tensor.requires_grad and node_of(tensor) is None
-            provenance = Provenance(
-                old.provenance.site or (None if is_leaf else op.site), old.provenance.root, old.provenance.name, blank
-            )
-            return self.learn(tensor, provenance, lineage._replace(sources=lineage.sources | old.lineage.sources))
+            return self._overwritten(op, tensor, lineage, blank)
         alike = (f.provenance.root for f in op.operands if f.dtype == tensor.dtype and f.device == tensor.device)
         squeezed = not tensor.dim() and (op.name == "squeeze" or any(f.provenance.squeezed for f in op.operands))
         provenance = Provenance(op.site, next(alike, op.site), None, blank, squeezed)
@@ -160,17 +157,30 @@ class Ledger:
             provenance = provenance._replace(inference=base.inference, attribute=base.attribute)
         return self.learn(tensor, provenance, lineage)
 
-    def _inspect(self, op: Op, tensor: Tensor, fact: TensorInfo, effect: Effect, changed: bool) -> None:
+    def _overwritten(self, op: Op, tensor: Tensor, lineage: Lineage, blank: bool) -> TensorInfo:
+        """Describe a tensor after a write in place. It keeps its origin, and still depends on what it did before."""
+        old = self.fact(tensor)
+        is_leaf = tensor.requires_grad and node_of(tensor) is None
+        site = old.provenance.site or (None if is_leaf else op.site)
+        provenance = Provenance(site, old.provenance.root, old.provenance.name, blank)
+        return self.learn(tensor, provenance, lineage._replace(sources=lineage.sources | old.lineage.sources))
+
+    def _inspect(self, op: Op, tensor: Tensor, info: TensorInfo, effect: Effect, changed: bool) -> None:
+        """Look for a NaN or an Inf in one result. Memory from `empty` counts as holding them."""
         if op.name in op_names.UNINITIALISED:
             if self.poison and not changed and not tensor.isnan().all():  # the simulated device has its own NaN
                 tensor.data.fill_(torch.nan)
-            self.taints.mark(fact.key, NonFiniteOrigin("uninitialised", op.label, op.site, "NaN", {}))
-        elif changed or all(fact.key != operand.key for operand in op.operands):
-            self.taints.deferred.ask(tensor, functools.partial(self._judged, op, tensor, fact, effect, changed))
+            self.taints.mark(info.key, NonFiniteOrigin("uninitialised", op.label, op.site, "NaN", {}))
+        elif changed or all(info.key != operand.key for operand in op.operands):
+            self.taints.deferred.ask(
+                tensor, functools.partial(self._on_finite_check, op, tensor, info, effect, changed)
+            )
 
-    def _judged(self, op: Op, tensor: Tensor, fact: TensorInfo, effect: Effect, changed: bool, bad: bool) -> None:
+    def _on_finite_check(
+        self, op: Op, tensor: Tensor, info: TensorInfo, effect: Effect, changed: bool, bad: bool
+    ) -> None:
         if not bad:
             if not changed or not torch_private.is_view(tensor):  # the rest of a view's storage may still be bad
-                self.taints.mark(fact.key, None)
+                self.taints.mark(info.key, None)
         elif op.call is None or self.taints.of(tensor) is None:
-            self.taints.forward(op, tensor, fact, effect.operands, effect.arguments)
+            self.taints.forward(op, tensor, info, effect.operands, effect.arguments)

@@ -23,7 +23,7 @@ class Loops:
         self._depths: dict[TensorInfo, int] = {}
 
     def note(self, op: Op, returned: Any) -> None:
-        depth = max((self._depths.get(fact, bool(fact.lineage.sources)) for fact in op.operands), default=0)
+        depth = max((self._depths.get(info, bool(info.lineage.sources)) for info in op.operands), default=0)
         if depth:
             self._depths.update(dict.fromkeys(op.results, depth + 1))
         if op.name in op_names.SCALAR_READS:
@@ -31,7 +31,7 @@ class Loops:
 
     @property
     def counts(self) -> dict[Site | None, int]:
-        """Of the tests that depend on the inputs."""
+        """How often each line tested a value that depends on the inputs."""
         return {site: len(tests) for site, tests in self._tests.items() if tests[-1].depth}
 
     @property
@@ -44,6 +44,7 @@ class Loops:
 
 
 def _settles(outcomes: list[Any]) -> bool:
+    """Whether a line's outcomes look like convergence: a residual that shrinks, or a condition that flips."""
     if all(isinstance(outcome, float) for outcome in outcomes):  # a residual, to be compared in Python
         return bool(abs(outcomes[-1]) < 1e-2 * abs(outcomes[0]) and (np.diff(np.abs(outcomes)) < 0).mean() > 0.75)
     return all(isinstance(outcome, bool) for outcome in outcomes) and len(set(outcomes)) > 1

@@ -11,7 +11,7 @@ MAX_KNOWN = 2**14
 
 
 class TraceSchedule:
-    """The first steps, a few at growing intervals, and a few after anything new."""
+    """Chooses the rounds to trace: the first steps, a few at growing intervals, and a few after anything new."""
 
     def __init__(self) -> None:
         self.skims = False
@@ -27,7 +27,7 @@ class TraceSchedule:
             self.skims, self._start, self._length = False, (self._rounds + 1, self._steps + 1), LATER_STEPS
 
     def meet(self, name: str, line: Hashable, size: int) -> None:
-        """An op that is not `known` has run."""
+        """Note an op that is not `known`, and wake the trace if its line is new, or sometimes its size."""
         if len(self.known) >= MAX_KNOWN:
             return
         self.known.add((name, line, size))
@@ -39,6 +39,7 @@ class TraceSchedule:
             self.wake()
 
     def next_round(self, steps: int) -> None:
+        """Begin a round after `steps` optimiser steps, and decide whether to skim it."""
         self._rounds, self._steps = self._rounds + 1, steps
         if self.skims and self._rounds >= self._due:
             self.skims, self._start, self._length = False, (self._rounds, steps), LATER_STEPS
@@ -49,5 +50,6 @@ class TraceSchedule:
         self.is_whole = not self.skims
 
     def _left(self) -> int:
+        """How many more steps the current stretch of tracing lasts."""
         rounds, steps = self._rounds - self._start[0], self._steps - self._start[1]
         return self._length - min(rounds, max(steps, rounds // MAX_ROUNDS_PER_STEP))

@@ -27,6 +27,7 @@ _tame_types: set[type] = set()
 
 
 def _is_tame(node: Node) -> bool:
+    """Whether a node's backward can at worst overflow when it is given finite values."""
     if (kind := torch_private.node_kind(node)) in _TAME:
         _tame_types.add(type(node))
         return True
@@ -35,7 +36,10 @@ def _is_tame(node: Node) -> bool:
 
 
 class SkimmedPass(BackwardPass):
-    """At the first gradient that is not finite, it looks up the line of every node and hooks the rest."""
+    """A backward pass with hooks only on the nodes that can make a NaN.
+
+    At the first gradient that is not finite, it looks up the line of every node and hooks the rest.
+    """
 
     def _walk(self, pending: list[Node]) -> None:
         notes, consumers, tame, leaf = self.notes, self.consumers, _tame_types, torch_private.LEAF_NODE
@@ -85,6 +89,7 @@ class SkimmedPass(BackwardPass):
             self.notes[node] = note_of(node) or self.notes.get(self.consumers.get(node))
 
     def _alarm(self) -> None:
+        """Hook the tame nodes too, now that a gradient is not finite."""
         if not self._alarmed:
             self._alarmed = True
             self._look_up_lines()
@@ -100,7 +105,10 @@ class SkimmedPass(BackwardPass):
         return super()._began(node, gradient, upstream, saved)
 
     def _unwatched_origin(self, node: Node) -> NonFiniteOrigin:
-        """It began at a node with no hook, from this one up: in a value of the forward pass, or by overflow."""
+        """Where a NaN or Inf began that reached `node` by way of nodes with no hook.
+
+        It is either in a value of the forward pass, at this node or above it, or an overflow.
+        """
         op, above = self.op(node), node
         while above is not None:
             if origin := self.incoming.get(above) or self._taints.behind(self.op(above)):
@@ -118,7 +126,7 @@ class SkimmedPass(BackwardPass):
                 self.nonfinite_leaves.append((node.variable, self._unwatched_origin(node)))
 
     def _find_failure(self, error: BaseException) -> None:
-        """The node that raised, if it had no hook, is one whose saved tensors raise the same."""
+        """Find the node that raised. If it had no hook, it is one whose saved tensors raise the same error."""
         self._look_up_lines()
         if self.running is None and torch_messages.says(error, torch_messages.GRAPH_FREED):
             self.running = next((node for node, note in self.notes.items() if note and note.freed), None)
@@ -130,9 +138,9 @@ class SkimmedPass(BackwardPass):
             refusals = ((node, torch_private.unpacking_error(node)) for node in self.notes)
             self.running = next((node for node, its in refusals if its and torch_messages.text_of(its) == text), None)
         if (note := self.notes.get(self.running)) and not note.op.results:
-            note.op = replace(note.op, results=tuple(map(_fact, torch_private.saved_unchecked(self.running))))
+            note.op = replace(note.op, results=tuple(map(_info, torch_private.saved_unchecked(self.running))))
 
 
-def _fact(tensor: Tensor) -> TensorInfo:
+def _info(tensor: Tensor) -> TensorInfo:
     key = torch_private.storage_key(tensor)
     return TensorInfo(-1, tuple(tensor.shape), tensor.dtype, tensor.device, key, Provenance(), Lineage())

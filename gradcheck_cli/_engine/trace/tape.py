@@ -37,13 +37,16 @@ class Tape:
         ledger.taints.catch_up = self.read
 
     def add(self, entry: Entry, elements: int) -> bool:
-        """Returns whether it is time to `release`."""
+        """Append an entry, and return whether it is time to `release`."""
         self._entries.append(entry)
         self._elements += elements
         return self._elements > MAX_ELEMENTS or len(self._entries) > MAX_ENTRIES
 
     def before_write(self, name: str, site: Site | None, targets: Sequence[Tensor]) -> int:
-        """Returns the serial of the op. A NaN that is there already is not its doing."""
+        """Record that an op is about to write to `targets`, and return its serial.
+
+        The tape is read first if they hold a NaN, since that is not this op's doing.
+        """
         if any(map(is_bad, filter(self._is_cheap_to_read, targets))):
             self.read()
         op = Op(name, op_names.spelled(name), site, next(self._ledger.serials), Phase(), (), writes=True)
@@ -60,13 +63,13 @@ class Tape:
         return entries
 
     def release(self) -> None:
-        """Keep no more than the line of each node."""
+        """Let go of the tensors, and keep only the line of each node. If one is not finite, read the tape instead."""
         if not all_finite([entry[5] for entry in self._entries]):
-            return self.read()
+            self.read()
+            return
         for name, site, serial, _, _, _, node in self.clear():
             if node is not None:
                 tag(node, name, site, serial)
-        return None
 
     def read(self) -> None:
         """Tell the ledger where each tensor was made, and where each NaN began."""
@@ -85,20 +88,20 @@ class Tape:
         node: Node,
     ) -> None:
         ledger, operands = self._ledger, tensors_in(args, kwargs)
-        facts, fact = tuple(map(ledger.fact, operands)), ledger.fact(result)
-        if fact.provenance == Provenance() and not any(result is operand for operand in operands):
-            fact = ledger.learn(result, Provenance(site, site), fact.lineage)
-        op = Op(name, op_names.spelled(name), site, serial, Phase(), facts, (fact,))
+        infos, info = tuple(map(ledger.fact, operands)), ledger.fact(result)
+        if info.provenance == Provenance() and not any(result is operand for operand in operands):
+            info = ledger.learn(result, Provenance(site, site), info.lineage)
+        op = Op(name, op_names.spelled(name), site, serial, Phase(), infos, (info,))
         if node is not None:
             attach(node, NodeNote(op))
-        write = ledger.writes.get(fact.key)
+        write = ledger.writes.get(info.key)
         writes, is_overwritten = write and write.serial == serial, write and write.serial > serial
-        if is_overwritten or not (writes or all(fact.key != other.key for other in facts)):
+        if is_overwritten or not (writes or all(info.key != other.key for other in infos)):
             return
         if is_bad(result):
-            ledger.taints.forward(op, result, fact, operands, (*args, *kwargs.values()))
+            ledger.taints.forward(op, result, info, operands, (*args, *kwargs.values()))
         elif not torch_private.is_view(result):
-            ledger.taints.mark(fact.key, None)
+            ledger.taints.mark(info.key, None)
 
 
 def targets_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

@@ -76,7 +76,7 @@ class Tracer(TorchFunctionMode):
         return 0
 
     def user_backward(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        """The user's code calls `backward` or `grad`."""
+        """Run and watch a call of `backward` or `grad` that the user's code makes."""
         with self.backward(roots_of(args, kwargs), frees=frees_graph(kwargs)):
             return self.run_backward(func, args, kwargs)
 
@@ -93,17 +93,18 @@ class Tracer(TorchFunctionMode):
         return intercept.listening(self)
 
     def hearing_backward(self) -> contextlib.AbstractContextManager[None]:
-        """Active only inside hand-written backwards."""
+        """Like `active`, but trace only what runs inside hand-written backwards."""
         return intercept.listening(self, in_forward=False)
 
     def new_op(self, name: str, operands: Sequence[Tensor], label: str | None = None) -> Op:
         site, serial = source.here(), next(self.ledger.serials)
-        owner = (
-            self._running[-1].op.call if self._running else self._backward_calls[-1] if self._backward_calls else None
-        )
+        if self._running:
+            owner = self._running[-1].op.call
+        else:
+            owner = self._backward_calls[-1] if self._backward_calls else None
         phase = Phase(self.in_backward, torch_private.inside_function_forward(), owner)
-        facts = self.ledger.operand_facts(operands, serial, site)
-        return Op(name, label or op_names.spelled(name), site, serial, phase, facts)
+        infos = self.ledger.operand_facts(operands, serial, site)
+        return Op(name, label or op_names.spelled(name), site, serial, phase, infos)
 
     def _is_off(self) -> bool:
         return self.paused or intercept.in_forked_child() or torch_private.is_being_recorded()
@@ -113,7 +114,8 @@ class Tracer(TorchFunctionMode):
         if (name := op_names.name_of(func)) is None or self._is_off():
             return func(*args, **kwargs)
         if name == "_set_grad_enabled":
-            self.ledger.flow.switch = self.ledger.flow.switch if args[0] else source.here()
+            if not args[0]:
+                self.ledger.flow.switch = source.here()
             return func(*args, **kwargs)
         if func in BACKWARDS:
             return self.user_backward(func, args, kwargs)
@@ -141,38 +143,51 @@ class Tracer(TorchFunctionMode):
         return result
 
     def _start(self, name: str, func: Any, args: Any, kwargs: Mapping[str, Any], cls: Any) -> _Running:
+        """Note an op's operands before it runs. `cls` is its class if it is an autograd.Function."""
         operands = tensors_in(args, kwargs)
-        callee = callee_of(cls) if cls else Callee(name, func, name) if op_names.is_custom_op(name) else None
+        callee, tracked = None, operands
+        if cls:
+            # A Function is connected only to the tensors that are arguments themselves, and not to those in lists.
+            callee, tracked = callee_of(cls), [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+        elif op_names.is_custom_op(name):
+            callee = Callee(name, func, name)
         op = self.new_op(name, operands, callee and callee.name)
-        op = replace(op, callee=callee) if callee else op
         attached = [operand.requires_grad for operand in operands]
-        running = _Running(op, operands, attached, list(map(torch_private.version, operands)), callee)
-        # A Function is connected only to the tensors that are arguments themselves. An operator looks into lists too.
-        running.tracked = [a for a in (*args, *kwargs.values()) if isinstance(a, Tensor)] if cls else operands
-        if (
-            callee
-            and (name == FUNCTION or not cls)
-            and any(t.requires_grad for t in running.tracked)
-            and torch.is_grad_enabled()
-        ):
-            arguments = tuple(self.ledger.fact(arg) if isinstance(arg, Tensor) else None for arg in args)
-            call = Call(
-                callee, op.site, arguments, cls and torch_private.user_backward(cls), autocast_on(operands[0].device)
-            )
-            running.op = replace(op, call=call)
-            if not any(map(torch_private.is_transformed, operands)):
-                running.sample = self.sample(call, args, kwargs, running.tracked)
+        running = _Running(op, operands, attached, list(map(torch_private.version, operands)), callee, tracked=tracked)
+        if callee:
+            running.op = replace(op, callee=callee)
+            if name == FUNCTION or not cls:  # and not one of torch's own Functions
+                self._start_call(running, callee, args, kwargs, cls)
         if op.in_function and self._running and any(attached):
-            own = set(map(torch_private.storage_key, self._running[0].tracked))
-            pairs = zip(op.operands, attached, strict=True)
-            self._running[0].captured |= sources_of(fact for fact, flag in pairs if flag and fact.key not in own)
+            self._note_captured(running)
         self.before_op(running.op, args, kwargs)
         return running
 
+    def _start_call(self, running: _Running, callee: Callee, args: Any, kwargs: Mapping[str, Any], cls: Any) -> None:
+        """Describe and sample a call with a hand-written derivative, if autograd records it."""
+        if not any(tensor.requires_grad for tensor in running.tracked) or not torch.is_grad_enabled():
+            return
+        arguments = tuple(self.ledger.fact(arg) if isinstance(arg, Tensor) else None for arg in args)
+        backward = cls and torch_private.user_backward(cls)
+        call = Call(callee, running.op.site, arguments, backward, autocast_on(running.operands[0].device))
+        running.op = replace(running.op, call=call)
+        if not any(map(torch_private.is_transformed, running.operands)):
+            running.sample = self.sample(call, args, kwargs, running.tracked)
+
+    def _note_captured(self, inner: _Running) -> None:
+        """Tell the running Function of the tensors of the graph that an op inside it uses and it was not given."""
+        function = self._running[0]
+        own = set(map(torch_private.storage_key, function.tracked))
+        pairs = zip(inner.op.operands, inner.attached, strict=True)
+        function.captured |= sources_of(info for info, is_attached in pairs if is_attached and info.key not in own)
+
     def _check_index(self, op: Op, args: Any, kwargs: Mapping[str, Any]) -> IndexError | None:
-        """On the host torch raises by itself. A device would assert later, and leave the process unusable."""
-        on_device = not all(backend_of(fact.device).is_host for fact in op.operands)
-        if not on_device and not (op.name == "index_select" and any(fact.provenance.squeezed for fact in op.operands)):
+        """The error to raise before an index out of range reaches a device, and note a doubtful index.
+
+        On the host torch raises by itself. A device would assert later, and leave the process unusable.
+        """
+        on_device = not all(backend_of(info.device).is_host for info in op.operands)
+        if not on_device and not (op.name == "index_select" and any(info.provenance.squeezed for info in op.operands)):
             return None
         bad = find_bad_index(op.name, args, kwargs)
         if bad is not None and bad.warning and self.ledger.fact(bad.index).provenance.squeezed:
@@ -203,7 +218,7 @@ class Tracer(TorchFunctionMode):
             self.after_op(op, result, effect.results, cut)
 
     def _uncaptured(self, running: _Running, arguments: Sequence[Any]) -> Cut | None:
-        """A Function that computed from tensors of the graph that were not its arguments."""
+        """The cut that a Function makes by computing from tensors of the graph that are not its arguments."""
         op, connected = running.op, any(tensor.requires_grad for tensor in running.tracked)
         if not running.captured or not op.is_recorded or not torch.is_grad_enabled() or (connected and not op.call):
             return None  # a checkpoint of torch's that runs its backward finds them then
