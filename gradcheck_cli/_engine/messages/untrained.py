@@ -67,7 +67,8 @@ def left_out(names: Sequence[str], why: Why, made: Site | None, optimiser: Site 
 
 
 def left_out_note(names: Sequence[str]) -> str:
-    return f"{_first_and_rest(names)} gets gradients and is in no optimiser; if that is meant, requires_grad_(False) saves work"
+    advice = "if that is meant, requires_grad_(False) saves work"
+    return f"{_first_and_rest(names)} gets gradients and is in no optimiser; {advice}"
 
 
 def never_steps(names: Sequence[str], built: Site | None, backward: Site | None, passes: int) -> Finding:

@@ -49,11 +49,9 @@ def first_bad(tensor: Tensor) -> tuple[list[int], str, int]:
     tensor = tensor.detach().to_dense() if tensor.is_sparse else local_shard(tensor).detach()
     bad, nan = ~tensor.isfinite(), tensor.isnan()
     index = (nan if nan.any() else bad).nonzero()[0].tolist()
-    if nan.any():
-        value = "NaN"
-    else:
-        value = "-inf" if not tensor.is_complex() and tensor[tuple(index)] < 0 else "inf"
-    return index, value, int(bad.sum())
+    is_negative = not tensor.is_complex() and tensor[tuple(index)] < 0
+    infinity = "-inf" if is_negative else "inf"
+    return index, "NaN" if nan.any() else infinity, int(bad.sum())
 
 
 def _value_at(operand: Tensor, result: Tensor, index: list[int]) -> Any:
