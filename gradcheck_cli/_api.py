@@ -41,6 +41,7 @@ def check(
     reference: Callable[..., Any] | None = None,
     order: int = 1,
     ignore: Sequence[str] = (),
+    assume: Sequence[str] = (),
     device: str = "cpu",
     dtype: object = None,
     seed: int = 0,
@@ -51,7 +52,7 @@ def check(
 ) -> Result:
     """Check the gradient of `fn` at `args`. The result prints as its report, and is true only if it passed.
 
-    The arguments up to `ignore` are those of `Case`, and a `Case` may stand in for `fn`, `args`, `kwargs` and
+    The arguments up to `assume` are those of `Case`, and a `Case` may stand in for `fn`, `args`, `kwargs` and
     `reference`. The others mean what the options of `gradcheck-cli run` do. There is no worker process here,
     so nothing stops a crash or a hang.
 
@@ -65,7 +66,7 @@ def check(
     if isinstance(fn, Case) and (kwargs or reference or not (isinstance(args, tuple) and not args)):
         raise ValueError("a Case holds its own args, kwargs and reference")
     values = {"order": order, "device": str(device), "dtype": dtype and str(dtype), "seed": seed, "strict": strict}
-    values |= {"search": search, "search_budget": search_budget}
+    values |= {"search": search, "search_budget": search_budget, "assume": assume}
     try:
         options = Options(**parse_options({**values, "compile": compile}, str))
         waivers = parse_options({"ignore": ignore}, str).get("ignore", ())
@@ -105,7 +106,12 @@ class Watched:
 
 
 def watch(
-    *, steps: int | None = None, ignore: Sequence[str] = (), strict: bool = False, seed: int | None = None
+    *,
+    steps: int | None = None,
+    ignore: Sequence[str] = (),
+    assume: Sequence[str] = (),
+    strict: bool = False,
+    seed: int | None = None,
 ) -> contextlib.AbstractContextManager[Watched]:
     """Watch the training in a `with` block, as `gradcheck-cli diagnose` watches a script, and then show the report.
 
@@ -118,8 +124,9 @@ def watch(
     """
     from ._model.options import Options, parse_options
 
+    values = {"steps": steps, "ignore": ignore, "assume": assume, "strict": strict, "seed": seed}
     try:
-        options = Options(**parse_options({"steps": steps, "ignore": ignore, "strict": strict, "seed": seed}, str))
+        options = Options(**parse_options(values, str))
     except UsageError as error:
         raise ValueError(str(error)) from None
     return _watching(options, sys._getframe(1).f_code.co_filename, seeds=seed is not None)

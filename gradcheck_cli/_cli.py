@@ -38,7 +38,15 @@ Outputs = Annotated[
 Ignore = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="CODE[:NAME]", help="Waive a code, everywhere or for one case, Function or parameter. May be repeated."
+        metavar="CODE[:NAME]",
+        help="Waive a code, everywhere or for one case, Function or parameter. "
+        "inconclusive:NAME accepts that it cannot be judged. May be repeated.",
+    ),
+]
+Assume = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KIND:NAME", help="Declare what a backward may assume, as in symmetric:Solve.a. May be repeated."
     ),
 ]
 Strict = Annotated[bool | None, typer.Option("--strict/--no-strict", help="Warnings fail too.", show_default=False)]
@@ -110,6 +118,7 @@ def run(
     format: Format = None,
     output: Outputs = None,
     ignore: Ignore = None,
+    assume: Assume = None,
     strict: Strict = None,
     jobs: Annotated[int | None, typer.Option(metavar="N", help="Worker processes. Default: 1.")] = None,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Run the I-th of N shares of the cases.")] = None,
@@ -131,7 +140,7 @@ def run(
     flags = dict(targets=targets, device=device, dtype=dtype, order=order, seed=seed, keyword=keyword)  # noqa: C408
     flags |= {"search": search, "search_budget": search_budget, "save": save}
     limits = {"timeout": timeout, "max_memory": max_memory, "jobs": jobs, "shard": shard}
-    reports = {"format": format, "output": output, "ignore": ignore, "strict": strict}
+    reports = {"format": format, "output": output, "ignore": ignore, "assume": assume, "strict": strict}
     raise typer.Exit(command.run({**flags, "compile": compile, **limits, **reports}, inputs or (), verbose=verbose))
 
 
@@ -158,6 +167,7 @@ def diagnose(
     format: Format = None,
     output: Outputs = None,
     ignore: Ignore = None,
+    assume: Assume = None,
     strict: Strict = None,
     verbose: Verbose = False,
 ) -> None:
@@ -169,7 +179,7 @@ def diagnose(
 
     flags: dict[str, object] = {"steps": steps, "ranks": ranks, "save": save, "device": device, "seed": seed}
     flags |= {"timeout": timeout, "max_memory": max_memory}
-    reports = {"format": format, "output": output, "ignore": ignore, "strict": strict}
+    reports = {"format": format, "output": output, "ignore": ignore, "assume": assume, "strict": strict}
     raise typer.Exit(command.diagnose(script, args or [], {**flags, **reports}, is_module=is_module, verbose=verbose))
 
 

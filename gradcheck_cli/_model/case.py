@@ -21,6 +21,7 @@ class Case:
         keep: the arguments, parameters and attributes that a search leaves as they are, by their names in the report.
         replicated: in a file with `RANKS`, the inputs and outputs that are one value held by every rank, by their
             names in the report or globs of them.
+        assume: what the backwards may assume, each `symmetric:NAME`, `unused:NAME`, `equal:NAME` or `root:NAME`.
     """
 
     fn: Callable[..., Any]
@@ -33,3 +34,4 @@ class Case:
     skip: str | None = None
     keep: Sequence[str] = ()
     replicated: Sequence[str] = ()
+    assume: Sequence[str] = ()

@@ -12,8 +12,10 @@ from typing import Any
 import psutil
 
 from .codes import CODES
+from .declarations import parse_declaration
 from .ranks import MAX_RANKS
 from .settings import Settings, UsageError
+from .waivers import INCONCLUSIVE
 from .wording import nearest, nearest_or_all
 
 GIB = 2**30
@@ -49,6 +51,7 @@ class Options:
     format: str | None = None
     output: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
+    assume: tuple[str, ...] = ()
     strict: bool = False
     jobs: int = 1
     shard: tuple[int, int] | None = None
@@ -67,6 +70,7 @@ class Options:
             order=self.order,
             seed=self.seed,
             ignore=self.ignore,
+            assume=self.assume,
             timeout=timeout,
             steps=self.steps,
             save=self.save,
@@ -178,13 +182,17 @@ def _waivers(value: object) -> tuple[str, ...]:
     waivers = []
     for text in _texts(value):
         code, colon, name = (part.strip() for part in text.partition(":"))
-        if code not in CODES:
-            advice = "; give each code on its own" if "," in code else nearest(code, CODES)
+        if code not in CODES and code != INCONCLUSIVE:
+            advice = "; give each code on its own" if "," in code else nearest(code, [*CODES, INCONCLUSIVE])
             raise ValueError(f"there is no code {code!r}{advice or '; `gradcheck-cli explain` lists them'}")
         if colon and not name:
             raise ValueError(f"{text!r} has no name after the colon")
         waivers.append(code + colon + name)
     return tuple(waivers)
+
+
+def _declarations(value: object) -> tuple[str, ...]:
+    return tuple(map(parse_declaration, _texts(value)))
 
 
 def _shard(value: object) -> tuple[int, int]:
@@ -214,6 +222,7 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "format": _format,
     "output": _paths,
     "ignore": _waivers,
+    "assume": _declarations,
     "strict": _flag,
     "jobs": _integer(1, 1024),
     "shard": _shard,

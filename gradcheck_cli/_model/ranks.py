@@ -5,7 +5,8 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from .records import MAX_LOCATIONS, CheckStatus, Finding, Location, Outcome
+from .records import MAX_LOCATIONS, Finding, Location, Outcome
+from .statuses import Among, merge_by_name
 from .wording import count
 
 MAX_RANKS = 64  # that we start ourselves, each in a process of its own
@@ -15,7 +16,6 @@ WAITED = "waited for another rank"  # it only says where a rank was when another
 ARRIVED_BY = "arrived by"  # the collective that brought a NaN from another rank
 COLLECTIVES = "collectives"  # those that the call launched
 
-_PRECEDENCE = ("skipped", "pass", "inconclusive", "fail")
 _ENDINGS = ("crash", "timeout", "out-of-memory")
 _UNANSWERED = "Every rank must launch the same collectives in the same order, and take the same number of steps."
 
@@ -43,25 +43,15 @@ def as_waiting(locations: tuple[Location, ...], error: str | None = None) -> Fin
 
 
 def merged(outcomes: Mapping[int, Outcome]) -> Outcome:
+    """Return one outcome for those of all ranks, with each fault once."""
     outcomes = dict(sorted(outcomes.items()))
-    first, every = next(iter(outcomes.values())), list(outcomes.values())
-    found = [(rank, finding) for rank, outcome in outcomes.items() for finding in outcome.findings]
-    waiting = {rank: finding for rank, finding in found if WAITED in finding.evidence}
-    found = [pair for pair in found if WAITED not in pair[1].evidence]
-    findings = _while_replicas_agreed(_once_each(_where_nans_began(found), len(outcomes)))
-    if any(finding.code in _ENDINGS for finding in findings):
-        findings = [_with_others(one, waiting) if one.code in _ENDINGS else one for one in findings]
-    elif waiting and not any(outcome.broke_off for outcome in every):
-        findings.append(_unanswered(waiting, [rank for rank in outcomes if rank not in waiting]))
+    every = list(outcomes.values())
+    notes = [f"it ran on {count(len(every), 'rank')}", *(note for outcome in every for note in outcome.notes)]
     return replace(
-        first,
-        checks=_worst([check for outcome in every for check in outcome.checks]),
-        findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
-        notes=tuple(
-            dict.fromkeys(
-                [f"it ran on {count(len(outcomes), 'rank')}", *(note for outcome in every for note in outcome.notes)]
-            )
-        ),
+        every[0],
+        checks=merge_by_name((check for outcome in every for check in outcome.checks), Among.PLACES),
+        findings=tuple(sorted(_findings(outcomes), key=lambda finding: finding.severity != "error")),
+        notes=tuple(dict.fromkeys(notes)),
         calls=max(outcome.calls for outcome in every),
         skip=next((outcome.skip for outcome in every if outcome.skip), None),
         needs_new_process=any(outcome.needs_new_process for outcome in every),
@@ -69,10 +59,22 @@ def merged(outcomes: Mapping[int, Outcome]) -> Outcome:
     )
 
 
+def _findings(outcomes: Mapping[int, Outcome]) -> list[Finding]:
+    found = [(rank, finding) for rank, outcome in outcomes.items() for finding in outcome.findings]
+    waiting = {rank: finding for rank, finding in found if WAITED in finding.evidence}
+    found = [pair for pair in found if WAITED not in pair[1].evidence]
+    findings = _while_replicas_agreed(_once_each(_where_nans_began(found), len(outcomes)))
+    if any(finding.code in _ENDINGS for finding in findings):
+        findings = [_with_others(one, waiting) if one.code in _ENDINGS else one for one in findings]
+    elif waiting and not any(outcome.broke_off for outcome in outcomes.values()):
+        findings.append(_unanswered(waiting, [rank for rank in outcomes if rank not in waiting]))
+    return findings
+
+
 def joined(first: Outcome, second: Outcome) -> Outcome:
     """Of two runs, one after the other."""
     return Outcome(
-        _worst([*first.checks, *second.checks]),
+        merge_by_name([*first.checks, *second.checks], Among.PLACES),
         first.findings + second.findings,
         notes=tuple(dict.fromkeys(first.notes + second.notes)),
         calls=first.calls + second.calls,
@@ -101,8 +103,7 @@ def _while_replicas_agreed(findings: list[Finding]) -> list[Finding]:
 def _once_each(found: Iterable[tuple[int, Finding]], size: int) -> list[Finding]:
     groups: dict[object, dict[int, Finding]] = {}
     for rank, finding in found:
-        place = next(((place.file, place.line) for place in finding.locations), None)
-        groups.setdefault((finding.code, finding.severity, place, finding.names[:1]), {}).setdefault(rank, finding)
+        groups.setdefault((finding.key, finding.severity), {}).setdefault(rank, finding)
     findings = []
     for group in groups.values():
         rank, finding = next(iter(group.items()))
@@ -133,14 +134,3 @@ def _unanswered(waiting: Mapping[int, Finding], ended: Collection[int]) -> Findi
     errors = [{"error": error} for one in waiting.values() if (error := one.evidence[WAITED])]
     evidence = {"rank": min(ended or waiting), **next(iter(errors), {})}
     return _with_others(Finding("timeout", message, _UNANSWERED, (), evidence), waiting)
-
-
-def _worst(checks: list[CheckStatus]) -> tuple[CheckStatus, ...]:
-    """Of each check. Of several passes, the least sensitive one is reported."""
-    checks_by_name: dict[str, list[CheckStatus]] = {}
-    for check in checks:
-        checks_by_name.setdefault(check.name, []).append(check)
-    return tuple(
-        max(group, key=lambda check: (_PRECEDENCE.index(check.status), check.sensitivity or 0.0))
-        for group in checks_by_name.values()
-    )

@@ -4,7 +4,7 @@ import linecache
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Verdict = Literal["pass", "fail", "inconclusive", "skipped"]
 Severity = Literal["error", "warning", "waived"]
@@ -60,6 +60,19 @@ class Finding:
     picture: Picture | None = None
     verified: bool = False  # the hint's remedy was applied, and the check then passed
 
+    @property
+    def key(self) -> "FaultKey":
+        line = next(((place.file, place.line) for place in self.locations), None)
+        return FaultKey(self.code, next(iter(self.names), None), line)
+
+
+class FaultKey(NamedTuple):
+    """Equal for one fault that is seen twice: in another call, step, variant, rank or process."""
+
+    code: str
+    owner: str | None  # the Function, or else the input
+    line: tuple[str, int] | None
+
 
 @dataclass(frozen=True)
 class CheckStatus:
@@ -70,6 +83,9 @@ class CheckStatus:
     reason: str | None = None
     dtype: str | None = None  # what a passing check measured in
     sensitivity: float | None = None  # the smallest relative error that it would have noticed
+    functions: tuple[str, ...] = ()  # those that are in doubt, if the doubt is about nothing else
+    assume: tuple[str, ...] = ()  # the declarations under which an inconclusive check would pass
+    accepted_by: tuple[str, ...] = ()  # the waivers that made an inconclusive check a skipped one
 
 
 @dataclass(frozen=True)
@@ -108,6 +124,7 @@ class Outcome:
     needs_new_process: bool = False  # a device error: later work in this process would fail
     fatal_check: str | None = None  # the check whose probe, the last of `calls`, made the device fail
     broke_off: bool = False  # a script was stopped or raised, which leaves its other ranks waiting
+    searched: tuple[str, ...] = ()  # those of the notes that say what a search covered
 
 
 @dataclass(frozen=True)
@@ -127,12 +144,15 @@ class Result:
     calls: int = 0
     reason: str | None = None  # why it was skipped or is inconclusive
     output: str = ""  # what the case printed; kept for failures only
+    searched: tuple[str, ...] = ()  # those of the notes that say what a search covered
 
 
 def conclude(outcome: Outcome, *, id: str, file: str, name: str | None, seconds: float, strict: bool) -> Result:
     """Derive the verdict. Nothing else does."""
     failing = {"error", "warning"} if strict else {"error"}
     doubts = [check.reason for check in outcome.checks if check.status == "inconclusive"]
+    # A script's Functions are checks of their own, and one that is accepted leaves the verdict to the others.
+    accepted = [check.reason for check in outcome.checks if check.accepted_by and check.name not in check.functions]
     verdict: Verdict = "pass"
     reason = None
     if outcome.skip is not None:
@@ -141,5 +161,7 @@ def conclude(outcome: Outcome, *, id: str, file: str, name: str | None, seconds:
         verdict = "fail"
     elif doubts:
         verdict, reason = "inconclusive", doubts[0]
+    elif accepted:
+        verdict, reason = "skipped", accepted[0]
     details = (outcome.checks, outcome.findings, outcome.tensors, outcome.comparisons, outcome.notes, outcome.calls)
-    return Result(id, file, name, verdict, seconds, *details, reason)
+    return Result(id, file, name, verdict, seconds, *details, reason, searched=outcome.searched)

@@ -29,6 +29,7 @@ class Settings:
     order: int = 1
     seed: int = 0
     ignore: tuple[str, ...] = ()
+    assume: tuple[str, ...] = ()
     timeout: float | None = None  # seconds for one case, after which the engine starts no further call
     steps: int | None = None  # diagnose: stop after this many optimiser steps
     save: str | None = None  # the folder for failing calls and variants

@@ -5,7 +5,7 @@ from dataclasses import replace
 from .options import Options
 from .paths import shown
 from .records import CheckStatus, Outcome, Result, conclude
-from .waivers import waive
+from .waivers import INCONCLUSIVE, accept, waive
 
 UNFINISHED = ("crash", "timeout", "out-of-memory", "load-error")  # waiving one of these cannot make a pass
 
@@ -24,5 +24,14 @@ def make_result(outcome: Outcome, options: Options, *, id: str, file: str, name:
         for finding in findings
         if finding.severity == "waived" and finding.code in UNFINISHED
     )
-    outcome = replace(outcome, findings=findings, checks=outcome.checks + doubts)
+    checks = tuple(_with_acceptance(accept(check, options.ignore, name)) for check in outcome.checks + doubts)
+    outcome = replace(outcome, findings=findings, checks=checks)
     return conclude(outcome, id=id, file=shown(file), name=name, seconds=round(seconds, 6), strict=options.strict)
+
+
+def _with_acceptance(check: CheckStatus) -> CheckStatus:
+    """Add the flags that would accept the Functions which are still in doubt."""
+    if check.status != "inconclusive" or not check.functions:
+        return check
+    flags = " and ".join(f"--ignore {INCONCLUSIVE}:{name}" for name in check.functions)
+    return replace(check, reason=f"{check.reason}. To accept that it is not judged, add {flags}")

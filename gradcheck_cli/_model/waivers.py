@@ -1,12 +1,13 @@
-"""Waivers: `CODE`, or `CODE:NAME` for one case, Function or input."""
+"""Waivers: `CODE`, or `CODE:NAME` for one case, Function or input. The code `inconclusive` accepts a doubt."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from .records import Finding, Result
+from .records import CheckStatus, Finding, Outcome, Result
 
-_FLAG = re.compile(r"--ignore (\S+?)(?=[.,:]?(?:\s|$))")
+INCONCLUSIVE = "inconclusive"
+_FLAG = re.compile(r"--(ignore|assume) (\S+?)(?=[.,:;]?(?:\s|$))")
 
 
 def matches(waiver: str, finding: Finding, case_name: str | None) -> bool:
@@ -19,10 +20,40 @@ def waive(finding: Finding, waivers: Iterable[str], case_name: str | None) -> Fi
     return replace(finding, severity="waived") if waived else finding
 
 
+def accept(check: CheckStatus, waivers: Collection[str], case_name: str | None) -> CheckStatus:
+    """Turn an inconclusive check into a skipped one, if the waivers accept its case or every Function in doubt."""
+    if check.status != "inconclusive":
+        return check
+    used = _accepting(waivers, case_name)
+    of_functions = [_accepting(waivers, name) for name in check.functions]
+    if not used and all(of_functions):
+        used = [waiver for some in of_functions for waiver in some]
+    if not used:
+        return check
+    return replace(check, status="skipped", reason=f"accepted as inconclusive: {check.reason}", accepted_by=tuple(used))
+
+
+def _accepting(waivers: Iterable[str], name: str | None) -> list[str]:
+    """Return the waivers that accept a doubt about this name. A custom op may be named without its namespace."""
+    names = [name, name.rpartition("::")[2]] if name else []
+    forms = {INCONCLUSIVE, *(f"{INCONCLUSIVE}:{one}" for one in names)}
+    return [waiver for waiver in waivers if waiver in forms]
+
+
+def is_used(waiver: str, owner: Outcome | Result, case_name: str | None) -> bool:
+    waives = any(matches(waiver, finding, case_name) for finding in owner.findings)
+    return waives or any(waiver in check.accepted_by for check in owner.checks)
+
+
 def as_configured(result: Result) -> Result:
-    """Its hints with each waiver as pyproject.toml spells it. pytest's own `--ignore` takes paths."""
-    spelling = r'ignore = ["\1"] under [tool.gradcheck-cli] in pyproject.toml'
-    return replace(result, findings=tuple(replace(one, hint=_FLAG.sub(spelling, one.hint)) for one in result.findings))
+    """Spell each flag in the result's advice as pyproject.toml does. pytest's own `--ignore` takes paths."""
+
+    def spelled(text: str) -> str:
+        return _FLAG.sub(r'\1 = ["\2"] under [tool.gradcheck-cli] in pyproject.toml', text)
+
+    findings = tuple(replace(finding, hint=spelled(finding.hint)) for finding in result.findings)
+    checks = tuple(replace(check, reason=check.reason and spelled(check.reason)) for check in result.checks)
+    return replace(result, findings=findings, checks=checks, reason=result.reason and spelled(result.reason))
 
 
 def unused_waiver(waiver: str) -> Finding:

@@ -73,7 +73,7 @@ def to_finding(fields: Message) -> Finding:
 
 def to_outcome(fields: Message) -> Outcome:
     nested: Message = {
-        "checks": tuple(CheckStatus(**item) for item in fields["checks"]),
+        "checks": tuple(CheckStatus(**with_tuples(item)) for item in fields["checks"]),
         "findings": tuple(map(to_finding, fields["findings"])),
         "tensors": tuple(TensorSummary(**with_tuples(item)) for item in fields["tensors"]),
         "comparisons": tuple(Comparison(**with_tuples(item)) for item in fields["comparisons"]),

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 
 from ..._model.case import Case
 from ..._model.codes import CODES
+from ..._model.declarations import parse_declaration
 from ..._model.records import Finding
+from ..._model.waivers import INCONCLUSIVE
 from ..util.trees import TooDeep, size_of
 
 _FORM = "Return the function and its arguments, as in `return fn, (x, y)`, or a gradcheck_cli.Case."
@@ -61,8 +63,13 @@ def malformed(case: Case) -> Finding | None:
     if not all(isinstance(name, str) for name in case.replicated):
         return _refusal("replicated must hold names of inputs and outputs", 'Write replicated=("x", "output").')
     for waiver in case.ignore:
-        if not isinstance(waiver, str) or waiver.partition(":")[0] not in CODES:
+        if not isinstance(waiver, str) or waiver.partition(":")[0] not in (*CODES, INCONCLUSIVE):
             return _refusal(
                 f"ignore holds {waiver!r}, which is not a finding code", "`gradcheck-cli explain` lists the codes."
             )
+    for text in case.assume:
+        try:
+            parse_declaration(text if isinstance(text, str) else repr(text))
+        except ValueError as error:
+            return _refusal(f"in assume, {error}", 'Write assume=("symmetric:a",).')
     return None

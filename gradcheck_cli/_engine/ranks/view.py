@@ -1,6 +1,5 @@
 """One rank's share of a call, and which of its inputs and outputs are one value with those of other ranks."""
 
-import fnmatch
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -36,12 +35,6 @@ class RankView:
 
     def sharing(self, more: Mapping[str, Holders]) -> "RankView":
         return replace(self, shared={**more, **self.shared})
-
-
-def is_named(name: str, pattern: str) -> bool:
-    """Brackets are part of names, and a container's name stands for all that is in it."""
-    literal = pattern.replace("[", "[[]")
-    return any(fnmatch.fnmatchcase(name, literal + rest) for rest in ("", "[[]*", ".*"))
 
 
 def with_first_values(link: Link, subject: RepeatableCall, names: Collection[str]) -> RepeatableCall | str:

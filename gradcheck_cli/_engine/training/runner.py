@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from ..._model.records import CheckStatus, Finding, Outcome, Severity
 from ..._model.settings import Monitor, Settings
+from ..._model.statuses import Among, merge_by_name
 from ..._model.waivers import waive
 from ..._model.wording import count
 from ..checks.protocol import CheckResult, Fault, Found, Inconclusive, Passed, Skipped
@@ -23,7 +24,6 @@ from .watcher import Watcher
 
 MAX_FINDINGS = 50  # of each severity, so that waived ones cannot crowd out an error
 FINISHED = CheckStatus("runs", "pass")
-_WORST_FIRST = ("fail", "inconclusive", "skipped", "pass")
 
 
 class Halt(BaseException):
@@ -114,19 +114,17 @@ class RuleRunner:
         return CheckStatus("runs", "inconclusive", "the script raised an error that is waived, and did not finish")
 
     def conclude(self, ending: CheckStatus) -> Outcome:
-        statuses: dict[str, list[CheckStatus]] = defaultdict(list)
-        statuses[ending.name].append(ending)
+        statuses = [ending]
         if ending.name != "runs":
-            statuses["runs"].append(CheckStatus("runs", "skipped", "it did not finish"))
+            statuses.append(CheckStatus("runs", "skipped", "it did not finish"))
         self._sampler.delayed.finish()
         notes = [f"{count(self.watcher.steps, 'step')} watched"]
         results = [(rule, self._finish(rule, ending)) for rule in self._rules if rule.applies]
         for rule, result in results:
-            statuses[rule.name].append(self._status(rule.name, result))
+            statuses.append(self._status(rule.name, result))
             notes += result.notes if isinstance(result, Passed) else ()
-        checks = [min(group, key=lambda check: _WORST_FIRST.index(check.status)) for group in statuses.values()]
         return Outcome(
-            (*checks, *self._sampler.checks()),
+            (*merge_by_name(statuses, Among.PARTS), *self._sampler.checks()),
             tuple(self._findings.values()),
             notes=(*notes, *self._sampler.notes()),
             calls=self._sampler.meter.calls,

@@ -27,6 +27,7 @@ from .reporting import version
 
 KEYS = (
     "ignore",
+    "assume",
     "strict",
     "seed",
     "order",

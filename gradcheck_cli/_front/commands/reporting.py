@@ -7,7 +7,7 @@ from importlib import metadata
 from ..._model.options import Options
 from ..._model.paths import shown
 from ..._model.records import Finding, Result
-from ..._model.waivers import matches, unused_waiver, waive
+from ..._model.waivers import is_used, unused_waiver, waive
 from ..._report import WRITERS, text
 from ..._report.record import Report
 from ..request import outputs
@@ -41,8 +41,7 @@ def build_report(
 
 
 def _unused(waivers: Iterable[str], results: Sequence[Result], options: Options) -> tuple[Finding, ...]:
-    seen = [(finding, result.name) for result in results for finding in result.findings]
-    idle = [waiver for waiver in waivers if not any(matches(waiver, finding, name) for finding, name in seen)]
+    idle = [waiver for waiver in waivers if not any(is_used(waiver, result, result.name) for result in results)]
     return tuple(waive(unused_waiver(waiver), options.ignore, None) for waiver in idle if waiver != "unused-waiver")
 
 

@@ -19,7 +19,7 @@ else:
 TABLE = "gradcheck-cli"
 KEYS = (
     *("targets", "device", "dtype", "order", "seed", "timeout", "max-memory"),
-    *("format", "output", "ignore", "strict", "jobs", "compile", "search", "search-budget"),
+    *("format", "output", "ignore", "assume", "strict", "jobs", "compile", "search", "search-budget"),
 )
 
 

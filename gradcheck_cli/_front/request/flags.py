@@ -12,6 +12,6 @@ def parse_flags(flags: Mapping[str, object]) -> dict[str, Any]:
 
 
 def merge_options(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Options:
-    """Flags win. Waivers do not conflict, so those of both apply."""
-    ignore = tuple(dict.fromkeys((*defaults.get("ignore", ()), *given.get("ignore", ()))))
-    return Options(**{**defaults, **given, "ignore": ignore})
+    """Let the flags override the defaults. Waivers and declarations do not conflict, so those of both apply."""
+    both = {key: tuple(dict.fromkeys((*defaults.get(key, ()), *given.get(key, ())))) for key in ("ignore", "assume")}
+    return Options(**{**defaults, **given, **both})

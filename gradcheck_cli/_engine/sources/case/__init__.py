@@ -13,7 +13,7 @@ from ...._model.case import Case
 from ...._model.frames import Owner, owner_of
 from ...._model.records import CheckStatus, Finding, Outcome
 from ...._model.settings import Monitor, Settings
-from ...._model.waivers import matches, unused_waiver
+from ...._model.waivers import accept, is_used, unused_waiver
 from ... import devices
 from ...call.repeatable import Meter
 from ...compat import torch_private
@@ -73,7 +73,7 @@ def _examine(build: Callable[[], Any], examiner: Examiner, sequel: Sequel) -> Ou
         if case.skip is not None:
             return Outcome(skip=case.skip)
         with devices.backend_of(device).exact_arithmetic():  # building the case may have switched it off
-            outcome = _with_unused_waivers(sequel(examiner, examiner.check(case, trace)), case, examiner.name)
+            outcome = _with_own_waivers(sequel(examiner, examiner.check(case, trace)), case, examiner.name)
     except Unusable as unusable:
         if isinstance(unusable.reason, str):
             return Outcome(checks=(CheckStatus("load", "inconclusive", unusable.reason),))
@@ -91,8 +91,11 @@ def _with_own_line(finding: Finding, build: Callable[[], Any]) -> Finding:
     return replace(finding, locations=(*finding.locations[:2], *own))
 
 
-def _with_unused_waivers(outcome: Outcome, case: Case, name: str | None) -> Outcome:
-    if not all(status.status in ("pass", "skipped") for status in outcome.checks):
+def _with_own_waivers(outcome: Outcome, case: Case, name: str | None) -> Outcome:
+    """Accept the doubts that the case itself waives, and warn of its waivers that a complete check had no use for."""
+    is_complete = all(status.status in ("pass", "skipped") for status in outcome.checks)
+    outcome = replace(outcome, checks=tuple(accept(status, case.ignore, name) for status in outcome.checks))
+    if not is_complete:
         return outcome
-    unused = [w for w in case.ignore if not any(matches(w, finding, name) for finding in outcome.findings)]
+    unused = [waiver for waiver in case.ignore if not is_used(waiver, outcome, name)]
     return replace(outcome, findings=(*outcome.findings, *map(unused_waiver, unused)))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...._model.case import Case
+from ...._model.declarations import parse_declaration
 from ...._model.records import Finding
 from ...._model.settings import Settings
 from ... import devices
@@ -47,10 +48,13 @@ def load_case(build: Callable[[], Any], trace: Tracer, backend: Backend) -> Case
         built = Case(*built)
     if not isinstance(built, Case):
         raise Unusable(not_a_case(built))
-    names = {field: _several(getattr(built, field)) for field in ("ignore", "keep", "replicated")}
+    names = {field: _several(getattr(built, field)) for field in ("ignore", "keep", "replicated", "assume")}
     if finding := malformed(case := replace(built, **names)):  # type: ignore[arg-type]
         raise Unusable(finding)
+    if case.skip is not None:
+        return case
     args = tuple(case.args) if type(case.args) in (tuple, list) else (case.args,)
+    case = replace(case, assume=tuple(map(parse_declaration, case.assume)))
     return replace(case, fn=_applied(case.fn), args=args, reference=_applied(case.reference))
 
 

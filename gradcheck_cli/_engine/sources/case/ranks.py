@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...._model.case import Case
+from ...._model.declarations import is_named
 from ...._model.ranks import seed_of_rank
 from ...._model.records import CheckStatus, Finding, Outcome
 from ...._model.settings import Monitor, Settings
@@ -35,7 +36,7 @@ from ...ranks.followers import ON_CALLS, ON_WHOLE, check_call_in_turn, check_in_
 from ...ranks.link import Link
 from ...ranks.lockstep import Collective, SyncRegion, alone, in_step
 from ...ranks.measuring import measure
-from ...ranks.view import RankView, is_named, own_upstream, with_first_values
+from ...ranks.view import RankView, own_upstream, with_first_values
 from ...trace.recorder import Recorder
 from ...util import source
 from ...util.precision import loose_tolerance
