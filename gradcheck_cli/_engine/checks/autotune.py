@@ -11,7 +11,7 @@ from ..devices.sim import Unsimulated
 from ..messages.errors import error_finding
 from ..messages.kernels import config_differs, in_config, rejected_finding, trials_remain
 from ..numeric.closeness import Difference
-from ..numeric.widening import beyond_rounding
+from ..numeric.noise import gross_difference
 from ..trace.recorder import Recorder
 from ..util.source import Site
 from .kernels import hazards, memory_findings
@@ -34,7 +34,7 @@ def autotune(target: Target, context: Context) -> CheckResult:
         return Skipped("no kernel was autotuned")
     for site, launch in tuned.items():
         first = run.subject.under(Conditions(tuned=site)).evaluate(run.upstream)
-        if difference := beyond_rounding(run, run.subject, run.upstream, first, run.evaluation):
+        if difference := gross_difference(run, run.subject, run.upstream, first, run.evaluation):
             return Found.of(trials_remain(launch, difference))
     choices = list(_choices(tuned))
     try:
@@ -82,7 +82,7 @@ def _faults(run: TracedRun, other: TracedRun, launches: list[KernelLaunch]) -> l
         return [error_finding(error, other.trace, in_backward=other.raised.in_backward)]
     if not hazards(run.kernel_log) and (found := hazards(other.kernel_log)):  # else they are waived
         return found
-    difference = beyond_rounding(run, run.subject, run.upstream, other.evaluation, run.evaluation)
+    difference = gross_difference(run, run.subject, run.upstream, other.evaluation, run.evaluation)
     if difference is None or (difference.role == "output" and any(launch.draws for launch in launches)):
         return []  # random numbers may follow the blocks
     return memory_findings(other) or [_differs(run, other, launches[-1], difference)]

@@ -9,8 +9,8 @@ from ..call.traced_run import observe
 from ..compat import torch_private
 from ..explain.stores import at_its_store
 from ..messages.effects import second_call_raises, unrepeatable
-from ..numeric.closeness import Difference, first_difference
-from ..trace.first_difference import first_differing_op
+from ..numeric.closeness import Difference, compare
+from ..numeric.first_op import first_differing_op
 from ..trace.recorder import Recorder
 from ..util.precision import loose_tolerance
 from .protocol import CheckResult, Context, Fault, Found, Passed, Skipped
@@ -25,7 +25,7 @@ def determinism(target: Target, context: Context) -> CheckResult:
             again = run.subject.evaluate(run.upstream)
     except Raised as raised:
         return Found.of(second_call_raises(target, raised.error))
-    if (difference := first_difference(run, again, run.evaluation, loose_tolerance(run.lowest_precision))) is None:
+    if (difference := compare(run, again, run.evaluation, loose_tolerance(run.lowest_precision))) is None:
         return Passed()
     return Found(
         (Fault(unrepeatable(target, difference, None), functools.partial(_explain, target, context, difference)),)

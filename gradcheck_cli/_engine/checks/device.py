@@ -15,23 +15,22 @@ from ..messages.comparisons import diverges
 from ..numeric.closeness import (
     Difference,
     TensorPair,
+    all_pairs,
+    compare,
     finite,
-    first_difference,
-    gradient_pairs,
-    output_pairs,
     rms,
     same_shapes,
 )
-from ..numeric.widening import perturbed, widen
-from ..trace.first_difference import first_differing_op
+from ..numeric.first_op import first_differing_op
+from ..numeric.neighbourhood import SOME_POINTS, around_call
+from ..numeric.noise import in_float64
+from ..numeric.widening import widen
 from ..trace.recorder import Recorder
 from ..util.precision import SIXTEEN_BITS, epsilon, loose_tolerance
 from ..util.tensors import position
 from .protocol import CheckResult, Context, Fault, Found, Passed, Skipped
 
-FAR = 16.0  # times the error that the CPU and the dtype explain
-# A float64 output this far from the CPU's own took another branch or other draws, and is no yardstick.
-OTHER_FUNCTION = 0.1
+ROUNDINGS = 16.0  # of a long sum, that two devices may be apart. In 16 bits it is a quarter, as sums are carried wider
 
 
 def device(target: Target, context: Context) -> CheckResult:
@@ -47,7 +46,7 @@ def device(target: Target, context: Context) -> CheckResult:
     difference = _divergence(run, run.evaluation, on_cpu, cpu)
     if difference is not None and run.forward.draws:
         return Skipped("the code draws random numbers, and the two devices have different streams")
-    pairs = _pairs(run, run.evaluation, cpu) if same_shapes(run.evaluation, cpu) else []
+    pairs = list(all_pairs(run, run.evaluation, cpu)) if same_shapes(run.evaluation, cpu) else []
     table = Passed(comparisons=tuple(_row(pair) for pair in pairs if pair.ours.size))
     if difference is None:
         return table
@@ -56,12 +55,8 @@ def device(target: Target, context: Context) -> CheckResult:
     traces = (
         observe(s, context.rng("device"), Recorder(keep_values=True), run.upstream).trace for s in (run.subject, on_cpu)
     )
-    op = first_differing_op(next(traces), next(traces), FAR * _rounding(run))
+    op = first_differing_op(next(traces), next(traces), ROUNDINGS * _rounding(run))
     return Found((Fault(diverges(target, context.device, difference, op)),), table)
-
-
-def _pairs(run: TracedRun, ours: Evaluation, theirs: Evaluation) -> list[TensorPair]:
-    return [*output_pairs(run, ours, theirs), *gradient_pairs(run, ours, theirs)]
 
 
 def _row(pair: TensorPair) -> Comparison:
@@ -72,28 +67,20 @@ def _row(pair: TensorPair) -> Comparison:
 
 
 def _rounding(run: TracedRun) -> float:
-    """Adding n terms one by one, as atomics do, costs about √n roundings. 16-bit sums are carried in float32."""
+    """Return the relative error of the longest sum in the run.
+
+    Adding n terms one by one, as atomics do, costs about √n roundings. 16-bit sums are carried in float32.
+    """
     longest = max((math.prod(fact.shape) for op in run.trace.ops for fact in op.operands), default=1)
     carried = min(epsilon(run.lowest_precision), epsilon(torch.float32))
     return max(epsilon(run.lowest_precision), carried * math.sqrt(longest) / 4, 1e-9) / 2
 
 
 def _divergence(run: TracedRun, ours: Evaluation, on_cpu: RepeatableCall, cpu: Evaluation) -> Difference | None:
-    tolerance = FAR * _rounding(run) / (4 if epsilon(run.lowest_precision) > 1e-4 else 1)
-    difference = first_difference(run, ours, cpu, tolerance)
     if same_shapes(ours, cpu) and _narrowest(run) > epsilon(run.subject.dtype):
         return _beyond_its_casts(run, ours, on_cpu, cpu)
-    if difference is None or not same_shapes(ours, cpu) or (wide := widen(run, on_cpu)) is None:
-        return difference
-    if any(rms(pair.gaps) > OTHER_FUNCTION * pair.scale for pair in output_pairs(run, cpu, wide.evaluation)):
-        return difference
-    own = {(pair.role, pair.name): rms(pair.gaps) for pair in _pairs(run, cpu, wide.evaluation)}
-    for pair, direct in zip(_pairs(run, ours, wide.evaluation), _pairs(run, ours, cpu), strict=False):
-        if pair.difference(tolerance, FAR * own.get((pair.role, pair.name), 0.0)) and (
-            found := direct.difference(tolerance)
-        ):
-            return found
-    return None
+    tolerance = ROUNDINGS * _rounding(run) / (4 if run.lowest_precision in SIXTEEN_BITS else 1)
+    return compare(run, ours, cpu, tolerance, in_float64(run, on_cpu, run.upstream, cpu))
 
 
 def _narrowest(run: TracedRun) -> float:
@@ -103,27 +90,26 @@ def _narrowest(run: TracedRun) -> float:
 
 
 def _beyond_its_casts(run: TracedRun, ours: Evaluation, on_cpu: RepeatableCall, cpu: Evaluation) -> Difference | None:
-    """Autocast narrows on the device alone, and flips a few ReLUs. It leaves float64 alone, where both must agree."""
+    """Compare code that drops to 16 bits on the device alone, as under autocast.
+
+    That flips a few ReLUs, so only a gross gap counts. Autocast leaves float64 alone, where both must agree closely.
+    """
     unit = _narrowest(run)
-    for pair in _pairs(run, ours, cpu):
-        if pair.ours.size and rms(finite(pair.gaps)) > max(FAR * unit, 2 * math.sqrt(unit)) * pair.scale:
+    for pair in all_pairs(run, ours, cpu):
+        if pair.ours.size and rms(finite(pair.gaps)) > max(ROUNDINGS * unit, 2 * math.sqrt(unit)) * pair.scale:
             return pair.difference(unit)
     if (wide := widen(run, on_cpu)) is None or (there := widen(run, run.subject)) is None:
         return None
     narrow = _narrowest(observe(there.subject, np.random.default_rng(0), Recorder(samples=False), run.upstream))
-    return None if narrow else first_difference(run, there.evaluation, wide.evaluation, loose_tolerance(torch.float32))
+    return None if narrow else compare(run, there.evaluation, wide.evaluation, loose_tolerance(torch.float32))
 
 
 def _persists(run: TracedRun, on_cpu: RepeatableCall, rng: np.random.Generator) -> bool:
-    """Which of two equal values wins is not specified. A real divergence is there at nearby points too."""
-    for _ in range(3):
-        nearby = perturbed(on_cpu, rng, max(16 * epsilon(run.lowest_precision), 2**-8), zeros_too=True)
-        there = run.subject.with_inputs(
-            [value.to(own.device) for value, own in zip(nearby.inputs, run.subject.inputs, strict=True)]
-        )
-        try:
-            if _divergence(run, there.evaluate(run.upstream), nearby, nearby.evaluate(run.upstream)) is None:
-                return False
-        except Raised:
-            break
-    return True
+    """Tell whether the two diverge at nearby points too. Which of two equal values wins is not specified."""
+
+    def diverges_at(point: RepeatableCall) -> bool:
+        inputs = zip(point.inputs, run.subject.inputs, strict=True)
+        there = run.subject.with_inputs([value.to(own.device) for value, own in inputs])
+        return _divergence(run, there.evaluate(run.upstream), point, point.evaluate(run.upstream)) is not None
+
+    return around_call(on_cpu, rng, run.lowest_precision, SOME_POINTS).everywhere(diverges_at) is not False

@@ -11,7 +11,7 @@ from ..call.traced_run import TracedRun
 from ..devices.kernels import Conditions, KernelLaunch, KernelLog
 from ..devices.sim import Unsimulated
 from ..messages.kernels import blank_finding, hazard_finding, masked_finding, rejected_finding
-from ..numeric.closeness import Difference, first_difference
+from ..numeric.closeness import Difference, compare
 from ..util.precision import TOLERANCE
 from .protocol import CheckResult, Context, Found, Inconclusive, Passed, Skipped
 
@@ -84,13 +84,13 @@ def _culprits(
     everything, tolerance = frozenset(suspects), TOLERANCE[run.lowest_precision]
     try:
         filled = run.subject.under(filling(everything)).evaluate(run.upstream)
-        if first_difference(run, run.evaluation, filled, tolerance) is None:
+        if compare(run, run.evaluation, filled, tolerance) is None:
             return
-        if first_difference(run, run.subject.under(filling(everything)).evaluate(run.upstream), filled, tolerance):
+        if compare(run, run.subject.under(filling(everything)).evaluate(run.upstream), filled, tolerance):
             return  # it differs from call to call anyway
         for suspect in suspects:
             left = run.subject.under(filling(everything - {suspect})).evaluate(run.upstream)
-            if difference := first_difference(run, left, filled, tolerance):
+            if difference := compare(run, left, filled, tolerance):
                 yield suspect, difference
     except Raised:
         return

@@ -14,7 +14,7 @@ from ..call.repeatable import Evaluation, Raised, RepeatableCall
 from ..call.targets import Target
 from ..explain.stores import at_its_store
 from ..messages.effects import after_contiguous, layout_changes, layout_raises
-from ..numeric.widening import beyond_rounding
+from ..numeric.noise import gross_difference
 from ..util.tensors import is_dense
 from .protocol import CheckResult, Context, Fault, Found, Passed, Skipped
 
@@ -85,7 +85,7 @@ def _compare(
     target: Target, subject: RepeatableCall, upstream: list[Tensor], expected: Evaluation, given: str, *, of_input: bool
 ) -> Iterator[Finding]:
     try:
-        difference = beyond_rounding(
+        difference = gross_difference(
             target.run,
             relaid(subject, contiguous),
             list(map(contiguous, upstream)),

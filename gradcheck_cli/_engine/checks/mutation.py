@@ -12,8 +12,8 @@ from ..call.targets import Target
 from ..call.traced_run import Modification, TracedRun, observe
 from ..messages.effects import mutation_finding
 from ..messages.labels import writer_of
-from ..numeric.closeness import first_difference
-from ..numeric.widening import shifted
+from ..numeric.closeness import compare
+from ..numeric.neighbourhood import shifted
 from ..trace.recorder import Recorder
 from ..util.precision import loose_tolerance
 from ..util.tensors import laid_out_like, plain
@@ -90,7 +90,7 @@ def _is_statistic(run: TracedRun, change: Modification) -> bool:
         and kept.max() - kept.min() <= loose_tolerance(run.lowest_precision)
     ):
         return True
-    if first_difference(run, results_up, results, 0.0):
+    if compare(run, results_up, results, 0.0):
         return False
     accumulates = bool(((kept - 1).abs() <= loose_tolerance(run.lowest_precision)).all())
     return accumulates or (follows and not after(subject, before - shift)[0].equal(up))

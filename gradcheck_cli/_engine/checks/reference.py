@@ -2,7 +2,6 @@
 
 import contextlib
 import numbers
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,16 +15,24 @@ from ..call.targets import Target
 from ..call.traced_run import TracedRun
 from ..explain.stores import at_its_store
 from ..messages.comparisons import other_gradient, other_output, other_structure, reference_raises
-from ..numeric.closeness import Difference, TensorPair, first_difference, gradient_pairs, output_pairs, same_shapes
+from ..numeric.closeness import (
+    Difference,
+    TensorPair,
+    compare,
+    exact_difference,
+    output_pairs,
+    same_shapes,
+)
+from ..numeric.noise import in_float64
+from ..numeric.tolerances import FAR
 from ..numeric.widening import widen
 from ..trace.facts import Call
 from ..util.precision import TOLERANCE, loose_tolerance
-from ..util.tensors import duplicate, is_dense, is_inexact, plain, to_array
+from ..util.tensors import duplicate, is_dense, is_inexact, plain
 from ..util.trees import named_leaves
 from .protocol import CheckResult, Context, Found, Passed, Skipped
 
-Pairing = Callable[[TracedRun, Evaluation, Evaluation], Iterator[TensorPair]]
-OWN_ERROR = 8.0  # times the reference's own rounding error is allowed on top of the dtype's tolerance
+SAME_VALUES = 1e-4  # for the hint that the values are the same in another order
 CONDITIONING = 1e-2  # the relative gap that is put down to rounding, if it vanishes in float64
 
 
@@ -65,21 +72,23 @@ def _answer(run: TracedRun, context: Context) -> _Answer:
     raise errors[0]
 
 
-def _difference(run: TracedRun, answer: _Answer, pairs: Pairing) -> Difference | None:
-    tolerance = TOLERANCE[run.lowest_precision]
-    suspects = [pair for pair in pairs(run, run.evaluation, answer.evaluation) if pair.difference(tolerance)]
-    own_error, vanishes, loose = {}, set(), max(CONDITIONING, 4 * tolerance)
-    if suspects and (exact := widen(run, answer.subject)) is not None:
-        for pair in pairs(run, answer.evaluation, exact.evaluation):
-            own_error[pair.name] = OWN_ERROR * float(np.nan_to_num(pair.gaps, posinf=0).max(initial=0))
-        if (ours := widen(run, run.subject)) is not None:
-            wide_pairs = pairs(run, ours.evaluation, exact.evaluation)
-            vanishes = {pair.name for pair in wide_pairs if not pair.difference(TOLERANCE[torch.float64])}
-    for pair in suspects:
-        slack = min(own_error.get(pair.name, 0.0), loose * pair.scale)
-        if difference := pair.difference(loose if pair.name in vanishes else tolerance, slack):
-            return difference
-    return None
+def _difference(run: TracedRun, answer: _Answer, *, of_gradients: bool) -> Difference | None:
+    """Compare the outputs or the gradients with the reference's. A small gap that vanishes in float64 is rounding."""
+
+    def chosen(evaluation: Evaluation, like: Evaluation) -> Evaluation:
+        return Evaluation(like.outputs, evaluation.gradients) if of_gradients else Evaluation(evaluation.outputs, [])
+
+    ours, theirs, tolerance = run.evaluation, answer.evaluation, TOLERANCE[run.lowest_precision]
+    ceiling = max(CONDITIONING, FAR * tolerance)
+    noise = in_float64(run, answer.subject, run.upstream, theirs)
+    if (difference := compare(run, chosen(ours, theirs), theirs, tolerance, noise, ceiling)) is None:
+        return None
+    wide, exact = widen(run, run.subject), widen(run, answer.subject)
+    if wide is None or exact is None:
+        return difference
+    if compare(run, chosen(wide.evaluation, exact.evaluation), exact.evaluation, TOLERANCE[torch.float64]):
+        return difference
+    return compare(run, chosen(ours, theirs), theirs, ceiling)
 
 
 def reference_output(target: Target, context: Context) -> CheckResult:
@@ -95,12 +104,10 @@ def reference_output(target: Target, context: Context) -> CheckResult:
     )
     if [t.shape for t in ours] != [t.shape for t in theirs] or not same_shapes(run.evaluation, answer.evaluation):
         return Found.of(other_structure(target, ours, theirs))
-    exact = (
-        TensorPair("output", name, a, to_array(a), to_array(b), 0.0).difference(0.0)
-        for (name, a), (_, b) in zip(_as_tensors(run.forward.returned), answer.tensors, strict=False)
-        if not is_inexact(a) and is_dense(a)
-    )
-    if (difference := _difference(run, answer, output_pairs) or next(filter(None, exact), None)) is None:
+    named = list(zip(_as_tensors(run.forward.returned), answer.tensors, strict=False))
+    exact = [(own, other) for own, other in named if is_dense(own[1]) and not is_inexact(own[1])]
+    integers = [own for own, _ in exact], [other for _, other in exact]
+    if (difference := _difference(run, answer, of_gradients=False) or exact_difference(*integers)) is None:
         return Passed()
     pairs = (pair for pair in output_pairs(run, run.evaluation, answer.evaluation) if pair.name == difference.name)
     finding = other_output(target, difference, reordered=any(map(_is_reordered, pairs)))
@@ -108,9 +115,8 @@ def reference_output(target: Target, context: Context) -> CheckResult:
 
 
 def _is_reordered(pair: TensorPair) -> bool:
-    return pair.ours.size > 1 and not replace(pair, ours=np.sort(pair.ours), theirs=np.sort(pair.theirs)).difference(
-        1e-4
-    )
+    in_order = replace(pair, ours=np.sort(pair.ours), theirs=np.sort(pair.theirs))
+    return pair.ours.size > 1 and not in_order.difference(SAME_VALUES)
 
 
 def reference_gradient(target: Target, context: Context) -> CheckResult:
@@ -125,7 +131,7 @@ def reference_gradient(target: Target, context: Context) -> CheckResult:
     triples = zip(kinds, run.evaluation.gradients, answer.evaluation.gradients, strict=True)
     gradients = [ours if theirs is None and kind == "parameter" else theirs for kind, ours, theirs in triples]
     answer = replace(answer, evaluation=Evaluation(answer.evaluation.outputs, gradients))
-    if (difference := _difference(run, answer, gradient_pairs)) is None:
+    if (difference := _difference(run, answer, of_gradients=True)) is None:
         return Passed()
     return Found.of(other_gradient(target, difference, target.call or _responsible(run, answer)))
 
@@ -135,6 +141,6 @@ def _responsible(run: TracedRun, answer: _Answer) -> Call | None:
     for call in {call.callee.identity: call for call in run.calls}.values():
         with contextlib.suppress(Raised):
             evaluated = inlined(run.subject, call.callee.identity).evaluate(run.upstream)
-            if not first_difference(run, evaluated, answer.evaluation, loose_tolerance(run.lowest_precision)):
+            if not compare(run, evaluated, answer.evaluation, loose_tolerance(run.lowest_precision)):
                 return call
     return None

@@ -9,7 +9,7 @@ from ..call.targets import Target
 from ..compat import torch_private
 from ..messages.effects import corrupted, second_backward_differs
 from ..messages.errors import summary
-from ..numeric.closeness import first_difference
+from ..numeric.closeness import compare
 from ..util.precision import loose_tolerance
 from ..util.randomness import RandomState
 from ..util.tensors import cloned, duplicate, of_class, plain
@@ -40,7 +40,7 @@ def _second_backward(target: Target) -> Finding | None:
         except Raised:
             return None
     again = Evaluation(run.evaluation.outputs, gradients)
-    difference = first_difference(run, again, run.evaluation, loose_tolerance(run.lowest_precision))
+    difference = compare(run, again, run.evaluation, loose_tolerance(run.lowest_precision))
     return second_backward_differs(target, difference) if difference else None
 
 
@@ -78,6 +78,6 @@ def _after_another_forward(target: Target) -> Finding | None:
                 evaluated = Evaluation(values, invocation.backward(outputs, list(map(duplicate, run.upstream))))
             except Raised as raised:
                 return corrupted(target, "backward", {"error": summary(raised.error)})
-        difference = first_difference(run, evaluated, run.evaluation, loose_tolerance(run.lowest_precision))
+        difference = compare(run, evaluated, run.evaluation, loose_tolerance(run.lowest_precision))
         return corrupted(target, difference.role, difference.evidence("interleaved", "alone")) if difference else None
     return None

@@ -12,7 +12,8 @@ from ..call.repeatable import Raised, RepeatableCall
 from ..call.targets import Target
 from ..call.traced_run import TracedRun, observe
 from ..messages.transforms import Mapped, vmap_differs, vmap_raises, vmap_reshapes
-from ..numeric.departure import departure, exact_difference
+from ..numeric.closeness import exact_difference
+from ..numeric.departure import departure
 from ..trace.finite import is_bad
 from ..trace.recorder import Recorder
 from ..trace.transforms import defines_vmap

@@ -17,7 +17,7 @@ from ..messages.gradient import outside_kink, probably_meant, redrawn, reweighti
 from ..messages.graph import CANCELLING, at_exact_values, hooked, mostly_cancelling, unexplained
 from ..messages.kernels import with_writer
 from ..numeric.causes import Cause, find_cause, find_oracle_cause
-from ..numeric.closeness import first_difference
+from ..numeric.closeness import compare
 from ..numeric.discrepancy import Discrepancy, from_differences, from_oracle, upstream_scale
 from ..numeric.judging import Measurement
 from ..numeric.kinks import Outside
@@ -118,7 +118,7 @@ def _backward_draws(run: TracedRun) -> bool:
         outputs = invocation.forward()
         run.subject.random.restore()
         again = Evaluation(run.evaluation.outputs, invocation.backward(outputs, list(map(duplicate, run.upstream))))
-    return first_difference(run, again, run.evaluation, loose_tolerance(run.lowest_precision)) is not None
+    return compare(run, again, run.evaluation, loose_tolerance(run.lowest_precision)) is not None
 
 
 def _without_a_backward(finding: Finding, target: Target, context: Trials, wrong: Mismatch | Disagreement) -> Finding:

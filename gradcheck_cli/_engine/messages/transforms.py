@@ -10,8 +10,8 @@ from ..._model.records import Finding
 from ..call.repeatable import Raised
 from ..call.targets import Target
 from ..numeric.closeness import Difference
-from ..numeric.probe import MARGIN
 from ..numeric.tangents import WrongTangent
+from ..numeric.tolerances import MARGIN
 from ..numeric.vector import VectorFunction
 from ..util import source
 from ..util.precision import Array, dot, dtype_name, norm

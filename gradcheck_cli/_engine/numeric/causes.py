@@ -12,8 +12,9 @@ from ..util.tensors import from_array, to_array
 from .closeness import rms
 from .locate import Culprit
 from .oracle import Disagreement
-from .probe import MARGIN, Probe, StepSizes, along, probe
+from .probe import Probe, StepSizes, along, probe
 from .survey import Mismatch
+from .tolerances import MARGIN
 from .vector import VectorFunction
 
 UNEXPLAINED = 0.02  # the share of a gap that a cause may leave in a measurement that it was not fitted to

@@ -12,8 +12,9 @@ from ..util.precision import Array, dot, norm, typical
 from ..util.tensors import position
 from .locate import Culprit, unit_direction
 from .oracle import Disagreement
-from .probe import MARGIN, central
+from .probe import central
 from .survey import Mismatch
+from .tolerances import MARGIN
 from .vector import VectorFunction
 
 MAX_SIDE = 32  # of a map whose values an oracle gives

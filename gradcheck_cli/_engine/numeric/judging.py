@@ -14,10 +14,11 @@ from ..compat import op_names
 from ..util.precision import TOLERANCE, dot, epsilon, is_floating, narrowest
 from ..util.tensors import fits
 from .closeness import same_shapes
+from .neighbourhood import perturbed
 from .survey import Agreement, Judgement, Mismatch, Unresolved
 from .vector import VectorFunction
 from .verify import verify
-from .widening import PrecisionGap, find_precision_gap, perturbed, same_outputs, widen
+from .widening import PrecisionGap, find_precision_gap, same_outputs, widen
 
 
 @dataclass(frozen=True)

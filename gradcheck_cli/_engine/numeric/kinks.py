@@ -9,7 +9,8 @@ import numpy as np
 from ..call.repeatable import RepeatableCall
 from ..util.precision import Array, dot, epsilon, norm, signs
 from .closeness import rms
-from .probe import MARGIN, StepSizes
+from .probe import StepSizes
+from .tolerances import MARGIN
 from .vector import VectorFunction
 from .verify import nudge_distance
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..call.repeatable import OutOfTime
 from ..util.precision import Array, dot, typical
-from .probe import Probe, along, central, compare, measure
+from .probe import Probe, along, central, measure, probe_with
 from .survey import Mismatch
 
 
@@ -70,7 +70,7 @@ def find_input(mismatch: Mismatch) -> tuple[int, Probe]:
 
 def _measured(mismatch: Mismatch, direction: Array) -> Probe:
     failed, slopes = mismatch.probe, measure(mismatch.function, direction, replace(mismatch.sizes))
-    return compare(mismatch.function, direction, failed.upstream, failed.gradient, slopes, mismatch.sizes.floor)
+    return probe_with(mismatch.function, direction, failed.upstream, failed.gradient, slopes, mismatch.sizes.floor)
 
 
 def _strength(probe: Probe) -> float:
@@ -113,7 +113,7 @@ def _single(mismatch: Mismatch, whole: Probe, span: slice, offset: int) -> Probe
             break
         result = along(mismatch.function, direction, whole, replace(sizes, best=step))
     if not result.mismatch and direction.any():
-        result = compare(
+        result = probe_with(
             mismatch.function,
             direction,
             whole.upstream,

@@ -14,16 +14,28 @@ from ..compat import op_names
 from ..trace.facts import Cut, is_foreign
 from ..trace.finite import is_bad
 from ..trace.recorder import Recorder
-from ..util.precision import DIFFERENCING, HARMLESS, TOLERANCE, Array, dot, epsilon, loose_tolerance, norm, smallest
+from ..util.precision import (
+    DIFFERENCING,
+    HARMLESS,
+    SIXTEEN_BITS,
+    TOLERANCE,
+    Array,
+    dot,
+    epsilon,
+    loose_tolerance,
+    norm,
+    smallest,
+)
 from ..util.tensors import from_array, to_array
 from .closeness import output_pairs, rms, same_shapes
 from .judging import Measurement
-from .probe import MARGIN, StepSizes, probe
+from .neighbourhood import FEW_POINTS, SOME_POINTS, around_function
+from .probe import StepSizes, probe
 from .survey import Agreement, Mismatch
+from .tolerances import MARGIN, OWN_ERROR, tie_distance
 from .vector import VectorFunction
 
-TIE_TRIALS = 6  # in 16 bits, one tie in eight survives a nudge
-OWN_ERROR = 8.0  # a backward may be this much less accurate than autograd's in the same dtype
+PROMOTED_ROUNDING = 1e-12  # of a long formula in float64
 
 
 def is_unbroken(run: TracedRun, meant: Collection[Cut] = ()) -> bool:
@@ -129,7 +141,7 @@ def limits(oracle: Oracle, function: VectorFunction, upstream: Array, expected: 
     noise = (
         np.zeros_like(expected) if oracle.is_promoted else np.abs(function.gradient(upstream, oracle.native) - expected)
     )
-    unit = 1e-12 if oracle.is_promoted else epsilon(oracle.lowest_precision)
+    unit = PROMOTED_ROUNDING if oracle.is_promoted else epsilon(oracle.lowest_precision)
     limit = np.empty_like(expected)
     for i, (span, value) in enumerate(zip(function.spans, function.inputs, strict=True)):
         size = rms(expected[span])
@@ -194,14 +206,10 @@ def _sensitivities(found: Disagreement) -> list[float]:
 
 
 def _lasting(oracle: Oracle, found: Disagreement, rng: np.random.Generator) -> Disagreement | None:
-    """At a tie or a kink both are right. Those move away with a nudge, while a fault stays at its element."""
-    function, wrong = found.function, found.wrong
-    distance = max(8 * epsilon(oracle.lowest_precision), 2.0**-10)
-    for _ in range(TIE_TRIALS if epsilon(oracle.lowest_precision) > 1e-4 else 2):
-        nearby = function.perturbed(rng, distance) if wrong.any() else None
-        if nearby is None or nearby.centre.size != found.upstream.size:
-            return None
-        wrong &= _compare(oracle, nearby, found.upstream).wrong
+    """Keep a disagreement that stays at its element when the point moves. At a tie or a kink both are right."""
+    function, dtype = found.function, oracle.lowest_precision
+    nearby = around_function(function, rng, tie_distance(dtype), SOME_POINTS if dtype in SIXTEEN_BITS else FEW_POINTS)
+    wrong = nearby.lasting(found.wrong, lambda point: _compare(oracle, point, found.upstream).wrong)
     index = next((i for i, span in enumerate(function.spans) if wrong[span].any()), None)
     return None if index is None else replace(found, input=index)
 
@@ -223,5 +231,4 @@ def exact_gradient(oracle: Oracle, mismatch: Mismatch) -> Array | None:
         expected = mismatch.function.gradient(failed.upstream, oracle.exact)
     except Raised:
         return None
-    agrees = abs(dot(expected, failed.direction) - failed.numeric) <= max(MARGIN * failed.bound, failed.gap / 100)
-    return expected if agrees and not mismatch.function.subject.symmetric else None
+    return expected if failed.is_met_by(expected) and not mismatch.function.subject.symmetric else None

@@ -9,9 +9,9 @@ import numpy as np
 
 from ..util.precision import Array, Differencing, dot, norm, typical
 from .stencil import Slopes, merge
+from .tolerances import CLOSED, MARGIN
 from .vector import VectorFunction
 
-MARGIN = 3.0  # a gap is a mismatch at this many bounds
 MAX_WEIGHT = 2.0**20  # beside a typical output's
 GOOD_ENOUGH = 1e-4  # the loosest target that a search may settle for
 WIDE = 2e-3  # a bound, beside the size of a random projection
@@ -60,6 +60,10 @@ class Probe:
     def threshold(self) -> float:
         """Any change of `analytic` beyond this would be a mismatch."""
         return MARGIN * self.bound + self.gap if math.isfinite(self.gap) else math.inf
+
+    def is_met_by(self, gradient: Array) -> bool:
+        """Tell whether another gradient, for the same upstream gradient, gives the slope that was measured."""
+        return abs(dot(gradient, self.direction) - self.numeric) <= max(MARGIN * self.bound, CLOSED * self.gap)
 
 
 def looseness(function: VectorFunction, slopes: Slopes) -> Array:
@@ -115,7 +119,7 @@ def weigh(function: VectorFunction, slopes: Slopes, upstream: Array) -> Array:
     return function.rounded(upstream * weights)
 
 
-def compare(
+def probe_with(
     function: VectorFunction, direction: Array, upstream: Array, gradient: Array, slopes: Slopes, floor: float
 ) -> Probe:
     analytic, (numeric, bound) = dot(gradient, direction), slopes.project(upstream)
@@ -131,12 +135,12 @@ def probe(
     if not weighted:
         return weighed(function, direction, upstream, slopes, sizes.floor)
     upstream = upstream * np.isfinite(slopes.bound)
-    return compare(function, direction, upstream, function.gradient(upstream), slopes, sizes.floor)
+    return probe_with(function, direction, upstream, function.gradient(upstream), slopes, sizes.floor)
 
 
 def weighed(function: VectorFunction, direction: Array, upstream: Array, slopes: Slopes, floor: float) -> Probe:
     upstream = weigh(function, slopes, upstream)
-    return compare(function, direction, upstream, function.gradient(upstream), slopes, floor)
+    return probe_with(function, direction, upstream, function.gradient(upstream), slopes, floor)
 
 
 def reweighed(function: VectorFunction, first: Probe, rng: np.random.Generator, sizes: StepSizes) -> Iterator[Probe]:
@@ -153,7 +157,7 @@ def reweighed(function: VectorFunction, first: Probe, rng: np.random.Generator, 
     edges = itertools.islice(_edges(function), MAX_EDGES)
     for mask in itertools.chain(_suspects(function, first), edges, _blocks(first.upstream.size)):
         upstream = coherent * mask
-        yield compare(function, first.direction, upstream, function.gradient(upstream), first.slopes, sizes.floor)
+        yield probe_with(function, first.direction, upstream, function.gradient(upstream), first.slopes, sizes.floor)
     for _ in range(MAX_REDRAWS if first.upstream.size > 1 else 0):
         yield weighed(function, first.direction, function.random_upstream(rng), first.slopes, sizes.floor)
 
@@ -186,7 +190,7 @@ def _edges(function: VectorFunction) -> Iterator[Array]:
 
 def along(function: VectorFunction, direction: Array, like: Probe, sizes: StepSizes) -> Probe:
     """Another direction for the same upstream gradient, at the best step only."""
-    return compare(
+    return probe_with(
         function, direction, like.upstream, like.gradient, function.slopes(direction, sizes.best), sizes.floor
     )
 

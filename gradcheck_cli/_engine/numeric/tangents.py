@@ -13,9 +13,10 @@ from ..call.repeatable import Raised
 from ..compat import torch_messages
 from ..util.precision import TOLERANCE, Array, dot, norm, signs, typical
 from ..util.tensors import from_array, laid_out_like, plain
-from .probe import MARGIN, StepSizes, measure, unmeasured, weigh
+from .probe import StepSizes, measure, unmeasured, weigh
 from .stencil import Slopes
 from .survey import BLIND_SHARE, MAX_APART
+from .tolerances import MARGIN
 from .vector import VectorFunction, flatten
 from .verify import nudge_distance
 

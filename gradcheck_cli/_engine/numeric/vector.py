@@ -17,7 +17,7 @@ from .stencil import OFFSETS, Slopes, fit
 MAX_OUTPUTS_APART = 16
 
 
-def _spans(tensors: Sequence[Tensor]) -> list[slice]:
+def spans_of(tensors: Sequence[Tensor]) -> list[slice]:
     ends = list(itertools.accumulate(map(real_size, tensors), initial=0))
     return [slice(start, end) for start, end in itertools.pairwise(ends)]
 
@@ -32,7 +32,7 @@ class VectorFunction:
         self.native = native
         self.source, self.subject = subject, subject.with_fresh_holds()
         self.inputs = subject.inputs
-        self.spans = _spans(self.inputs)
+        self.spans = spans_of(self.inputs)
         self.precision = DIFFERENCING[subject.dtype]
         self.point = flatten(self.inputs)
         self._all_outputs = self.subject.evaluate().outputs
@@ -42,7 +42,7 @@ class VectorFunction:
     def _select(self) -> None:
         self._kept = [i for i in range(len(self._all_outputs)) if i not in self.subject.left_out]
         self.outputs = [self._all_outputs[i] for i in self._kept]
-        self.output_spans = _spans(self.outputs)
+        self.output_spans = spans_of(self.outputs)
         self.centre = flatten(self.outputs)
         self.live = np.isfinite(self.centre)  # a -inf that masks an output has no slope
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ..call.repeatable import Raised
 from ..util.precision import DIFFERENCING, dot, epsilon, narrowest, norm
-from .probe import MARGIN, StepSizes, central, compare, probe, weighed
+from .probe import StepSizes, central, probe, probe_with, weighed
 from .survey import Agreement, Judgement, Mismatch, Survey, Unresolved
+from .tolerances import MARGIN
 from .vector import VectorFunction
 
 MAX_NUDGES = 3
@@ -239,6 +240,6 @@ def lies_in_flat_outputs(mismatch: Mismatch) -> bool:
     upstream = failed.upstream * ~failed.slopes.flat
     if mismatch.only_here or not failed.slopes.flat.any():
         return False
-    return not compare(
+    return not probe_with(
         function, failed.direction, upstream, function.gradient(upstream), failed.slopes, mismatch.sizes.floor
     ).mismatch

@@ -15,8 +15,8 @@ from ..numeric.causes import find_cause
 from ..numeric.closeness import rms
 from ..numeric.discrepancy import from_differences, upstream_scale
 from ..numeric.locate import find_input, locate
-from ..numeric.probe import MARGIN
 from ..numeric.survey import Mismatch, Unresolved
+from ..numeric.tolerances import MARGIN
 from ..util.precision import HARMLESS, TOLERANCE, loose_tolerance
 from ..util.randomness import probe_generator
 from ..util.tensors import to_array

@@ -9,7 +9,7 @@ from ..call.repeatable import Raised, RepeatableCall
 from ..call.rewrites import inlined
 from ..call.targets import Target, is_full_symmetric
 from ..compat import op_names
-from ..numeric.closeness import first_difference
+from ..numeric.closeness import compare
 from ..trace.facts import Sample, TensorInfo
 from ..util.precision import loose_tolerance
 from ..util.tensors import differing, is_dense, plain
@@ -52,7 +52,7 @@ def symmetrises_as_torch_does(target: Target) -> bool:
         by_autograd = inlined(run.subject, target.identity).evaluate(run.upstream)
     except Raised:
         return False
-    return first_difference(run, run.evaluation, by_autograd, loose_tolerance(run.lowest_precision)) is None
+    return compare(run, run.evaluation, by_autograd, loose_tolerance(run.lowest_precision)) is None
 
 
 def with_twins_tied(sample: Sample) -> Sample | None:

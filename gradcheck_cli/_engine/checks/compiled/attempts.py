@@ -9,10 +9,10 @@ from ...call.repeatable import Raised, RepeatableCall
 from ...call.traced_run import TracedRun
 from ...hooks.compiling import Compiler
 from ...messages.compiled import Divergence, OtherStructure
-from ...numeric.closeness import Difference
-from ...numeric.departure import departure, exact_difference, runs_at
+from ...numeric.closeness import Difference, exact_difference
+from ...numeric.departure import departure, runs_at
 from ...numeric.draws import Draws
-from ...numeric.widening import perturbed
+from ...numeric.neighbourhood import perturbed
 from ...util.precision import SIXTEEN_BITS
 from ...util.tensors import describe, is_dense, is_inexact, plain
 from ...util.trees import reachable_tensors

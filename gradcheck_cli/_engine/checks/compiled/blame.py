@@ -12,9 +12,8 @@ from ...call.targets import Target
 from ...call.traced_run import TracedRun, observe
 from ...hooks import compiling
 from ...messages.compiled import CompiledCulprit, Stage, located
-from ...numeric.closeness import Difference
+from ...numeric.closeness import Difference, tensors_differ
 from ...trace.facts import Call
-from ...trace.first_difference import differ
 from ...trace.recorder import Recorder
 from ...util.precision import loose_tolerance
 from ..protocol import Context
@@ -72,7 +71,7 @@ def _first_other_value(run: TracedRun, context: Context) -> GraphOp | None:
             continue
         if node.site[:2] not in eager:  # a branch that eager mode does not take
             unpaired = unpaired or node
-        elif all(differ(value, theirs, tolerance) for theirs in eager[node.site[:2]]):
+        elif value.numel() and all(tensors_differ(value, theirs, tolerance) for theirs in eager[node.site[:2]]):
             return unpaired or node
     return unpaired
 

@@ -9,7 +9,7 @@ from ...call.traced_run import TracedRun, observe
 from ...explain.advice import try_without_cuts
 from ...messages.gradient import shows_after_a_step
 from ...messages.graph import disconnected
-from ...numeric.widening import shifted
+from ...numeric.neighbourhood import shifted
 from ..protocol import CheckResult, Context, Fault, Found, Inconclusive, Passed
 from .alone import check_call, wrong_calls
 from .whole import check_whole, rest_is_torchs

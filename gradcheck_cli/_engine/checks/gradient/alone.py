@@ -20,10 +20,11 @@ from ...numeric.closeness import gradient_pairs
 from ...numeric.judging import Measurement
 from ...numeric.kinks import outside_the_slopes
 from ...numeric.locate import find_input
-from ...numeric.oracle import OWN_ERROR, Disagreement, consult, find_oracle
+from ...numeric.oracle import Disagreement, consult, find_oracle
 from ...numeric.probe import is_flat
 from ...numeric.rounding import find_loss
 from ...numeric.survey import Agreement, Mismatch, Unresolved
+from ...numeric.tolerances import OWN_ERROR
 from ...numeric.vector import VectorFunction
 from ...numeric.verify import lies_in_flat_outputs
 from ...numeric.widening import find_precision_gap, outputs_part, relative_error

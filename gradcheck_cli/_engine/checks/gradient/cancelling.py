@@ -18,8 +18,9 @@ from ...call.targets import Target
 from ...explain.gradient import Wrong
 from ...numeric.closeness import rms
 from ...numeric.kinks import Outside
-from ...numeric.probe import MARGIN, StepSizes, along, probe, unmeasured
+from ...numeric.probe import StepSizes, along, probe, unmeasured
 from ...numeric.survey import Agreement, Mismatch
+from ...numeric.tolerances import MARGIN
 from ...numeric.vector import VectorFunction
 from ...numeric.verify import nudge_distance
 from ...numeric.widening import widen

@@ -15,8 +15,9 @@ from ...call.targets import Target
 from ...call.traced_run import TracedRun, observe
 from ...numeric.judging import Measurement, judge
 from ...numeric.locate import find_input, locate, relative_gap
-from ...numeric.probe import MARGIN, StepSizes, probe
+from ...numeric.probe import StepSizes, probe
 from ...numeric.survey import Agreement, Mismatch, Unresolved
+from ...numeric.tolerances import MARGIN
 from ...numeric.vector import VectorFunction
 from ...trace.recorder import Recorder
 from ...util.precision import HARMLESS, dtype_name, epsilon

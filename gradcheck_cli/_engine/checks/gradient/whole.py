@@ -20,8 +20,9 @@ from ...messages.graph import lost_through, meant_by_library, unattributed, wron
 from ...numeric.judging import Measurement
 from ...numeric.locate import find_input
 from ...numeric.oracle import is_unbroken
-from ...numeric.probe import MARGIN, along, probe
+from ...numeric.probe import along, probe
 from ...numeric.survey import Mismatch, Unresolved
+from ...numeric.tolerances import MARGIN
 from ...numeric.vector import VectorFunction
 from ...numeric.verify import lies_in_flat_outputs
 from ...trace.facts import Call, Cut

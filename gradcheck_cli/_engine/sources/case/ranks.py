@@ -28,7 +28,7 @@ from ...messages import ranks as wording
 from ...messages.comparisons import other_output, other_structure, reference_raises
 from ...messages.errors import error_finding
 from ...messages.second_order import not_twice_differentiable, wrong_second_order
-from ...numeric.closeness import first_difference, same_shapes
+from ...numeric.closeness import compare, same_shapes
 from ...ranks.blame import Inquiry, Reached, as_on, undeclared_outputs
 from ...ranks.calls import isolate_alone, isolate_together
 from ...ranks.dtensors import Unwrapped, unwrapped
@@ -259,9 +259,7 @@ class _Run:
                 finding = reference_raises(raised.error)
         if finding is None and not same_shapes(run.evaluation, theirs):
             finding = other_structure(whole, run.evaluation.outputs, theirs.outputs)
-        elif finding is None and (
-            gap := first_difference(run, run.evaluation, theirs, loose_tolerance(run.lowest_precision))
-        ):
+        elif finding is None and (gap := compare(run, run.evaluation, theirs, loose_tolerance(run.lowest_precision))):
             finding = other_output(whole, gap, reordered=False)
         return self._tallied("reference", finding) if finding else CheckReport([CheckStatus("reference", "pass")])
 
