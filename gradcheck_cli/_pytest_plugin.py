@@ -25,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--gradcheck-seconds",
         type=float,
         metavar="SECONDS",
-        help="the time that --gradcheck-calls may spend on each Function (default: 10)",
+        help="the work that --gradcheck-calls may spend on each Function, counted in nominal seconds (default: 10)",
     )
 
 

@@ -12,7 +12,6 @@ from typing import Any, ParamSpec
 
 import torch
 
-from .._model.functions import FunctionRecord
 from .._model.records import CheckStatus, Outcome
 from .._model.settings import Settings
 from .compat.capabilities import Feature, explaining_failed_imports
@@ -28,13 +27,14 @@ with explaining_failed_imports():
     from .ranks import meeting
     from .ranks.link import Link
     from .sources.case import ranks as case_on_ranks
+    from .sources.tests.calls import CallsInTests
     from .training import stop_watching
     from .util.trees import map_tensors
 
 __all__ = [
-    "CallSampler",
     "Link",
     "Patches",
+    "calls_in_tests",
     "environment",
     "examine",
     "examine_on_rank",
@@ -121,12 +121,7 @@ def watching(settings: Settings, finished: Callable[[Outcome], None], *, seeds: 
         yield
 
 
-class CallSampler(search.SearchingSampler):
-    """Checks the calls that a test session makes."""
-
-    def __init__(self, settings: Settings) -> None:
-        canary.require_support()
-        super().__init__(settings)
-
-    def records(self) -> list[FunctionRecord]:
-        return [replace(record, notes=(*record.notes, *TORCH.notes())) for record in super().records()]
+def calls_in_tests(settings: Settings) -> CallsInTests:
+    """Return what checks the calls that a test session makes."""
+    canary.require_support()
+    return CallsInTests(settings, search.search_around)

@@ -63,7 +63,7 @@ def _findings(outcomes: Mapping[int, Outcome]) -> list[Finding]:
     found = [(rank, finding) for rank, outcome in outcomes.items() for finding in outcome.findings]
     waiting = {rank: finding for rank, finding in found if WAITED in finding.evidence}
     found = [pair for pair in found if WAITED not in pair[1].evidence]
-    findings = _while_replicas_agreed(_once_each(_where_nans_began(found), len(outcomes)))
+    findings = _while_replicas_agreed(merged_findings(found, len(outcomes)))
     if any(finding.code in _ENDINGS for finding in findings):
         findings = [_with_others(one, waiting) if one.code in _ENDINGS else one for one in findings]
     elif waiting and not any(outcome.broke_off for outcome in outcomes.values()):
@@ -80,6 +80,11 @@ def joined(first: Outcome, second: Outcome) -> Outcome:
         calls=first.calls + second.calls,
         broke_off=first.broke_off or second.broke_off,
     )
+
+
+def merged_findings(found: list[tuple[int, Finding]], size: int) -> list[Finding]:
+    """Return each fault once, with the ranks that have it. `size` is the number of ranks."""
+    return _once_each(_where_nans_began(found), size)
 
 
 def _where_nans_began(found: list[tuple[int, Finding]]) -> list[tuple[int, Finding]]:

@@ -3,8 +3,6 @@
 import difflib
 from collections.abc import Iterable
 
-SEARCH_NOTE = "the search "  # begins each note on what a search covered, which a report may set apart
-
 
 def nearest(word: str, choices: Iterable[str]) -> str:
     """The end of a message that suggests what was meant, or nothing if no choice is near."""

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from importlib.resources import files
 
 from .._model.records import Finding, Location, Result
-from .._model.wording import SEARCH_NOTE
 from . import escaping, pictures, values
 from .escaping import html_text
 from .record import VERDICT_WORDS, Report
@@ -41,7 +40,7 @@ def render(report: Report) -> str:
 
 def _case(result: Result, opened: bool) -> str:
     codes = ", ".join(dict.fromkeys(finding.code for finding in result.findings))
-    tried = [note for note in result.notes if note.startswith(SEARCH_NOTE)]
+    tried = result.searched
     pairs = values.checks(result.checks) + [("note", note) for note in result.notes if note not in tried]
     if result.verdict == "pass" and not codes:
         codes = values.closeness(result.checks)[0] + values.breadth(result.checks)
@@ -64,7 +63,7 @@ def _case(result: Result, opened: bool) -> str:
 
 
 def _search(notes: Sequence[str]) -> str:
-    items = "".join(f"<li>It {html_text(note.removeprefix(SEARCH_NOTE))}</li>" for note in notes)
+    items = "".join(f"<li>{html_text(note[:1].upper() + note[1:])}</li>" for note in notes)
     return f'<h3>What the search tried</h3><ul class="search">{items}</ul>' if items else ""
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .._model.functions import FunctionRecord
+from .._model.functions import Excused, FunctionRecord, OutputUse
 from .._model.records import CheckStatus, Comparison, Finding, Location, Outcome, Picture, TensorSummary
 
 Message = dict[str, Any]
@@ -83,7 +83,14 @@ def to_outcome(fields: Message) -> Outcome:
 
 def to_function_record(fields: Message) -> FunctionRecord:
     nested: Message = {
-        "status": fields["status"] and CheckStatus(**fields["status"]),
+        "status": fields["status"] and CheckStatus(**with_tuples(fields["status"])),
+        "excused": tuple(map(_to_excused, fields["excused"])),
+        "uses": tuple(OutputUse(**with_tuples(item)) for item in fields["uses"]),
         "findings": tuple(map(to_finding, fields["findings"])),
     }
     return FunctionRecord(**with_tuples(fields) | nested)
+
+
+def _to_excused(fields: Message) -> Excused:
+    nested: Message = {"finding": to_finding(fields["finding"])}
+    return Excused(**with_tuples(fields) | nested)

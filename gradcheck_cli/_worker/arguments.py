@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._engine import map_tensors
+from .._engine.util.trees import map_tensors
 from .._model.case import Case
 from .._model.records import Finding, Outcome
 from .._model.settings import UsageError

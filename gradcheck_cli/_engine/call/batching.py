@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from ..trace.facts import Sample
+from ..trace.symmetry import is_symmetric
 from ..util import source
 from ..util.precision import epsilon
 from ..util.tensors import is_inexact
 from ..util.trees import map_tensors, named_leaves, tensors_in
-from .constraints import is_symmetric
+from .isolating import call_subject
 from .repeatable import RepeatableCall
-from .targets import Target, call_subject
+from .targets import Target
 
 SAMPLES = 3
 MAX_APART = 4

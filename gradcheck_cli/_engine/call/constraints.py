@@ -1,4 +1,4 @@
-"""The directions in which an input may move, where not all of them mean something."""
+"""The elements of an input that torch itself gives no derivative, and that therefore do not move."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -7,13 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compat import op_names, torch_private
 from ..trace.facts import UPSTREAM_BIT
-from ..trace.flow import sources_of
-from ..trace.graph import BackwardPass
 from ..trace.recorder import Recorder
 from ..util.precision import Array
-from ..util.tensors import differing, is_inexact, laid_out_like, to_array
+from ..util.tensors import differing, laid_out_like, to_array
 from .repeatable import Raised, RepeatableCall
 
 
@@ -21,24 +18,10 @@ def input_bit(index: int) -> int:
     return UPSTREAM_BIT << (index + 1)
 
 
-def constrained(
-    subject: RepeatableCall, trace: Recorder, graph: BackwardPass | None, written: Collection[int]
-) -> RepeatableCall:
-    """`written` are the inputs, all of them parameters, that the forward pass wrote to."""
-    reaching = sources_of(op.operands[0] for op in trace.ops if op.name in op_names.SYMMETRIC and op.operands)
-    nodes = map(torch_private.builtin_name, graph.notes if graph else ())
-    if not reaching and any(name.startswith(op_names.SYMMETRIC_NODES) for name in nodes):
-        reaching = -1  # the op is in TorchScript or C++, where the trace cannot tell which inputs reach it
-    # Symmetrising an input that reaches no such op would hide a transposed gradient.
-    symmetric = {i for i, value in enumerate(subject.inputs) if reaching & input_bit(i) and is_symmetric(value)}
+def constrained(subject: RepeatableCall, trace: Recorder, written: Collection[int]) -> RepeatableCall:
+    """Freeze the elements that have no derivative by design. `written` are the parameters that forward wrote to."""
     frozen = dict(_padding(subject, trace)) | (dict(_overwritten(subject, written)) if written else {})
-    return replace(subject, symmetric=frozenset(symmetric), frozen=frozen)
-
-
-def is_symmetric(value: Tensor) -> bool:
-    if value.dim() < 2 or not value.shape[-1] == value.shape[-2] > 1 or not is_inexact(value) or not value.numel():
-        return False
-    return bool((value - value.mH).abs().max() <= 1e-5 * value.abs().max())
+    return replace(subject, frozen=frozen)
 
 
 def _mask(chosen: Tensor, value: Tensor) -> Array:
@@ -46,7 +29,7 @@ def _mask(chosen: Tensor, value: Tensor) -> Array:
 
 
 def _padding(subject: RepeatableCall, trace: Recorder) -> Iterator[tuple[int, Array]]:
-    """torch gives an embedding's padding row no gradient, although the output holds it."""
+    """Yield each embedding's padding row, which torch gives no gradient although the output holds it."""
     for op, row in trace.padding:
         for index, value in enumerate(subject.inputs):
             if any(f.provenance.name and f.lineage.sources == input_bit(index) for f in op.operands[1:2]):
@@ -56,7 +39,7 @@ def _padding(subject: RepeatableCall, trace: Recorder) -> Iterator[tuple[int, Ar
 
 
 def _overwritten(subject: RepeatableCall, written: Collection[int]) -> Iterator[tuple[int, Array]]:
-    """A module that masks, clips or renormalises its own weights has no derivative for the elements that it sets."""
+    """Yield the elements that a module sets itself, as it masks, clips or renormalises its own weights."""
     # Shifted a little, since a masked weight is most likely zero already.
     shifted = [laid_out_like(v, v * 1.02 + 1e-3) if i in written else v for i, v in enumerate(subject.inputs)]
     with subject.with_inputs(shifted).entered() as invocation:

@@ -33,6 +33,16 @@ def _sliced(tensor: Tensor) -> Tensor:
     return padded[ALIGNED_OFFSET:].view(tensor.shape).detach()
 
 
+def scattered(tensor: Tensor) -> Tensor:
+    """Return the values transposed, strided and sliced all at once."""
+    order = list(range(tensor.dim()))[::-1]
+    return (
+        _sliced(torch.stack([tensor.permute(order), torch.zeros_like(tensor).permute(order)], -1))[..., 0]
+        .permute(order)
+        .detach()
+    )
+
+
 def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
 

@@ -80,7 +80,7 @@ class Meter:
         try:
             yield
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt):
+            if isinstance(error, KeyboardInterrupt | OutOfTime):  # the latter, from a call inside this one
                 raise
             if self.is_probing and any_is_broken():
                 raise DeviceLost from None
@@ -96,6 +96,18 @@ class Evaluation:
 
     outputs: list[Tensor]
     gradients: list[Tensor | None]
+
+
+class Followers:
+    """The other ranks, which have to make each call too. This one stands for none."""
+
+    def forward(self, subject: "RepeatableCall", earlier: int) -> contextlib.AbstractContextManager[object]:
+        """Enter around a forward pass. `earlier` is the number of those that have run on the same values."""
+        return contextlib.nullcontext()
+
+    def backward(self) -> contextlib.AbstractContextManager[object]:
+        """Enter around a backward pass, which is always through the first forward pass on those values."""
+        return contextlib.nullcontext()
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,8 +129,10 @@ class RepeatableCall:
     sends_zeros: bool = False  # backward gets zeros for those, and not None
     noise: float = 0.0  # in the slope of any output, from terms that cancel
     symmetric: frozenset[int] = frozenset()  # the inputs that may move in symmetric directions only
+    twins: Mapping[int, int] = field(default_factory=dict)  # by slot, another whose tensor is passed in its place
     frozen: Mapping[int, Any] = field(default_factory=dict)  # by input, a flat mask of the elements that may not move
     conditions: Conditions = field(default_factory=Conditions)  # for its Triton kernels
+    followers: Followers = field(default_factory=Followers)
 
     @classmethod
     def of(
@@ -253,15 +267,18 @@ class Invocation:
         self.versions = list(map(torch_private.version, self.passed))
         self.returned: Any = None
         self.outputs: list[Tensor] = []  # the floating tensors in that
+        self._forwards = 0
 
     def forward(self, passed: Sequence[Tensor] | None = None) -> list[Tensor]:
         subject = self.subject
-        stand_in = {id(slot.tensor): tensor for slot, tensor in zip(subject.slots, passed or self.passed, strict=True)}
+        given = passed or self.passed
+        stand_in = {id(slot.tensor): given[subject.twins.get(i, i)] for i, slot in enumerate(subject.slots)}
         args, kwargs = map_tensors((subject.args, subject.kwargs), lambda tensor: stand_in.get(id(tensor), tensor))
         with contextlib.ExitStack() as scopes:
             for scope in subject.scopes:
                 scopes.enter_context(scope())
-            with subject.meter.user_code(backward=False):
+            with subject.meter.user_code(backward=False), subject.followers.forward(subject, self._forwards):
+                self._forwards += 1
                 self.returned = subject.invoke(args, kwargs, self.leaves)
                 synchronise()
         self.outputs = [tensor for _, tensor in floating_outputs(self.returned)]
@@ -278,6 +295,7 @@ class Invocation:
         self.kernel_log.in_backward = True
         if pairs:
             with self.subject.meter.user_code(backward=True), contextlib.ExitStack() as scopes:
+                scopes.enter_context(self.subject.followers.backward())
                 for scope in self.subject.backward_scopes:
                     scopes.enter_context(scope())
                 source.enter(torch_private.accumulate, *zip(*pairs, strict=True))

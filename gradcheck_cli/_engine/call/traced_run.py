@@ -1,5 +1,6 @@
 """The first run of a subject: as the user made it, under the trace."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ..compat import torch_messages, torch_private
 from ..devices.kernels import KernelLog
+from ..hooks import intercept
 from ..trace.facts import UPSTREAM_BIT, Call, Lineage, NonFiniteOrigin, Op, Provenance, TensorInfo
 from ..trace.finite import is_bad
 from ..trace.graph import BackwardPass, UnseenFunction, node_of, op_of
@@ -138,7 +140,7 @@ def observe(
         if run.raised is None:
             run = _backward(run, invocation, _upstream(run.evaluation.outputs, rng, upstream))
     if run.raised is None:
-        return replace(run, subject=constrained(run.subject, trace, run.backward.graph, run.forward.written))
+        return replace(run, subject=constrained(run.subject, trace, run.forward.written))
     if not subject.clones_arguments and torch_messages.says(run.raised.error, torch_messages.LEAF_WRITTEN):
         return observe(replace(subject, clones_arguments=True), rng, trace, upstream)
     return run
@@ -257,3 +259,10 @@ def _changes(run: TracedRun, invocation: Invocation, *, in_backward: bool) -> It
             write = run.trace.ledger.writes.get(torch_private.storage_key(after))
             announced, returned = torch_private.version(passed) != version, any(passed is o for o in invocation.outputs)
             yield Modification(slot.name, slot, before, after, write, in_backward, announced, returned)
+
+
+@contextlib.contextmanager
+def as_if_outermost() -> Iterator[None]:
+    """Let a Function of ours repeat a call of the user's, with no trace of the pass that it is itself a part of."""
+    with intercept.suspended(), torch_private.modes_set_aside(Recorder), torch_private.outside_the_running_pass():
+        yield

@@ -1,4 +1,4 @@
-"""The checks: one file for each, and the runner that applies them to every part of a case.
+"""The checks: one file for each, and the runner that applies them to every target of a case.
 
 Others use `CHECKS`, `run_checks`, and the types of `protocol`.
 """
@@ -15,7 +15,7 @@ from .layout import layout
 from .mutation import mutation
 from .operators import fake, has_operators, schema
 from .precision import precision
-from .protocol import CheckSpec
+from .protocol import CheckSpec, Context
 from .reference import reference_gradient, reference_output
 from .runs import runs
 from .second_order import second_order
@@ -24,18 +24,24 @@ from .vmap import has_vmap, vmap
 
 _SOUND_BACKWARD = ("mutation", "layout", "shared-state", "gradient")
 
+
+def _is_untried(context: Context) -> bool:
+    """Tell whether nobody else has run this backward. A running program has, and answers for its errors and NaNs."""
+    return context.source != "program"
+
+
 # A root cause comes before what follows from it.
 CHECKS = (
-    CheckSpec("runs", runs, "whole", foundation=True),
-    CheckSpec("kernels", kernels, "both", live=True, foundation=True, survives_waiver=True, applies=has_launched),
-    CheckSpec("finite", finite, "whole", foundation=True),
-    CheckSpec("mutation", mutation, "both", live=True),
-    CheckSpec("determinism", determinism, "both", live=True, foundation=True),
-    CheckSpec("layout", layout, "both", live=True),
-    CheckSpec("shared-state", shared_state, "both", live=True),
+    CheckSpec("runs", runs, "whole", foundation=True, applies=_is_untried),
+    CheckSpec("kernels", kernels, "both", foundation=True, survives_waiver=True, applies=has_launched),
+    CheckSpec("finite", finite, "whole", foundation=True, applies=_is_untried),
+    CheckSpec("mutation", mutation, "both"),
+    CheckSpec("determinism", determinism, "both", foundation=True),
+    CheckSpec("layout", layout, "both"),
+    CheckSpec("shared-state", shared_state, "both"),
     CheckSpec("reference", reference_output, "whole"),
     CheckSpec("device", device, "whole", applies=lambda context: context.on_cpu is not None),
-    CheckSpec("gradient", gradient, "both", live=True),
+    CheckSpec("gradient", gradient, "both"),
     CheckSpec(
         "reference-gradient",
         reference_gradient,
@@ -47,16 +53,15 @@ CHECKS = (
         "autotune",
         autotune,
         "whole",
-        live=True,
         needs=("reference", "gradient", "reference-gradient"),
         applies=is_tuned,
     ),
     CheckSpec("precision", precision, "both"),
-    CheckSpec("second-order", second_order, "whole", live=True, needs=_SOUND_BACKWARD),
-    CheckSpec("schema", schema, "whole", live=True, applies=has_operators),
-    CheckSpec("fake", fake, "whole", live=True, applies=has_operators),
-    CheckSpec("jvp", jvp, "whole", live=True, needs=_SOUND_BACKWARD, applies=has_jvp),
-    CheckSpec("vmap", vmap, "whole", live=True, needs=_SOUND_BACKWARD, applies=has_vmap),
+    CheckSpec("second-order", second_order, "whole", needs=_SOUND_BACKWARD),
+    CheckSpec("schema", schema, "whole", applies=has_operators),
+    CheckSpec("fake", fake, "whole", applies=has_operators),
+    CheckSpec("jvp", jvp, "whole", needs=_SOUND_BACKWARD, applies=has_jvp),
+    CheckSpec("vmap", vmap, "whole", needs=_SOUND_BACKWARD, applies=has_vmap),
     CheckSpec(
         "compile",
         compiled,

@@ -19,7 +19,7 @@ from .protocol import CheckResult, Context, Fault, Found, Passed
 def finite(target: Target, context: Context) -> CheckResult:
     # A non-finite output makes a non-finite gradient, which is no second fault.
     faults = list(_in_outputs(target, context)) or list(_in_gradients(target, context))
-    by_line = {fault.site: fault for fault in reversed(faults)}
+    by_line = {fault.finding.key.line: fault for fault in reversed(faults)}
     return Found(tuple(reversed(by_line.values()))) if faults else Passed()
 
 

@@ -12,6 +12,7 @@ from ..devices.kernels import Conditions, KernelLaunch, KernelLog
 from ..devices.sim import Unsimulated
 from ..messages.kernels import blank_finding, hazard_finding, masked_finding, rejected_finding
 from ..numeric.closeness import Difference, compare
+from ..numeric.decision import Budget
 from ..util.precision import TOLERANCE
 from .protocol import CheckResult, Context, Found, Inconclusive, Passed, Skipped
 
@@ -29,6 +30,8 @@ def kernels(target: Target, context: Context) -> CheckResult:
     if not run.kernel_log.launches:
         return Skipped("no kernel was launched")
     launches = list(run.kernel_log.launches.values())
+    if context.budget is Budget.QUICK:
+        return Found.of(*findings) if (findings := memory_findings(run)) else Passed()
     assembled = MAX_ASSEMBLED if target is context.whole else 0
     try:
         findings = list(rejections(launches, assembled, run.subject.meter.monitor.alive)) or memory_findings(run)
@@ -36,7 +39,8 @@ def kernels(target: Target, context: Context) -> CheckResult:
         return Inconclusive(str(error))
     note = f"of {len(launches)} kernel specialisations, {assembled} were compiled in full, and the rest to Triton's IR"
     ran = f"these Triton kernels were interpreted and compiled: {', '.join(sorted({one.kernel for one in launches}))}"
-    passed = Passed(notes=(ran, *[note] * (assembled < len(launches))) if assembled else ())
+    notes = (ran, note) if assembled < len(launches) else (ran,)
+    passed = Passed(notes=notes if assembled else ())
     return replace(Found.of(*findings), otherwise=passed) if findings else passed
 
 

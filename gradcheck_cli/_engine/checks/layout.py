@@ -8,13 +8,17 @@ from dataclasses import replace
 from torch import Tensor
 
 from ..._model.records import Finding
-from ..call.layouts import INPUT_LAYOUTS, UPSTREAM_LAYOUTS, contiguous, relaid
+from ..call.layouts import INPUT_LAYOUTS, UPSTREAM_LAYOUTS, contiguous, relaid, scattered
 from ..call.remedies import with_contiguous_upstream
 from ..call.repeatable import Evaluation, Raised, RepeatableCall
 from ..call.targets import Target
+from ..call.traced_run import TracedRun
 from ..explain.stores import at_its_store
 from ..messages.effects import after_contiguous, layout_changes, layout_raises
+from ..numeric.closeness import compare
+from ..numeric.decision import Budget
 from ..numeric.noise import gross_difference
+from ..util.precision import loose_tolerance
 from ..util.tensors import is_dense
 from .protocol import CheckResult, Context, Fault, Found, Passed, Skipped
 
@@ -25,6 +29,8 @@ def layout(target: Target, context: Context) -> CheckResult:
     run = target.run
     if not target.call and not (run.unseen_functions or any(op.is_recorded for op in run.trace.raw_reads)):
         return Skipped("there is no hand-written backward")
+    if context.budget is Budget.QUICK and _agrees_when_strided(run):
+        return Passed()
     base, upstream = relaid(run.subject, contiguous), list(map(contiguous, run.upstream))
     try:
         baseline = base.evaluate(upstream)
@@ -36,6 +42,16 @@ def layout(target: Target, context: Context) -> CheckResult:
         return Passed()
     findings = sorted(_for_inputs(target, base, upstream, baseline), key=lambda finding: finding.severity != "error")
     return Found.of(findings[0]) if findings else Passed()
+
+
+def _agrees_when_strided(run: TracedRun) -> bool:
+    """Try one layout for everything at once: with gaps between the elements, an offset, and the axes reversed."""
+    subject = run.subject if run.forward.draws else relaid(run.subject, scattered)
+    try:
+        scattered_run = subject.evaluate([scattered(tensor) for tensor in run.upstream])
+    except Raised:
+        return False
+    return compare(run, scattered_run, run.evaluation, loose_tolerance(run.lowest_precision)) is None
 
 
 def _try_contiguous(finding: Finding, target: Target, context: Context) -> Finding:
@@ -75,7 +91,9 @@ def _for_inputs(
             if is_dense(a) and (a.stride(), a.storage_offset()) != (b.stride(), b.storage_offset())
         ]
         together = list(_compare(target, subject, upstream, baseline, f"{name} inputs", of_input=True)) if moved else []
-        for i in moved[:MAX_ARGUMENTS_APART] if together else ():
+        if not together:
+            continue
+        for i in moved[:MAX_ARGUMENTS_APART]:
             one = replace(base, values=(*base.values[:i], subject.values[i], *base.values[i + 1 :]))
             yield from _compare(target, one, upstream, baseline, f"a {name} {subject.slots[i].name}", of_input=True)
         yield from together

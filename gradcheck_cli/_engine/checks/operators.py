@@ -35,17 +35,16 @@ _META = torch.device("meta")
 
 
 def has_operators(context: Context) -> bool:
-    return context.whole.run.trace.ruled.has_operators
+    return context.whole.run.trace.transforms.has_operators
 
 
 def _calls(target: Target, context: Context) -> list[OperatorCall]:
-    if operator_calls not in context.cache:
+    if context.memo.operator_calls is None:
         try:
-            context.cache[operator_calls] = operator_calls(target.run.subject, target.run.upstream)
+            context.memo.operator_calls = operator_calls(target.run.subject, target.run.upstream)
         except Raised:  # some code refuses to run under a dispatch mode, and has then nothing to show
-            context.cache[operator_calls] = []
-    calls: list[OperatorCall] = context.cache[operator_calls]
-    return calls
+            context.memo.operator_calls = []
+    return context.memo.operator_calls
 
 
 def schema(target: Target, context: Context) -> CheckResult:

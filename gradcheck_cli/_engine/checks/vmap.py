@@ -21,17 +21,17 @@ from ..util import callbacks
 from ..util.source import Site
 from ..util.tensors import is_inexact
 from .protocol import CheckResult, Context, Found, Passed, Skipped
-from .transforms import check_ruled, declines
+from .transforms import check_rules, declines
 
 _VARIETIES: tuple[Variety, ...] = ("elements", "scale", "none")
 
 
 def has_vmap(context: Context) -> bool:
-    return bool(context.whole.run.trace.ruled.having(defines_vmap))
+    return bool(context.whole.run.trace.transforms.having(defines_vmap))
 
 
 def vmap(target: Target, context: Context) -> CheckResult:
-    return check_ruled(context, defines_vmap, _check, "vmap rule")
+    return check_rules(context, defines_vmap, _check, "vmap rule")
 
 
 def _check(target: Target, context: Context) -> CheckResult:

@@ -207,6 +207,17 @@ def output_shape(node: Node, number: int = 0) -> tuple[int, ...]:
     return tuple(node._input_metadata[number].shape)
 
 
+def output_count(node: Node) -> int:
+    return len(node._input_metadata)
+
+
+def can_be_called(node: Node) -> bool:
+    """Tell whether calling a node runs none of the user's code: no backward of theirs, and no hook on what it saved."""
+    if function_of(node) or "CppNode" in node.name():
+        return False
+    return not any(_may_run_a_hook(getattr(node, name)) for name in dir(node) if name.startswith("_raw_saved_"))
+
+
 def saved_setting(node: Node, name: str) -> Any:
     """Return an argument of a built-in node's op that is no tensor. Unlike tensors, it is never freed."""
     value = getattr(node, f"_saved_{name}", None)

@@ -17,9 +17,11 @@ from ..call.traced_run import TracedRun
 from ..compat import op_names
 from ..messages.cuts import BY_ENTRY_POINT, after_removing
 from ..messages.nonfinite import after_guarding, clamp_suits, unguardable
-from ..messages.precision import after_float32
+from ..messages.precision import after_float32, already_in_forward, with_loss
 from ..messages.trials import deletable
 from ..numeric.closeness import output_pairs, same_shapes
+from ..numeric.rounding import find_loss
+from ..numeric.widening import PrecisionGap, outputs_part
 from ..trace.facts import FUNCTION, Call, Cut, NonFiniteOrigin
 from ..util.precision import SIXTEEN_BITS, loose_tolerance
 from ..util.source import Site
@@ -108,3 +110,13 @@ def _keeps_outputs(run: TracedRun, remedy: Remedy, slack: float) -> bool:
         )
         for pair in output_pairs(run, changed, run.evaluation)
     )
+
+
+def explain_precision(finding: Finding, target: Target, context: Trials, gap: PrecisionGap) -> Finding:
+    """Find the op at which a narrow dtype loses the gradient, and try it in float32."""
+    worded = with_loss(finding, target, loss := find_loss(target.run, gap))
+    if loss is None and outputs_part(target.run, gap):
+        return already_in_forward(worded, target)
+    if loss and loss.kind in ("overflow", "underflow"):
+        return try_float32(worded, target, context, loss.op, loss.site)
+    return worded

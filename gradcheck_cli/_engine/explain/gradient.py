@@ -18,14 +18,14 @@ from ..messages.graph import CANCELLING, at_exact_values, hooked, mostly_cancell
 from ..messages.kernels import with_writer
 from ..numeric.causes import Cause, find_cause, find_oracle_cause
 from ..numeric.closeness import compare
+from ..numeric.decision import Measurement, Wrong
 from ..numeric.discrepancy import Discrepancy, from_differences, from_oracle, upstream_scale
-from ..numeric.judging import Measurement
+from ..numeric.judgements import Mismatch
 from ..numeric.kinks import Outside
 from ..numeric.locate import locate
 from ..numeric.oracle import Disagreement, exact_gradient, find_oracle
 from ..numeric.probe import Probe, is_flat
 from ..numeric.relations import Relation, find_relation
-from ..numeric.survey import Mismatch
 from ..trace.facts import Call, Cut, Op
 from ..trace.recorder import Recorder
 from ..util.precision import HARMLESS, TOLERANCE, epsilon, is_floating, loose_tolerance
@@ -33,14 +33,12 @@ from ..util.tensors import duplicate
 from .advice import CLAMPS, ROUNDINGS, forward_ops, try_autograd, try_without_cuts
 from .protocol import Trials
 
-Wrong = Mismatch | Disagreement | Outside
-
 
 def explained(
     finding: Finding,
     target: Target,
     context: Trials,
-    judged: Measurement,
+    measurement: Measurement,
     wrong: Wrong,
     index: int,
     along_it: Probe | None,
@@ -57,7 +55,7 @@ def explained(
         )
     else:
         assert along_it is not None
-        found, cause = _by_differences(finding, target, context, judged, wrong, index, along_it)
+        found, cause = _by_differences(finding, target, context, measurement, wrong, index, along_it)
         flat = is_flat(along_it)
     finding = with_figures(finding, found)
     if flat and finding.code in ("wrong-gradient", "graph-cut"):
@@ -159,12 +157,12 @@ def _by_differences(
     finding: Finding,
     target: Target,
     context: Trials,
-    judged: Measurement,
+    measurement: Measurement,
     mismatch: Mismatch,
     index: int,
     along_it: Probe,
 ) -> tuple[Discrepancy, Cause | None]:
-    oracle = find_oracle(target, judged) if target.call else None
+    oracle = find_oracle(target, measurement.differences, measurement.solver_gap) if target.call else None
     exact = exact_gradient(oracle, replace(mismatch, probe=along_it)) if oracle else None
     culprit, cause = locate(mismatch, index, along_it, exact), None
     if finding.code == "wrong-gradient":
@@ -174,6 +172,6 @@ def _by_differences(
         cause = find_cause(mismatch, culprit, exact, context.rng("cause"), assigns=bool(trace.overwrites) or unseen)
     scale = 1.0 if cause and cause.name == "ignores-upstream" else upstream_scale(culprit)
     tolerance = max(8 * mismatch.sizes.floor, HARMLESS[target.run.lowest_precision])
-    if exact is not None and epsilon(judged.lowest_precision) > epsilon(torch.float64):
-        tolerance = max(tolerance, min(TOLERANCE[judged.lowest_precision], along_it.share / 4))
+    if exact is not None and epsilon(measurement.differences.lowest_precision) > epsilon(torch.float64):
+        tolerance = max(tolerance, min(TOLERANCE[measurement.differences.lowest_precision], along_it.share / 4))
     return from_differences(mismatch, culprit, scale, exact, tolerance), cause

@@ -11,8 +11,8 @@ from torch import Tensor
 from ..._model.frames import Owner, owner_of
 from ..._model.records import Finding, Location
 from ..compat import op_names, torch_messages
-from ..compat.torch_messages import is_users_own, says, text_of
-from ..compat.torch_private import is_device_error, is_out_of_memory
+from ..compat.torch_messages import is_device_error, is_users_own, says, text_of
+from ..compat.torch_messages import is_out_of_memory as is_out_of_memory
 from ..devices.kernels import Rejected
 from ..trace.facts import FUNCTION, Call, Cut, Failure, Op, TensorInfo, site_of
 from ..trace.finite import is_bad

@@ -21,7 +21,7 @@ from ..util.signatures import argument_names
 from ..util.source import Label
 from ..util.tensors import element, position
 from .labels import backward_labels, call_labels, labels_of
-from .trials import waiver_hint
+from .trials import waiver_hint, without_waiver
 
 
 def disagrees(name: str, labels: Sequence[Label], owners: Sequence[str]) -> Finding:
@@ -237,7 +237,7 @@ def reweighting(finding: Finding, target: Target, cause: Cause) -> Finding:
 
 def probably_meant(finding: Finding, target: Target, reason: str) -> Finding:
     """`reason` says what makes this a Function that is written for the sake of its backward."""
-    advice = finding.hint.replace(waiver_hint(finding.code, target.names).strip(), "").strip()
+    advice = without_waiver(finding, target.names)
     hint = f"If this backward is meant to differ from the derivative, waive it with {_flag(finding, target)}: {reason}."
     return replace(finding, hint=f"{hint} If not: {advice}" if advice else hint)
 

@@ -174,3 +174,7 @@ def unexplained(finding: Finding, target: Target) -> Finding:
             "Check smaller parts of the code to narrow it down."
         ),
     )
+
+
+def cancels(name: str) -> str:
+    return f"{name} is wrong by itself, but its error cancels in the whole"

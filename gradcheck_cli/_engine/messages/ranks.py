@@ -16,8 +16,10 @@ from .trials import waiver_hint
 
 __all__ = ["on_rank"]
 
-NOT_FINITE = "its call had NaN or Inf among its values or gradients"
-UNEVEN = "its ranks do not launch the same collectives when a call is repeated by itself; write a case for it"
+NOTHING_HERE = "this rank has nothing for it to look at"
+NOT_ISOLATED = "not every rank makes its calls, or they cannot be repeated"
+A_CALL_IS_WRONG = "a call in it is wrong"
+IN_PAIRS = "it uses send and recv, which take only contiguous tensors"
 _TRANSPOSES = {
     "all_gather": "The gradient of all_gather is reduce_scatter: sum over the ranks, then take this rank's part.",
     "reduce_scatter": "The gradient of reduce_scatter is all_gather.",
@@ -173,3 +175,7 @@ def out_of_step(waiting: Mapping[int, Mention], gone: Mapping[int, Site | None])
     sites = {**gone, **{rank: mention.site for rank, mention in waiting.items()}}
     lines = [f"rank {rank}: line {site.line}" for rank, site in sorted(sites.items()) if site]
     return Finding("timeout", message, hint, source.locations(labels), {"rank": odd, "ranks were at": lines})
+
+
+def not_checked(check: str, reason: str) -> str:
+    return f"the {check} check was left out: {reason}"

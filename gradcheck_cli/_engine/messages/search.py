@@ -1,12 +1,14 @@
 """Wording what a search found, and what it covered."""
 
+import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ..._model.records import Finding
-from ..._model.wording import SEARCH_NOTE, count, nearest_or_all
+from ..._model.wording import count, nearest_or_all
 
 MAX_LISTED = 12
+VARIANT = "variant"  # the key of a finding's evidence that lists the mutations
 
 KINKED = "forward has no derivative at that point, though a finite gradient would serve"
 DECLARED = "backward refuses it in so many words"
@@ -16,10 +18,16 @@ SURROGATE = "forward is then a step function of that input, so backward may be a
 OUT_OF_RANGE = "that number may be outside the option's range"
 TOO_LARGE = "the variant may simply be too large"
 
-NO_TIME = "the time limit ended it"
-NO_DEVICE = "a kernel failed on a probe, after which the device runs nothing more"
-FOUND = "it stopped at the first failure"
-TOO_MANY_LOST = "it stopped after too many variants had ended the process"
+
+class SearchEnding(enum.Enum):
+    """Why a search stopped early."""
+
+    NO_TIME = "the time limit ended it"
+    NO_DEVICE = "a kernel failed on a probe, after which the device runs nothing more"
+    FOUND = "it stopped at the first failure"
+    TOO_MANY_LOST = "it stopped after too many variants had ended the process"
+
+
 WARY = (
     "the process crashed after the search had asked forward about shapes that do not match, "
     "so it began again and left rank, broadcasting, optional tensors and the parting of equal sizes alone"
@@ -49,7 +57,7 @@ def doubted(finding: Finding, doubt: str) -> Finding:
 
 def of_variant(finding: Finding, clauses: Sequence[str], edits: Sequence[str]) -> Finding:
     when = " and ".join(clauses)
-    evidence = {"needs": f"fails when {when}", "variant": list(edits), **finding.evidence}
+    evidence = {"needs": f"fails when {when}", VARIANT: list(edits), **finding.evidence}
     return replace(finding, message=f"when {when}, {finding.message}", evidence=evidence)
 
 
@@ -58,17 +66,15 @@ def unknown_keep(name: str, known: Sequence[str]) -> Finding:
     return Finding("load-error", message, "Name an argument, parameter or attribute as the report does.")
 
 
-def coverage(valid: int, tried: int, varied: Mapping[str, Sequence[int]], ending: str) -> str:
-    """`varied` gives the lengths that were valid for each size, and nothing for any other knob."""
+def coverage(valid: int, tried: int, varied: Mapping[str, Sequence[int]], ending: SearchEnding | None) -> str:
+    """Say what the search checked. `varied` gives the valid lengths of each size, and nothing for any other knob."""
     if not valid:
         why = f"none of its {count(tried, 'variant')} was valid" if tried else "it found nothing that it could vary"
-        text = f"{SEARCH_NOTE}checked nothing: {why}"
+        text = f"the search checked nothing: {why}"
     else:
         knobs = [name + _span(lengths) for name, lengths in varied.items()]
-        text = (
-            f"{SEARCH_NOTE}checked {count(valid, 'valid variant')} of {tried:,} tried, varying {_listed(knobs, '; ')}"
-        )
-    return f"{text}; {ending}" if ending else text
+        text = f"the search checked {count(valid, 'valid variant')} of {tried:,} tried, varying {_listed(knobs, '; ')}"
+    return f"{text}; {ending.value}" if ending else text
 
 
 def _span(lengths: Sequence[int]) -> str:
@@ -78,19 +84,19 @@ def _span(lengths: Sequence[int]) -> str:
 
 
 def undecided(number: int) -> list[str]:
-    return [f"{SEARCH_NOTE}met {count(number, 'variant')} on which the full check was inconclusive"] * bool(number)
+    return [f"the search met {count(number, 'variant')} on which the full check was inconclusive"] if number else []
 
 
 def too_slow(lengths: Mapping[str, int]) -> list[str]:
     sizes = _listed([f"{name} from {length} on" for name, length in lengths.items()])
-    return [f"{SEARCH_NOTE}left out {sizes}, which would take too long; raise --timeout"] * bool(lengths)
+    return [f"the search left out {sizes}, which would take too long; raise --timeout"] if lengths else []
 
 
 def not_varied(reasons: Mapping[str, str]) -> list[str]:
     by_reason: dict[str, list[str]] = {}
     for name, reason in reasons.items():
         by_reason.setdefault(reason, []).append(name)
-    return [f"{SEARCH_NOTE}did not vary {_listed(names)}: {reason}" for reason, names in by_reason.items()]
+    return [f"the search did not vary {_listed(names)}: {reason}" for reason, names in by_reason.items()]
 
 
 def _listed(names: Sequence[str], comma: str = ", ") -> str:

@@ -59,6 +59,13 @@ def jvp_not_finite(target: Target, function: VectorFunction, moved: Sequence[int
     return _jvp_finding(target, names, message, hint, {"output": where})
 
 
+def jvp_unresolved(target: Target) -> str:
+    return (
+        f"finite differences cannot resolve the jvp of {target.name}; "
+        "let it compute and return float64, or choose inputs away from kinks"
+    )
+
+
 def wrong_jvp(target: Target, found: WrongTangent) -> Finding:
     function, slopes = found.function, found.slopes
     names = [function.subject.names[i] for i in found.moved]

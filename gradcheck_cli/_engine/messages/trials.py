@@ -23,16 +23,24 @@ def waiver_hint(code: str, names: Sequence[str]) -> str:
     return f" If it is meant, waive it with --ignore {code}:{names[-1]}." if names else ""
 
 
+def without_waiver(finding: Finding, names: Sequence[str]) -> str:
+    """Return the finding's hint without what `waiver_hint` has added to it."""
+    return finding.hint.removesuffix(waiver_hint(finding.code, names).strip()).strip()
+
+
 def deletable(finding: Finding, trial: Trial, call: Call, *, mended: bool) -> Finding:
     """`mended` says that autograd could follow forward only without its cuts and its writes in place."""
-    untried, lead, waiver = f" {finding.hint}".partition(" If it is meant")
+    untried = without_waiver(finding, call.names)
     hint = f"With autograd's own derivative of forward in place of this backward, {trial.passes} passes, "
     if mended:
         hint += f"so {call.name} is not needed once forward has no detach, .data, no_grad or write in place."
     else:
         hint += f"so {call.name} can simply be deleted: call the body of its forward as a plain function."
-    hint += f" To keep it instead (not tried):{untried}" if untried.strip() else ""
-    return replace(finding, hint=hint + lead + waiver, verified=True)
+    if untried:
+        hint += f" To keep it instead (not tried): {untried}"
+    if untried != finding.hint:
+        hint += waiver_hint(finding.code, call.names)
+    return replace(finding, hint=hint, verified=True)
 
 
 def unless_refuted(finding: Finding, trial: Trial, instead: str) -> Finding:

@@ -10,10 +10,10 @@ from ..call.repeatable import OutOfTime, Raised
 from ..util.precision import Array, dot, norm
 from ..util.tensors import from_array, to_array
 from .closeness import rms
+from .judgements import Mismatch
 from .locate import Culprit
 from .oracle import Disagreement
 from .probe import Probe, StepSizes, along, probe
-from .survey import Mismatch
 from .tolerances import MARGIN
 from .vector import VectorFunction
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from ..call.repeatable import OutOfTime
 from ..util.precision import Array, dot, norm, typical
 from ..util.tensors import position
+from .judgements import Mismatch
 from .locate import Culprit, unit_direction
 from .oracle import Disagreement
 from .probe import central
-from .survey import Mismatch
 from .tolerances import MARGIN
 from .vector import VectorFunction
 

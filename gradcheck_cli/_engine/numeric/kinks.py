@@ -12,7 +12,7 @@ from .closeness import rms
 from .probe import StepSizes
 from .tolerances import MARGIN
 from .vector import VectorFunction
-from .verify import nudge_distance
+from .verify import move_distance
 
 NEIGHBOURS = 3  # pairs of opposite points
 MAX_SUSPECTS = 3
@@ -77,7 +77,7 @@ def _suspects(
     around = []
     for _ in range(NEIGHBOURS):
         side = signs(rng, gradient.size)
-        for nearby in (function.perturbed(rng, nudge_distance(sizes), side=way) for way in (side, -side)):
+        for nearby in (function.perturbed(rng, move_distance(sizes), side=way) for way in (side, -side)):
             if nearby is not None and nearby.centre.size == upstream.size:
                 around.append(nearby.gradient(upstream))
     if not around:

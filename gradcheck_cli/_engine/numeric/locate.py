@@ -7,8 +7,8 @@ import numpy as np
 
 from ..call.repeatable import OutOfTime
 from ..util.precision import Array, dot, typical
+from .judgements import Mismatch
 from .probe import Probe, along, central, measure, probe_with
-from .survey import Mismatch
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,10 @@ from ..util.precision import (
 )
 from ..util.tensors import from_array, to_array
 from .closeness import output_pairs, rms, same_shapes
-from .judging import Measurement
+from .differences import Differences
+from .judgements import Agreement, Mismatch
 from .neighbourhood import FEW_POINTS, SOME_POINTS, around_function
 from .probe import StepSizes, probe
-from .survey import Agreement, Mismatch
 from .tolerances import MARGIN, OWN_ERROR, tie_distance
 from .vector import VectorFunction
 
@@ -39,7 +39,7 @@ PROMOTED_ROUNDING = 1e-12  # of a long formula in float64
 
 
 def is_unbroken(run: TracedRun, meant: Collection[Cut] = ()) -> bool:
-    """Whether autograd saw all that the outputs were computed from, and has torch's own derivative for all of it."""
+    """Tell whether autograd saw all that the outputs were computed from, and has torch's own derivative for it."""
     trace = run.trace
     if run.raised or run.unseen_functions or any(not cut.cause.by_design and cut not in meant for cut in trace.cuts):
         return False
@@ -87,9 +87,9 @@ class Disagreement:
         return norm((self.gradient - self.expected)[span]) / max(norm(self.gradient[span]), norm(self.expected[span]))
 
 
-def find_oracle(target: Target, judged: Measurement) -> Oracle | None:
-    """None unless the trace shows an unbroken graph through forward, which gives the outputs that the call gives."""
-    run, subject = target.run, judged.subject
+def find_oracle(target: Target, differences: Differences, solver_gap: float) -> Oracle | None:
+    """Return the oracle, if the trace shows an unbroken graph through forward that gives the call's own outputs."""
+    run, subject = target.run, differences.subject
     native = inlined(subject, target.identity)
     evaluated = observe(native, np.random.default_rng(0), Recorder(samples=False), run.upstream)
     if (
@@ -109,15 +109,15 @@ def find_oracle(target: Target, judged: Measurement) -> Oracle | None:
         exact = None
     is_promoted = exact is not None and under_test is not None
     # Even a promoted gradient is rounded once, to its input's dtype.
-    own = 2 * epsilon(subject.dtype) if is_promoted else TOLERANCE[judged.lowest_precision]
-    tolerance = max(own, TOLERANCE[torch.float64], HARMLESS[run.lowest_precision], judged.solver_gap)
+    own = 2 * epsilon(subject.dtype) if is_promoted else TOLERANCE[differences.lowest_precision]
+    tolerance = max(own, TOLERANCE[torch.float64], HARMLESS[run.lowest_precision], solver_gap)
     return Oracle(
         exact or native,
         native,
         under_test if is_promoted and under_test else subject,
         tolerance,
         is_promoted,
-        judged.lowest_precision,
+        differences.lowest_precision,
     )
 
 
@@ -137,7 +137,7 @@ def _if_it_runs(run: TracedRun, subject: RepeatableCall) -> RepeatableCall | Non
 
 
 def limits(oracle: Oracle, function: VectorFunction, upstream: Array, expected: Array) -> Array:
-    """How far each element of backward's gradient may lie from the oracle's."""
+    """Return how far each element of backward's gradient may lie from the oracle's."""
     noise = (
         np.zeros_like(expected) if oracle.is_promoted else np.abs(function.gradient(upstream, oracle.native) - expected)
     )
@@ -164,19 +164,22 @@ def _compare(oracle: Oracle, function: VectorFunction, upstream: Array) -> Disag
 
 
 def _projected(function: VectorFunction, gradient: Array) -> Array:
-    """Only the symmetric part of a symmetric input's gradient means anything."""
+    """Keep the symmetric part of a symmetric input's gradient, since only that means anything."""
     for i in function.subject.symmetric:
         matrix = from_array(gradient[function.spans[i]], function.inputs[i])
         gradient[function.spans[i]] = to_array((matrix + matrix.mH) / 2)
     return gradient
 
 
-def consult(oracle: Oracle, judged: Measurement, rng: np.random.Generator) -> Agreement | Disagreement | None:
-    """All outputs together, and then each alone. None if the oracle cannot be trusted here."""
-    sizes = getattr(judged.judgement, "sizes", None)
+def consult(oracle: Oracle, differences: Differences, rng: np.random.Generator) -> Agreement | Disagreement | None:
+    """Compare backward with the oracle, for all outputs together and then each alone.
+
+    Returns None if the oracle cannot be trusted here.
+    """
+    sizes = getattr(differences.judgement, "sizes", None)
     sensitivities, nearby = [], False
     try:
-        whole = VectorFunction(judged.subject)
+        whole = VectorFunction(differences.subject)
         for function, upstream in [(one, one.random_upstream(rng)) for one in (whole, *whole.outputs_apart())]:
             found = _compare(oracle, function, upstream)
             if (lasting := _lasting(oracle, found, rng)) is not None:
@@ -198,7 +201,7 @@ def consult(oracle: Oracle, judged: Measurement, rng: np.random.Generator) -> Ag
 
 
 def _sensitivities(found: Disagreement) -> list[float]:
-    """For each input with a gradient, the least wrong factor that would take some element past its limit."""
+    """Return, for each input with a gradient, the least wrong factor that would take some element past its limit."""
     spans = (found.function.spans[i] for i in found.function.movable)
     reach = (found.limit + np.abs(found.gradient - found.expected)) / np.abs(found.expected)
     least = (float(np.nan_to_num(reach[span], nan=np.inf, posinf=np.inf).min()) for span in spans)
@@ -215,7 +218,7 @@ def _lasting(oracle: Oracle, found: Disagreement, rng: np.random.Generator) -> D
 
 
 def _is_contradicted(oracle: Oracle, found: Disagreement, sizes: StepSizes | None, rng: np.random.Generator) -> bool:
-    """Along the very direction in which the two differ, the differences are at their strongest."""
+    """Tell whether the differences side with backward, along the very direction in which it and the oracle differ."""
     function = found.function
     direction = function.direction(rng, [found.input], along=found.expected - found.gradient)
     direction = function.constrained(direction * found.wrong)
@@ -225,7 +228,7 @@ def _is_contradicted(oracle: Oracle, found: Disagreement, sizes: StepSizes | Non
 
 
 def exact_gradient(oracle: Oracle, mismatch: Mismatch) -> Array | None:
-    """The right gradient for the upstream gradient of a failed probe, if the oracle gives the measured slope."""
+    """Return the right gradient for the upstream gradient of a failed probe, if the oracle gives the measured slope."""
     failed = mismatch.probe
     try:
         expected = mismatch.function.gradient(failed.upstream, oracle.exact)

@@ -1,52 +1,32 @@
 """Probing at one point until every input's gradient has been measured, or shown to be zero."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from ..call.repeatable import Raised
-from ..util.precision import DIFFERENCING, Array, dot, dtype_name, epsilon, norm
+from ..util.precision import DIFFERENCING, Array, dot, epsilon, norm
+from .judgements import Agreement, Caveat, Mismatch, Obstacle, Unresolved
 from .probe import Probe, StepSizes, probe, reweighed, unmeasured
 from .vector import VectorFunction
 
 MAX_ROUNDS = 4  # of probes on ever weaker inputs
 MAX_APART = 8  # inputs to probe one by one
 BLIND_SHARE = 0.25  # of one output, beyond which a pass would say too little about it
-NEGLIGIBLE = 1e-5  # beside the largest gradient
+NEGLIGIBLE = 1e-5  # beside the largest gradient; float32 would round it away in their sum
+EXACT = 1e-3  # a sensitivity below which the second oracle could add nothing
+SHARP_ENOUGH = 200  # times the floor: an input measured as closely as that needs no probe of its own
+WEAKER = 4  # times the best input's sensitivity, from which another gets a probe of its own
+SILENT_SHARE = 0.05  # of the bound, below which a gradient is no more than backward's own rounding...
+SILENT_FLOORS = 16  # ...if it is also below this many floors,
+SILENT_BESIDE_OTHERS = 1e-3  # or below this share of the strongest input's
 TINY = 0.25  # an input below this may be too small to move its output, as beside the 0.5 of a sigmoid
 
 
-@dataclass(frozen=True)
-class Agreement:
-    sensitivity: float | None  # None if the whole gradient is zero
-    notes: tuple[str, ...] = ()
-    sizes: StepSizes | None = None  # the steps that served
-    nearby: bool = False  # it was measured near the point, and not at it
-    exact: bool = False  # every gradient was resolved in float64, so that no element can hide in the noise
-    by_autograd: bool = False  # the sensitivity is that of the second oracle
-
-
-@dataclass(frozen=True)
-class Mismatch:
-    function: VectorFunction
-    probe: Probe
-    sizes: StepSizes
-    only_here: bool = False  # backward is right at nearby points
-    apart: bool = False  # backward is right when every output is used
-
-
-@dataclass(frozen=True)
-class Unresolved:
-    reason: str
-
-
-Judgement = Agreement | Mismatch | Unresolved
-
-
 def _holds_along_the_step(function: VectorFunction, failed: Probe) -> bool:
-    """Whether backward misses the measured slope where the samples were taken, too.
+    """Tell whether backward misses the measured slope where the samples were taken, too.
 
     Steps that dwarf the input measure the slope out there. It may be another, as when they change the order of a sort.
     """
@@ -68,7 +48,7 @@ class Survey:
         self, function: VectorFunction, rng: np.random.Generator, sizes: StepSizes, lowest_precision: torch.dtype
     ) -> None:
         """`lowest_precision` is the narrowest dtype that the values pass through."""
-        self.rng, self.sizes, self._coarsest = rng, sizes, lowest_precision
+        self.rng, self.sizes, self._lowest_precision = rng, sizes, lowest_precision
         self._loosest = max(DIFFERENCING[lowest_precision].loosest, function.precision.loosest, 8 * sizes.floor)
         count = len(function.inputs)
         self.blind = function.live.copy()  # the outputs that no probe has measured
@@ -106,7 +86,7 @@ class Survey:
         return self._run_tiny(function, upstream, lead) or self._run_silent(function, upstream, lead)
 
     def _weak(self, pending: list[int]) -> list[int]:
-        goal = min(max(200 * self.sizes.floor, 4 * self._sensitivity[pending].min()), self._loosest)
+        goal = min(max(SHARP_ENOUGH * self.sizes.floor, WEAKER * self._sensitivity[pending].min()), self._loosest)
         weak = [i for i in pending if self._sensitivity[i] > goal]
         if len(weak) == len(pending) and not self._silent[weak].all():
             weak.remove(min(weak, key=lambda i: self._sensitivity[i]))
@@ -116,9 +96,11 @@ class Survey:
         return [i for i in function.movable if self._sensitivity[i] > self._loosest and not self._zero[i]]
 
     def _run_tiny(self, function: VectorFunction, upstream: Array, lead: Array) -> Mismatch | None:
-        """Steps of an absolute size, for the inputs whose own size is no guide."""
+        """Probe with steps of an absolute size, for the inputs whose own size is no guide."""
         chosen = [i for i in self._unjudged(function) if function.usual(i) < TINY]
-        for along in (lead, None) if chosen else ():
+        if not chosen:
+            return None
+        for along in (lead, None):
             sizes = replace(self.sizes, best=function.precision.start, steps=function.precision.steps)
             direction = function.direction(self.rng, chosen, along=along, least=1.0)
             result = probe(function, direction, upstream, sizes)
@@ -130,11 +112,11 @@ class Survey:
         return None
 
     def _run_silent(self, function: VectorFunction, upstream: Array, lead: Array) -> Mismatch | None:
-        """The inputs with no gradient to speak of, apart from the others, whose share would hide a small true one."""
+        """Probe the inputs with no gradient to speak of alone, since the others' share would hide a small true one."""
         if not (chosen := [i for i in self._unjudged(function) if self._silent[i]]):
             return None
         # Random signs cancel in a mean over many elements. Growing them all, or raising them all, does not.
-        leads = (None,) if self._coarsest == torch.float64 else (None, function.point, np.ones_like(lead))
+        leads = (None,) if self._lowest_precision == torch.float64 else (None, function.point, np.ones_like(lead))
         tight = True
         for along in leads:
             direction = function.direction(self.rng, chosen, along=along)
@@ -142,7 +124,9 @@ class Survey:
             moves = np.abs([function.change(direction, -0.5), function.change(far, 1.0)])[:, function.live]
             if not moves.any() and not lead[direction != 0].any():
                 continue
-            sizes = replace(self.sizes, target=np.inf) if self._coarsest == torch.float64 else replace(self.sizes)
+            sizes = (
+                replace(self.sizes, target=np.inf) if self._lowest_precision == torch.float64 else replace(self.sizes)
+            )
             result = probe(function, direction, function.random_upstream(self.rng), sizes)
             if result.mismatch:
                 return Mismatch(function, result, sizes)
@@ -150,21 +134,21 @@ class Survey:
             # A gradient that is silent only because its input is tiny is not zero.
             negligible = norm(lead * far) <= NEGLIGIBLE * norm(upstream[function.live] * variation)
             tight = tight and (
-                self._coarsest == torch.float64 or (negligible and self._is_tight(function, result, variation))
+                self._lowest_precision == torch.float64 or (negligible and self._is_tight(function, result, variation))
             )
         self._zero[chosen] = tight
         return None
 
     def _is_tight(self, function: VectorFunction, result: Probe, variation: Array) -> bool:
-        """Whether a slope would have shown that is small beside what a long move does to the output."""
-        narrow = DIFFERENCING[self._coarsest]
-        rounding = epsilon(self._coarsest) * np.abs(function.centre) * 2.0 ** narrow.steps[0] / 2
+        """Tell whether a slope would have shown that is small beside what a long move does to the output."""
+        narrow = DIFFERENCING[self._lowest_precision]
+        rounding = epsilon(self._lowest_precision) * np.abs(function.centre) * 2.0 ** narrow.steps[0] / 2
         bound = np.maximum(result.slopes.bound, rounding)[function.live]
         moved = variation > 0
         return bool(moved.any() and (bound[moved] > narrow.loosest * variation[moved]).mean() <= BLIND_SHARE)
 
     def run_apart(self, function: VectorFunction) -> Mismatch | None:
-        """Where a jump in one input blinds the joint probes, the others can still be checked at this very point."""
+        """Probe each input alone, at this very point, where a jump in one of them blinds the joint probes."""
         if len(function.spans) == 1 or self.blind.mean() <= BLIND_SHARE:
             return None
         for i in function.movable[:MAX_APART]:
@@ -189,38 +173,27 @@ class Survey:
             self._sensitivity[i] = min(self._sensitivity[i], np.divide(result.threshold, share) if share else np.inf)
             self._resolution[i] = min(self._resolution[i], np.divide(result.threshold, sent))
             # A gradient below the bound may be backward's own rounding, or a real one under a large constant.
-            rounding = max(1e-5, 16 * self.sizes.floor) * max(
+            rounding = max(NEGLIGIBLE, SILENT_FLOORS * self.sizes.floor) * max(
                 1, (spans[i].stop - spans[i].start) / result.upstream.size
             )
             if aligned:
-                self._silent[i] = share <= min(0.05 * result.bound, sent * max(rounding, 1e-3 * self._strongest))
+                self._silent[i] = share <= min(
+                    SILENT_SHARE * result.bound, sent * max(rounding, SILENT_BESIDE_OTHERS * self._strongest)
+                )
 
     def conclusion(self, function: VectorFunction) -> Agreement | Unresolved:
+        """Say whether the probes, none of which failed, were sharp enough for a pass."""
         if self.blind.size == function.centre.size:
             for span in function.output_spans:
                 if self.blind[span].sum() > BLIND_SHARE * (span.stop - span.start):
-                    return Unresolved(
-                        "the output is not smooth at any step tried, here or at nearby points; "
-                        "choose inputs away from kinks, jumps and the edge of the domain, or give a reference"
-                    )
-        unjudged, wide = self._unjudged(function), self._coarsest == torch.float64
-        faint = [i for i in unjudged if wide and self._resolution[i] <= NEGLIGIBLE * self._strongest]
+                    return Unresolved(Obstacle.NOT_SMOOTH)
+        names, unjudged = function.subject.names, self._unjudged(function)
+        is_wide = self._lowest_precision == torch.float64
+        faint = [i for i in unjudged if is_wide and self._resolution[i] <= NEGLIGIBLE * self._strongest]
         if weak := [i for i in unjudged if i not in faint]:
-            return Unresolved(self._too_noisy(function.subject.names[weak[0]], self._sensitivity[weak[0]]))
-        notes = [
-            f"the gradient of {function.subject.names[i]} is vanishingly small, and was checked only against the others"
-            for i in faint[:1]
-        ]
+            return Unresolved(Obstacle.NOISE, names[weak[0]], self._sensitivity[weak[0]], self._lowest_precision)
         judged = self._sensitivity[self._sensitivity <= self._loosest]
-        exact = wide and judged.size == len(function.movable) and bool((judged < 1e-3).all())
+        exact = is_wide and judged.size == len(function.movable) and bool((judged < EXACT).all())
         sensitivity = float(judged.max()) if judged.size else None
-        return Agreement(sensitivity, tuple(notes), self.sizes, exact=exact)
-
-    def _too_noisy(self, name: str, reach: float) -> str:
-        seen = f"could notice only an error above {reach:.0%}" if reach < 1 else "cannot resolve it"
-        return (
-            f"the gradient of {name} is too small beside the noise of the output: "
-            f"differences in {dtype_name(self._coarsest)} {seen}; "
-            + ("" if self._coarsest == torch.float64 else "let the code compute and return float64, ")
-            + "return the terms before they are summed, or use smaller or better scaled inputs"
-        )
+        caveats = tuple(Caveat("faint input", names[i]) for i in faint[:1])
+        return Agreement(sensitivity, caveats, self.sizes, exact=exact)

@@ -1,7 +1,7 @@
-"""A forward-mode rule against the two oracles that there are for it: a checked backward, and finite differences."""
+"""A forward-mode rule, turned into the backward of another call, so that the one judge can judge it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,20 +9,21 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..call.repeatable import Raised
+from ..call.repeatable import Meter, Raised, RepeatableCall
+from ..call.targets import Target
+from ..call.traced_run import as_if_outermost, observe
 from ..compat import torch_messages
-from ..util.precision import TOLERANCE, Array, dot, norm, signs, typical
-from ..util.tensors import from_array, laid_out_like, plain
-from .probe import StepSizes, measure, unmeasured, weigh
+from ..trace.recorder import Recorder
+from ..util.precision import Array, dot, norm, signs
+from ..util.tensors import from_array, laid_out_like, plain, to_array
+from .closeness import finite
+from .judgements import Mismatch
+from .probe import StepSizes, measure
 from .stencil import Slopes
-from .survey import BLIND_SHARE, MAX_APART
-from .tolerances import MARGIN
+from .survey import MAX_APART
 from .vector import VectorFunction, flatten
-from .verify import nudge_distance
 
-PROJECTIONS = 3
-LONE_MARGIN = 16.0  # bounds, for one output among many: some of them come out too tight by chance
-NEARBY_POINTS = 2
+DIRECTIONS = 2  # for each group of inputs. An error seldom cancels in the sum along both
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,8 @@ class WrongTangent:
     wrong: Array
 
 
-class UnresolvedTangent(Exception):
-    """Neither oracle can tell."""
-
-
 def groups(function: VectorFunction) -> Iterator[list[int]]:
-    """Each input alone, so that a fault has a name and absent tangents are tried, and then all together."""
+    """Yield each input alone, so that a fault has a name and absent tangents are tried, and then all together."""
     movable = function.movable
     yield from ([i] for i in movable[:MAX_APART])
     if len(movable) > 1:
@@ -47,7 +44,7 @@ def groups(function: VectorFunction) -> Iterator[list[int]]:
 
 
 def push_forward(function: VectorFunction, direction: Array) -> Array:
-    """The tangents of the outputs. An input that does not move gets no tangent.
+    """Return the tangents of the outputs. An input that does not move gets no tangent.
 
     Dual tensors come first, since torch.func.jvp refuses a Function whose forward takes ctx, and a rule in NumPy. But a
     rule that itself calls torch.func.jvp can run only under that.
@@ -96,118 +93,77 @@ def _with_duals(
         return outputs, [forward_ad.unpack_dual(output).tangent for output in outputs]
 
 
-@dataclass(frozen=True)
-class TangentJudge:
-    rng: np.random.Generator
-    lowest_precision: torch.dtype  # the narrowest dtype that the values pass through
-    floor: float  # the relative gap that is no fault
-    has_backward: bool  # which has been checked, or whose fault is waived
-
-    def find(self, function: VectorFunction, moved: Sequence[int]) -> WrongTangent | None:
-        """A rule is right if it is backward's transpose, which covers a surrogate, or if it gives the slopes."""
-        direction = function.direction(self.rng, moved)
-        tangent = push_forward(function, direction)
-        if self._transposes_backward(function, direction, tangent, max(self.floor, TOLERANCE[self.lowest_precision])):
-            return None
-        sizes = replace(StepSizes.of(function.precision), floor=max(function.precision.floor, self.floor))
-        slopes = measure(function, direction, sizes)
-        wrong = self._wrong(function, tangent, slopes, sizes)
-        here = WrongTangent(function, moved, tangent, slopes, wrong)
-        if not wrong.any() and _resolves(function, slopes):
-            return None
-        # No tie excuses a gap where backward does give the slopes.
-        if wrong.any() and self._backward_gives(function, direction, slopes, wrong, sizes):
-            return here
-        return self._nearby(here, direction, sizes)
-
-    def _nearby(self, here: WrongTangent, direction: Array, sizes: StepSizes) -> WrongTangent | None:
-        found = []
-        for _ in range(NEARBY_POINTS):
-            function = here.function.perturbed(self.rng, nudge_distance(sizes), direction) or here.function
-            tangent, slopes = push_forward(function, direction), measure(function, direction, sizes)
-            wrong = self._wrong(function, tangent, slopes, sizes)
-            if self._transposes_backward(
-                function, direction, tangent, 4 * max(self.floor, TOLERANCE[self.lowest_precision])
-            ):
-                return None
-            if wrong.any():
-                if self._other_steps_agree(function, direction, tangent, sizes, wrong):
-                    return None
-                found.append(WrongTangent(function, here.moved, tangent, slopes, wrong))
-            elif _resolves(function, slopes):
-                return None
-            elif self.has_backward and not self._transposes_backward(function, direction, tangent, _gross(self)):
-                found.append(WrongTangent(function, here.moved, tangent, None, wrong))
-            else:
-                raise UnresolvedTangent
-        return here if here.wrong.any() else found[0]
-
-    def _transposes_backward(self, function: VectorFunction, direction: Array, tangent: Array, slack: float) -> bool:
-        if not self.has_backward or not np.isfinite(tangent).all():
+def transposes_backward(function: VectorFunction, direction: Array, slack: float, rng: np.random.Generator) -> bool:
+    """Tell whether the rule and backward are the same linear map along this direction, up to a relative slack."""
+    tangent = push_forward(function, direction)
+    if not np.isfinite(tangent).all():
+        return False
+    # A wrong factor adds up where the signs follow the tangent's, and a wrong element shows in either.
+    for way in (np.where(tangent < 0, -1, 1), signs(rng, tangent.size)):
+        upstream = function.rounded(np.abs(function.random_upstream(rng)) * way)
+        try:
+            terms = np.where(direction == 0, 0, function.gradient(upstream)) * direction
+        except Raised:
             return False
-        # A wrong factor adds up where the signs follow the tangent's, and a wrong element shows in either.
-        for way in (np.where(tangent < 0, -1, 1), signs(self.rng, tangent.size)):
-            upstream = function.rounded(np.abs(function.random_upstream(self.rng)) * way)
-            if (terms := _pulled_back(function, direction, upstream)) is None:
-                return False
-            size = abs(terms.sum()) + norm(terms) + norm(upstream * tangent)
-            if not abs(dot(upstream, tangent) - terms.sum()) <= slack * size / 2:
-                return False
-        return True
-
-    def _wrong(self, function: VectorFunction, tangent: Array, slopes: Slopes, sizes: StepSizes) -> Array:
-        """The outputs that are off, if any is by itself or their projection is."""
-        known = function.live & np.isfinite(slopes.bound)
-        scale = np.abs(slopes.value) + typical(np.abs(slopes.value) * known)
-        gaps = np.where(known, np.nan_to_num(np.abs(tangent - slopes.value), nan=np.inf), 0)
-        bounds = slopes.bound + sizes.floor * scale
-        if (lone := np.asarray(gaps > LONE_MARGIN * bounds)).any():
-            return np.asarray(gaps > MARGIN * bounds)
-        clear = np.where(np.abs(slopes.value) > MARGIN * slopes.bound, np.sign(slopes.value), 0)
-        for way in (clear, *(signs(self.rng, tangent.size) for _ in range(PROJECTIONS))):
-            upstream = weigh(function, slopes, np.abs(function.random_upstream(self.rng)) * way)
-            (numeric, bound), terms = slopes.project(upstream), np.where(upstream == 0, 0, tangent) * upstream
-            if abs(terms.sum() - numeric) > MARGIN * (bound + sizes.floor * (abs(numeric) + norm(terms))):
-                return np.asarray(gaps > bounds)
-        return lone
-
-    def _backward_gives(
-        self, function: VectorFunction, direction: Array, slopes: Slopes, wrong: Array, sizes: StepSizes
-    ) -> bool:
-        upstream = function.random_upstream(self.rng) * (wrong & ~slopes.rough)
-        terms = _pulled_back(function, direction, upstream) if self.has_backward and upstream.any() else None
-        numeric, bound = slopes.project(upstream)
-        return terms is not None and abs(terms.sum() - numeric) <= bound + sizes.floor * norm(terms)
-
-    def _other_steps_agree(
-        self, function: VectorFunction, direction: Array, tangent: Array, sizes: StepSizes, wrong: Array
-    ) -> bool:
-        """An iterative solver is a fine staircase, on which short steps agree on a wrong slope."""
-        for step in sizes.steps[: sizes.steps.index(sizes.best)][::-1]:
-            slopes = function.slopes(direction, step)
-            tight = slopes.bound[wrong] <= function.precision.loosest * np.abs(slopes.value[wrong])
-            if tight.mean() > 0.5 and not self._wrong(function, tangent, slopes, sizes).any():
-                return True
-        return False
+        size = abs(terms.sum()) + norm(terms) + norm(upstream * tangent)
+        if not abs(dot(upstream, tangent) - terms.sum()) <= slack * size / 2:
+            return False
+    return True
 
 
-def _gross(judge: TangentJudge) -> float:
-    return max(16 * judge.floor, 4 * TOLERANCE[judge.lowest_precision], 1e-2)
+class AlongDirections:
+    """The map from a few distances, each along one direction in the inputs, to the function's outputs there.
+
+    Its backward multiplies the upstream gradient with the tangents that the rule gives for those directions.
+    """
+
+    def __init__(self, function: VectorFunction, moved: Sequence[int], rng: np.random.Generator) -> None:
+        self._function, self._moved = function, moved
+        self.directions = [function.direction(rng, moved) for _ in range(DIRECTIONS)]
+        self._tangents: dict[bytes, list[Array]] = {}  # at the latest point, for any upstream gradient
+
+    def target(self, rng: np.random.Generator) -> Target:
+        distances = torch.zeros(DIRECTIONS, dtype=self._function.subject.dtype, requires_grad=True)
+        # Its own meter, since every call of it makes calls that the function's meter counts.
+        subject = RepeatableCall.of(lambda distances: _Along.apply(self, distances), (distances,), {}, Meter())
+        return Target(observe(subject, rng, Recorder(samples=False)))
+
+    def at(self, distances: Tensor) -> VectorFunction:
+        shifts = (
+            distance * direction for distance, direction in zip(to_array(distances), self.directions, strict=True)
+        )
+        return self._function.at(self._function.point + sum(shifts))
+
+    def gradient(self, distances: Tensor, upstream: Sequence[Tensor]) -> Tensor:
+        if (key := to_array(distances).tobytes()) not in self._tangents:
+            function = self.at(distances)
+            self._tangents = {key: [push_forward(function, direction) for direction in self.directions]}
+        return torch.tensor([dot(flatten(upstream), tangent) for tangent in self._tangents[key]], dtype=distances.dtype)
+
+    def worst(self, mismatch: Mismatch) -> WrongTangent:
+        """Compare the tangents with the slopes output by output, along the direction in which they differ most."""
+        function, found = self.at(mismatch.function.inputs[0]), []
+        for direction in self.directions:
+            tangent, slopes = (
+                push_forward(function, direction),
+                measure(function, direction, StepSizes.of(function.precision)),
+            )
+            gaps = np.nan_to_num(np.abs(tangent - slopes.value), nan=np.inf) * np.isfinite(slopes.bound)
+            found.append(
+                (norm(finite(gaps)), WrongTangent(function, self._moved, tangent, slopes, gaps > slopes.bound))
+            )
+        return max(found, key=lambda pair: pair[0])[1]
 
 
-def _pulled_back(function: VectorFunction, direction: Array, upstream: Array) -> Array | None:
-    try:
-        return np.where(direction == 0, 0, function.gradient(upstream)) * direction
-    except Raised:
-        return None
+class _Along(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, along: AlongDirections, distances: Tensor) -> Any:
+        ctx.along = along
+        ctx.save_for_backward(distances)
+        with as_if_outermost():
+            return tuple(output.clone() for output in along.at(distances).outputs)
 
-
-def _resolves(function: VectorFunction, slopes: Slopes) -> bool:
-    """Whether a tangent that is off by as much as a pass must notice would have shown."""
-    if unmeasured(function, slopes)[function.live].mean() > BLIND_SHARE:
-        return False
-    if function.subject.dtype == torch.float64 and not slopes.rough[function.live].any():
-        return True
-    known = function.live & np.isfinite(slopes.bound) & ~slopes.flat
-    strength = np.abs(slopes.value[known]) / np.maximum(slopes.bound[known], 1e-300)
-    return not known.any() or bool(strength.sum() * function.precision.loosest > MARGIN * np.sqrt(known.sum()))
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Any:
+        with as_if_outermost():
+            return None, ctx.along.gradient(*ctx.saved_tensors, upstream)

@@ -1,6 +1,6 @@
 """What lies behind a wrong gradient of a whole case on several ranks. Every rank goes through this together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,36 +8,32 @@ from ..._model.records import Finding
 from ..call.constraints import input_bit
 from ..call.hold import Constant, ConstantInput, ConstantOp, held
 from ..call.repeatable import Meter, Raised
-from ..call.targets import Calls, Target
-from ..checks import CHECKS
-from ..checks.protocol import Context
-from ..checks.runner import run_checks
+from ..call.targets import Target
+from ..call.traced_run import TracedRun
+from ..checks.gradient.whole import fewest_that_close
 from ..messages import ranks as wording
 from ..messages.graph import lost_through
-from ..trace.facts import Op, Sample
+from ..trace.facts import Op
 from ..trace.flow import sources_of
 from .calls import DistributedCall, finding_for, judge_call
 from .link import Link
-from .lockstep import Collective, alone, in_step
-from .measuring import Ruling, measure
+from .lockstep import Collective, in_step
+from .measuring import JointVerdict, measure
 from .view import RankView, alike, own_upstream
-
-MAX_CUT_TRIALS = 8
 
 
 @dataclass(frozen=True)
 class Reached:
     """A hand-written call that backward reached on every rank."""
 
-    sample: Sample
-    alone: Target | None  # if it needs no other rank
-    together: DistributedCall | None
+    target: Target  # this rank's share
+    together: DistributedCall | None  # None if it needs no other rank
 
 
 @dataclass(frozen=True)
 class Blame:
     finding: Finding  # the same on every rank
-    holds: tuple[Constant, ...] | None  # what this rank keeps constant to check the rest, if that can be done
+    holds: tuple[Constant, ...]  # what this rank keeps constant to check the rest
 
 
 class Inquiry:
@@ -45,77 +41,68 @@ class Inquiry:
         self._share, self._launched, self._meter, self._seed = share, launched, meter, seed
         self._link, self._part = share.link, Target(share.run)
 
-    def blame(self, ruling: Ruling, calls: Sequence[Reached], holds: set[Constant]) -> Blame:
+    def blame(self, ruling: JointVerdict, calls: Sequence[Reached], holds: set[Constant]) -> Blame:
+        """Find the cut, the call or the collective behind a wrong gradient of the whole."""
         if ruling.finding is None:
             finding = wording.outputs_apart(self._part, ruling.name, ruling.rank, ruling.apart or 0.0)
-            return Blame(as_on(self._link, ruling.rank, finding), None)
+            return Blame(as_on(self._link, ruling.rank, finding), ())
         if cut := self._cut(ruling, holds):
             return cut
-        blame = self.wrong_call(calls, holds, ruling) or self._whole(ruling)
-        if not holds and (names := self._missing_declaration()):
-            return replace(blame, finding=wording.passes_if_declared(blame.finding, names))
-        return blame
+        blame = self._wrong_call(calls, holds, ruling) or self._whole(ruling)
+        return blame if holds else replace(blame, finding=self.with_declaration(blame.finding))
 
-    def wrong_call(self, calls: Sequence[Reached], holds: set[Constant], whole: Ruling | None = None) -> Blame | None:
-        """The first that backward reaches: those after it get an upstream gradient that is wrong already."""
-        for call in calls:
-            hold = ConstantOp.of_call(call.sample.call)
+    def with_declaration(self, finding: Finding) -> Finding:
+        """Add the `replicated` under which the case would pass, if there is one."""
+        names = self._missing_declaration()
+        return wording.passes_if_declared(finding, names) if names else finding
+
+    def _wrong_call(self, calls: Sequence[Reached], holds: set[Constant], whole: JointVerdict) -> Blame | None:
+        """Find a call that is right for some reading of the values that the ranks hold alike, but not the case's."""
+        for reached in calls:
+            assert reached.target.call is not None
+            hold, own = ConstantOp.of_call(reached.target.call), None
             if any(self._link.exchange(hold in holds).values()):
                 continue
-            if call.together:
-                ruling = judge_call(call.together, self._meter, self._seed, any_reading=whole is None)
-                own = finding_for(call.together, ruling) if ruling.fails and ruling.rank == self._link.rank else None
-            else:
-                own = self._wrong_alone(call.alone) if call.alone else None
-                if whole and whole.gradients_differ and self._only_hands_on(call):
-                    own = own or wording.in_call(self._advised(replace(whole, is_partial=True)), call.sample.call, [])
+            if reached.together:
+                ruling = judge_call(reached.together, self._meter, self._seed, any_reading=False)
+                if ruling.fails and ruling.rank == self._link.rank:
+                    own = finding_for(reached.together, ruling)
+            elif whole.gradients_differ and self._only_hands_on(reached.target.run):
+                own = wording.in_call(self._advised(replace(whole, is_partial=True)), reached.target.call, [])
             if found := [one for one in self._link.exchange(own).values() if one]:
                 return Blame(found[0], (hold,))
         return None
 
-    def _wrong_alone(self, target: Target) -> Finding | None:
-        specs = [spec for spec in CHECKS if spec.name == "gradient"]
-        with alone():
-            tally = run_checks(specs, Context(target, Calls(target, self._seed), self._seed), lambda finding: finding)
-        errors = (finding for finding in tally.findings if finding.severity == "error")
-        return next((wording.on_rank(finding, self._link.rank) for finding in errors), None)
-
-    def _only_hands_on(self, call: Reached) -> bool:
-        """Whether it is the identity on a value that all ranks hold, and leaves each with a gradient of its own."""
-        run = call.alone.run if call.alone else None
-        same = alike(self._link, {"value": run.subject.inputs, "gradient": run.evaluation.gradients} if run else {})
-        pairs = zip(run.subject.inputs, run.evaluation.outputs, strict=False) if run else ()
+    def _only_hands_on(self, run: TracedRun) -> bool:
+        """Tell whether a call is the identity on a value that all ranks hold, and leaves each with its own gradient."""
+        same = alike(self._link, {"value": run.subject.inputs, "gradient": run.evaluation.gradients})
+        pairs = zip(run.subject.inputs, run.evaluation.outputs, strict=False)
         return set(same) == {"value"} and all(a.shape == b.shape and a.equal(b.to(a)) for a, b in pairs)
 
-    def _cut(self, ruling: Ruling, holds: set[Constant]) -> Blame | None:
-        """The cuts that must be held constant for the gap to close."""
-        own = [
-            cut for cut in self._share.run.trace.cuts if ConstantOp.of_cut(cut) not in holds and not cut.cause.by_design
-        ]
-        lines = {f"{cut.site} {cut.op}": cut for cut in own}
-        guilty = list(dict.fromkeys(line for some in self._link.exchange(list(lines)).values() for line in some))
+    def _cut(self, ruling: JointVerdict, holds: set[Constant]) -> Blame | None:
+        """Blame the cuts that must be held constant for the gap to close."""
+        unheld = (cut for cut in self._share.run.trace.cuts if ConstantOp.of_cut(cut) not in holds)
+        own = {f"{cut.site} {cut.op}": cut for cut in unheld if not cut.cause.by_design}
+        everyones = list(dict.fromkeys(line for some in self._link.exchange(list(own)).values() for line in some))
 
-        def closes(chosen: Sequence[str]) -> bool:
-            more = {ConstantOp.of_cut(lines[line]) for line in chosen if line in lines}
+        def closes(lines: Collection[str]) -> bool:
+            more = {ConstantOp.of_cut(cut) for line, cut in own.items() if line in lines}
             share = replace(self._share, subject=held(self._share.subject, holds | more))
-            return measure(share, self._meter, self._seed, explains=False).status.status == "pass"
+            return measure(share, self._meter, self._seed, explains=False).verdict == "pass"
 
-        if not guilty or not closes(guilty):
+        if not (guilty := fewest_that_close(everyones, closes)):
             return None
-        for line in guilty[::-1][:MAX_CUT_TRIALS]:
-            if len(guilty) > 1 and closes(rest := [other for other in guilty if other != line]):
-                guilty = rest
-        cuts = [lines[line] for line in guilty if line in lines]
+        cuts = [own[line] for line in guilty if line in own]
         finding = lost_through(cuts, self._part, ruling.name, partly=True) if cuts else None
         found = self._link.exchange(finding and wording.on_rank(finding, self._link.rank))
         return Blame(found[ruling.rank] or next(filter(None, found.values())), tuple(map(ConstantOp.of_cut, cuts)))
 
-    def _advised(self, ruling: Ruling) -> Finding:
+    def _advised(self, ruling: JointVerdict) -> Finding:
         assert ruling.finding is not None
         count = len(self._link.members)
         return wording.advised(ruling.finding, ruling.rank, ruling.factor, count, partial=ruling.is_partial)
 
-    def _whole(self, ruling: Ruling) -> Blame:
+    def _whole(self, ruling: JointVerdict) -> Blame:
         finding, mentions = self._advised(ruling), [one.mention for one in self._launched]
         # In place and with an identity for its backward, all_reduce is right if its result is shared.
         severing = sorted((one for one in self._launched if one.severs), key=lambda one: one.name == "all_reduce")
@@ -130,7 +117,7 @@ class Inquiry:
         return Blame(as_on(self._link, ruling.rank, finding), holds)
 
     def _where_ranks_part(self, name: str) -> Op | None:
-        """The first op at which a value computed from that shared input meets one of this rank's own."""
+        """Return the first op at which a value computed from that shared input meets one of this rank's own."""
         bits = {one: input_bit(i) for i, one in enumerate(self._share.subject.names)}
         own = sum(bit for one, bit in bits.items() if len(self._share.holders(one)) == 1)
         ops = [op for op in self._share.run.trace.ops if op.is_recorded]
@@ -165,7 +152,7 @@ class Inquiry:
 
 
 def undeclared_outputs(share: RankView) -> list[str]:
-    """Those that are the same on every rank."""
+    """Return the outputs that are not declared replicated, and are the same on every rank."""
     pairs = enumerate(zip(share.outputs, share.run.evaluation.outputs, strict=True))
     return _undeclared(share, {name: [value] for i, (name, value) in pairs if i not in share.subject.left_out})
 
@@ -176,6 +163,6 @@ def _undeclared(share: RankView, named: dict[str, list[Any]]) -> list[str]:
 
 
 def as_on(link: Link, rank: int, finding: Finding) -> Finding:
-    """The finding as that rank has worded it, with the lines that ran there."""
+    """Return the finding as that rank has worded it, with the lines that ran there."""
     worded: Finding = link.exchange(finding if link.rank == rank else None)[rank]
     return worded

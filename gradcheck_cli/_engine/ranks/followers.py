@@ -1,85 +1,87 @@
-"""The checks that need only one rank's results. It repeats its share, and the others go along with theirs unchanged."""
+"""Each rank in turn repeats its share of a call as a check wants, while the others go along with theirs unchanged."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
-from ..._model.records import Finding
-from ..call.repeatable import Meter, Raised
-from ..call.targets import Calls, Target
+from ..call.repeatable import Followers, Meter, Raised, RepeatableCall
+from ..call.targets import Target
 from ..call.traced_run import TracedRun
-from ..checks import CHECKS
-from ..checks.protocol import CheckResult, CheckSpec, Context
-from ..checks.runner import CheckReport, run_checks
-from ..messages.trials import Trial
-from ..trace.recorder import Recorder
+from ..util.precision import dtype_name
 from ..util.tensors import duplicate
-from .calls import DistributedCall
-from .link import Link
-from .lockstep import IN_PAIRS, in_step
+from .link import Link, sendable
+from .lockstep import alone, in_step
 
-ON_WHOLE = ("kernels", "finite", "mutation", "determinism")
-ON_CALLS = ("mutation", "determinism", "layout")
-_FORWARD, _BACKWARD, _DONE = "forward", "backward", "done"
+T = TypeVar("T")
 
 
-@dataclass
-class _Announcing(Meter):
-    link: Link | None = None
+@sendable
+@dataclass(frozen=True)
+class _Step:
+    """The pass that the leader is about to run."""
+
+    is_backward: bool
+    earlier: int = 0  # the forward passes that have run on the same values
+    is_reference: bool = False
+    dtype: str | None = None  # that the inputs were upcast to
+
+
+@dataclass(frozen=True)
+class _Announcing(Followers):
+    link: Link
+    reference: Callable[..., Any] | None
 
     @contextlib.contextmanager
-    def user_code(self, *, backward: bool) -> Iterator[None]:
-        assert self.link is not None
-        with super().user_code(backward=backward):
-            self.link.send(self.link.others, _BACKWARD if backward else _FORWARD)
-            with in_step(self.link):
-                yield
+    def forward(self, subject: RepeatableCall, earlier: int) -> Iterator[None]:
+        dtype = dtype_name(subject.default_dtype) if subject.default_dtype else None
+        self.link.send(self.link.others, _Step(False, earlier, subject.fn is self.reference, dtype))
+        with in_step(self.link):
+            yield
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        self.link.send(self.link.others, _Step(True))
+        with in_step(self.link):
+            yield
 
 
-def check_in_turn(
-    link: Link, target: Target, names: Collection[str], meter: Meter, seed: int, waive: Callable[[Finding], Finding]
-) -> CheckReport:
-    """Every rank calls this together, and gets the tally of its own turn."""
-    tally = CheckReport()
+def in_turn(link: Link, target: Target, reference: Callable[..., Any] | None, work: Callable[[Target], T]) -> T:
+    """Do the work on this rank's target in its turn, and follow in the others'. Every rank calls this together."""
+    results = []
     for leader in link.members:
         if leader != link.rank:
-            _go_along(link, leader, target.run)
+            _follow(link, leader, target.run, reference)
             continue
-        announcing = _Announcing(meter.monitor, meter.deadline, link=link)
-        own = replace(target, run=replace(target.run, subject=replace(target.run.subject, meter=announcing)))
-        no_calls = Calls(own if own.call else Target(replace(own.run, trace=Recorder())), seed)
-        specs = [replace(spec, run=functools.partial(_untried, spec)) for spec in CHECKS if spec.name in names]
-        tally = run_checks(specs, Context(own, no_calls, seed), waive)
-        link.send(link.others, _DONE)
-    return tally
+        with alone():  # a collective outside the announced passes would wait for ever
+            results.append(
+                work(target.with_subject(replace(target.run.subject, followers=_Announcing(link, reference))))
+            )
+        link.send(link.others, None)
+    return results[0]
 
 
-def check_call_in_turn(
-    call: DistributedCall, meter: Meter, seed: int, waive: Callable[[Finding], Finding]
-) -> CheckReport:
-    """gloo refuses to send a tensor in another layout, and nothing could call off the rank that waits to receive it."""
-    link = call.share.link
-    in_pairs = any(link.exchange(any(one.name in IN_PAIRS for one in call.launched)).values())
-    names = [name for name in ON_CALLS if not (in_pairs and name == "layout")]
-    return check_in_turn(link, call.target, names, meter, seed, waive)
-
-
-def _untried(spec: CheckSpec, target: Target, context: Context) -> CheckResult:
-    """A remedy that one rank applies alone would prove nothing."""
-    return spec.run(target, replace(context, trial=lambda *_: Trial(None, helps=True)))
-
-
-def _go_along(link: Link, leader: int, run: TracedRun) -> None:
+def _follow(link: Link, leader: int, run: TracedRun, reference: Callable[..., Any] | None) -> None:
+    own = replace(run.subject, meter=Meter(run.subject.meter.monitor))  # only the leader may run out of time
     outputs: list[Tensor] = []
-    with contextlib.ExitStack() as held:
-        while (step := link.receive(leader)) != _DONE:
+    with contextlib.ExitStack() as entered:
+        while (step := link.receive(leader)) is not None:
             with in_step(link), contextlib.suppress(Raised):
-                if step == _FORWARD:
-                    held.close()
-                    outputs, invocation = [], held.enter_context(run.subject.entered())
+                if not step.is_backward and not step.earlier:
+                    entered.close()
+                    outputs, invocation = [], entered.enter_context(_as_in(step, own, reference).entered())
                     outputs = invocation.forward()
-                else:
+                elif step.is_backward:
                     invocation.backward(outputs, list(map(duplicate, run.upstream)))
+                else:
+                    invocation.forward()
+
+
+def _as_in(step: _Step, subject: RepeatableCall, reference: Callable[..., Any] | None) -> RepeatableCall:
+    """Return this rank's share of the function that the leader calls, in the same dtype."""
+    if step.is_reference and reference is not None:
+        subject = subject.calling(reference)
+    return subject.upcast_inputs(getattr(torch, step.dtype)) if step.dtype else subject

@@ -1,7 +1,6 @@
 """The shares of all ranks as one function, which the leading rank can measure like any other."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -9,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..call.repeatable import Meter, Raised, RepeatableCall
-from ..call.traced_run import TracedRun, observe
-from ..compat import torch_private
+from ..call.targets import Target
+from ..call.traced_run import TracedRun, as_if_outermost, observe
 from ..compat.bugs import OWN_CODE
-from ..hooks import intercept
+from ..trace.facts import Call, Callee
 from ..trace.recorder import Recorder
 from ..util.precision import dtype_name, narrowest
 from ..util.randomness import probe_generator
@@ -138,6 +137,14 @@ class Joint:
         frozen = {place[i]: mask.numpy() for one, place in places for i, mask in one.frozen}
         return replace(run, subject=replace(run.subject, symmetric=symmetric, frozen=frozen))
 
+    def target(self, run: TracedRun) -> Target:
+        """Return a run of the joint function as a target. It is a hand-written call if the ranks' shares are."""
+        return Target(run, self._share.call and replace(self._share.call, callee=self._as_callee(self._share.call)))
+
+    def _as_callee(self, call: Call) -> Callee:
+        """Give the call an identity that the leader's own share lacks, so that no oracle replaces that share alone."""
+        return call.callee._replace(identity=self)
+
     def copies(self, piece: Piece, *, gradient: bool) -> dict[int, Tensor]:
         """Each holder's own, in the latest call: of an output, or of the gradient of an input."""
         found = {}
@@ -198,26 +205,19 @@ class Joint:
             self._narrow[widened] = [narrowest(getattr(torch, name) for name in column) for column in columns]
 
 
-@contextlib.contextmanager
-def _out_of_the_leaders_call() -> Iterator[None]:
-    """The leader's own share runs as the others' do, with no trace of the joint call's around it."""
-    with intercept.suspended(), torch_private.modes_set_aside(Recorder), torch_private.outside_the_running_pass():
-        yield
-
-
 class _JointFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, joint: Joint, view: int, *inputs: Tensor) -> Any:
         ctx.joint, ctx.view = joint, view
         ctx.save_for_backward(*inputs)
-        with _out_of_the_leaders_call():
+        with as_if_outermost():
             outputs = joint.forward(inputs)
         joint.show_dtypes(inputs, backward=False)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> Any:
-        with _out_of_the_leaders_call():
+        with as_if_outermost():
             gradients = ctx.joint.backward(ctx.saved_tensors, upstream, ctx.view)
         ctx.joint.show_dtypes(ctx.saved_tensors, backward=True)
         return None, None, *gradients

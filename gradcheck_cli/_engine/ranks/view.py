@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..call.repeatable import RepeatableCall
 from ..call.traced_run import TracedRun, random_upstream
+from ..trace.facts import Call
 from ..util.precision import epsilon, norm
 from ..util.randomness import probe_generator
 from ..util.tensors import describe, is_dense, laid_out_like, to_array
@@ -25,6 +26,7 @@ class RankView:
     subject: RepeatableCall  # that of `seen`, perhaps with some values held
     shared: Mapping[str, Holders] = field(default_factory=dict)  # by the name of an input or an output
     counts_each: bool = False  # a shared output counts once for each of its holders
+    call: Call | None = None  # if this is the share of one hand-written call
 
     def holders(self, name: str) -> Holders:
         return self.shared.get(name, (self.link.rank,))

@@ -1,14 +1,10 @@
 """Writing a failing call as a case file, with its tensors."""
 
 import ast
-import contextlib
 import importlib.util
-import os
-import re
 import sys
 import tokenize
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,62 +14,32 @@ from ..._model.frames import Owner, owner_of
 from ..devices import backend_of
 from ..trace.facts import Call, Sample
 from ..util.trees import map_tensors, named_leaves, tensors_in
+from .case_files import CaseFile, import_root, importing, looked_up, on_the_path, running, write_case
 from .scripts import Script
 
 _PLAIN = (Tensor, bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign)
-
-_TEMPLATE = '''"""A call of {name} that failed {where}.{how}"""
-
-{imports}
-from pathlib import Path
-
-import torch
-
-from gradcheck_cli import Case
-
-{definitions}
-
-
-def case_{stem}():
-    args, kwargs = torch.load(Path(__file__).with_suffix(".pt"), weights_only=True)
-    return Case({fn}, args, kwargs=kwargs, order={order})
-'''
 
 
 class _Unsavable(Exception):
     pass
 
 
-def save_case(sample: Sample, script: Script, folder: str, where: str = "in training") -> str:
-    """Returns a note that says where it went, or why it could not be saved."""
-    call, order = sample.call, 1 + sample.twice
+def save_case(sample: Sample, script: Script, folder: str, assume: Sequence[str], where: str = "in training") -> str:
+    """Save a call as a case. Returns a note that says where it went, or why it could not be saved."""
+    call = sample.call
     away = [t.device.type for t in tensors_in(sample.args, sample.kwargs) if not backend_of(t.device).is_host]
     how = f"run it with --device {away[0]}, where it failed" if away else ""
-    stem = re.sub(r"\W+", "_", call.name, flags=re.ASCII).strip("_").lower() or "call"
+    title = f"A call of {call.name} that failed {where}." + (how and f" To repeat it, {how}.")
+    declared = f", assume={list(assume)!r}" if assume else ""
     try:
         arguments = _arguments(sample)
-        imports, definitions, fn = _recipe(call, script, folder)
-        fields = {"imports": imports, "definitions": definitions, "fn": fn, "order": order, "where": where}
-        text = _TEMPLATE.format(name=call.name, stem=stem, how=how and f" To repeat it, {how}.", **fields)
-        path = write_case(folder, stem, text, arguments)
+        preamble, fn = _recipe(call, script, folder)
+        body = ["args, kwargs = stored", f"return Case({fn}, args, kwargs=kwargs, order={1 + sample.twice}{declared})"]
+        path = write_case(CaseFile(call.name, title, preamble, body, arguments), folder)
     except (_Unsavable, OSError) as error:
         return f"the call of {call.name} cannot be saved: {error}"
-    return f"the call of {call.name} is saved as {path}" + (f"; {how}" if how else "")
-
-
-def write_case(folder: str, stem: str, text: str, tensors: Any) -> Path:
-    """No file is overwritten, not even one that another worker is writing."""
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    number = 1
-    while True:
-        path = Path(folder, f"case_{stem}{f'_{number}' if number > 1 else ''}.py")
-        number += 1
-        if not path.exists():
-            with contextlib.suppress(FileExistsError), path.with_suffix(".pt").open("xb") as file:
-                torch.save(tensors, file)
-                path.write_text(text, encoding="utf-8")
-                return path
+    return f"the call of {call.name} is saved as {path}" + (how and f"; {how}")
 
 
 def _arguments(sample: Sample) -> Any:
@@ -87,54 +53,52 @@ def _arguments(sample: Sample) -> Any:
     )
 
 
-def _recipe(call: Call, script: Script, folder: str) -> tuple[str, str, str]:
-    """The imports and statements that make the Function available, and the expression for it."""
+def _recipe(call: Call, script: Script, folder: str) -> tuple[str, str]:
+    """Return the statements that make the Function available, and the expression for it."""
+    module, name, operator = _home(call)
+    path = on_the_path(_import_folders(script, module), folder)
+    if module != "__main__":
+        loading = importing(module)
+    elif (copied := _copied_out(script, name, is_op=operator is not None)) is not None:
+        return f"{path}\n{copied}", operator or f"{name}.apply"
+    else:
+        loading = importing(script.module) if script.module else running(script.path, folder)
+    return path + loading, operator or f"{looked_up(name)}.apply"
+
+
+def _home(call: Call) -> tuple[str, str, str | None]:
+    """Return the module that defines what was called, its name, and for a custom op the expression for it."""
     owner = getattr(call.fn, "__self__", None)
     if isinstance(owner, type):
-        module, name, fn = owner.__module__.replace("__mp_main__", "__main__"), owner.__qualname__, None
-        if "<locals>" in name:
+        if "<locals>" in owner.__qualname__:
             raise _Unsavable("it is defined inside a function; move it to the top level of a file")
-    else:
-        name, fn = call.name, f"torch.ops.{call.name.replace('::', '.')}"
-        module = getattr(call.backward, "__module__", None) or name.partition("::")[0]
-        if module not in sys.modules:
-            raise _Unsavable("the code that registers it is not known")
-    roots = (f"sys.path.insert(0, {from_case(root, folder)})" for root in _import_folders(script, module))
-    path = "\n".join(("HERE = Path(__file__).resolve().parent", *roots))
-    if module == "__main__":
-        with tokenize.open(script.path) as file:
-            text = file.read()
-        statements = ast.parse(text).body
-        unguarded = [statement for statement in statements if not _is_main_guard(statement)]
-        if unguarded == statements or any(_reads_arguments(statement, script) for statement in unguarded):
-            # Importing this script would train again, or miss its arguments, so what the call needs is copied out.
-            needed = _needed(statements, name, text, script, is_op=fn is not None)
-            copied = "\n\n".join(_portable(statement, text, script) for statement in needed)
-            return "import sys", f"{path}\n\n{copied}", fn or f"{name}.apply"
-        if script.module is None:
-            first, dot, rest = name.partition(".")
-            run = f"script = runpy.run_path({from_case(script.path, folder)})"
-            return "import runpy\nimport sys", f"{path}\n{run}", fn or f"script[{first!r}]{dot}{rest}.apply"
-        module = script.module
-    imported = f"module = importlib.import_module({module!r})"
-    return "import importlib\nimport sys", f"{path}\n{imported}", fn or f"module.{name}.apply"
+        return owner.__module__.replace("__mp_main__", "__main__"), owner.__qualname__, None
+    module = getattr(call.backward, "__module__", None) or call.name.partition("::")[0]
+    if module not in sys.modules:
+        raise _Unsavable("the code that registers it is not known")
+    return module, call.name, f"torch.ops.{call.name.replace('::', '.')}"
+
+
+def _copied_out(script: Script, name: str, *, is_op: bool) -> str | None:
+    """Return the statements that the call needs, if importing the script would train again or miss its arguments."""
+    with tokenize.open(script.path) as file:
+        text = file.read()
+    statements = ast.parse(text).body
+    unguarded = [statement for statement in statements if not _is_main_guard(statement)]
+    if unguarded != statements and not any(_reads_arguments(statement, script) for statement in unguarded):
+        return None
+    needed = _needed(statements, name, text, script, is_op=is_op)
+    return "\n\n".join(_portable(statement, text, script) for statement in needed)
 
 
 def _import_folders(script: Script, module: str) -> list[str]:
-    """The script's own, and that of a module of the project which the script put on the path itself."""
+    """Return the script's own folder, and that of a module of the project which the script put on the path itself."""
     folders = [script.import_folder]
     if module != "__main__" and (file := getattr(sys.modules.get(module), "__file__", None)):
-        path = Path(file).resolve()
-        root = path.parents[min(module.count(".") + (path.stem == "__init__"), len(path.parents) - 1)]
+        root = import_root(module, file)
         if owner_of(file) is Owner.USER and any(map(root.is_relative_to, (script.import_folder, script.started_in))):
             folders.append(str(root))
-    return list(dict.fromkeys(folders))
-
-
-def from_case(path: str, folder: str) -> str:
-    """An expression for the path that holds in any checkout."""
-    relative = Path(os.path.relpath(os.path.realpath(path), os.path.realpath(folder))).as_posix()
-    return f"str((HERE / {relative!r}).resolve())"
+    return folders
 
 
 def _reads_arguments(statement: ast.stmt, script: Script) -> bool:

@@ -6,10 +6,10 @@ from typing import Any
 from ..._model.records import Outcome
 from ..._model.settings import Monitor, Settings
 from ..sources.case import build_and_check
-from .calls import SearchingSampler
+from .calls import search_around
 from .outcome import searched
 
-__all__ = ["SearchingSampler", "examine"]
+__all__ = ["examine", "search_around"]
 
 
 def examine(build: Callable[[], Any], name: str | None, settings: Settings, monitor: Monitor) -> Outcome:

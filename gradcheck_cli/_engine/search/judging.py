@@ -1,23 +1,21 @@
 """The full check of a variant, and whether its findings are the code's fault or may be the variant's."""
 
+import itertools
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..._model.records import Finding
-from ..call.repeatable import DeviceLost, OutOfTime, Raised, RepeatableCall
 from ..call.traced_run import TracedRun
 from ..compat.torch_messages import is_users_own
 from ..messages import search as words
 from ..sources.case.examiner import Examined
-from ..sources.case.loading import Unusable
-from ..util.trees import TooDeep
 from .ladder import SearchPlan
-from .mutations import Invalid, Mutation, Variant, setting
+from .mutations import Mutation, Variant, setting
 from .screen import Screen
+from .slopes import is_stepped, slope_at
 from .variants import VariantRunner
 
 _NEW_FORMS = ("rank", "broadcast", "supply", "twice")  # of passing a tensor
-_MISSING = ("backward-missing", "graph-cut")
 _BY_CHOICE = ("graph-cut", "nondeterministic", "shared-state", "inplace-modified")  # what an option may ask for
 LEAST_TELLING = 3  # a smaller int equals some size by chance
 
@@ -27,72 +25,34 @@ class CheckedVariant:
     examined: Examined
     findings: tuple[Finding, ...]  # those that the example did not draw
 
-    @property
-    def is_conclusive(self) -> bool:
-        return all(check.status != "inconclusive" for check in self.examined.outcome.checks)
-
-
-def identity(finding: Finding) -> tuple[object, ...]:
-    """Equal for one fault in two variants."""
-    return finding.code, *((place.file, place.line) for place in finding.locations[:1])
-
 
 class Judge:
     def __init__(self, bench: VariantRunner, screen: Screen, plan: SearchPlan) -> None:
         self._bench, self._screen, self._plan = bench, screen, plan
-        self._known = {(*identity(finding), finding.names[:1]) for finding in bench.first.outcome.findings}
 
     def check(
         self, variant: Variant, *, only: Collection[str] | None = None, explains: bool = False
     ) -> CheckedVariant | None:
-        """None if the variant is no input to hold the code to."""
-        examiner = self._bench.examiner
-        try:
-            with self._bench.staged(variant) as staged:
-                case = staged.case
-                if case.reference is not None and not self._reference_runs(staged.subject.calling(case.reference)):
-                    case = replace(case, reference=None)
-                examined = examiner.check(case, only=only, explains=explains)
-        except (Invalid, Unusable, TooDeep):
+        """Check a variant in full. None if it is no input to hold the code to."""
+        if (examined := self._bench.examine(variant, only, explains=explains)) is None:
             return None
-        if examined.outcome.fatal_check:
-            raise DeviceLost
-        if examiner.meter.is_late:
-            raise OutOfTime
-        raised = examined.run.raised
-        findings = [f for f in examined.outcome.findings if (*identity(f), f.names[:1]) not in self._known]
+        raised, findings = examined.run.raised, self._bench.new_findings(examined)
         if raised and not raised.in_backward and all(finding.code == "forward-error" for finding in findings):
             return None
         weighed = (self._weighed(variant, finding, examined) for finding in findings)
         return CheckedVariant(examined, tuple(finding for finding in weighed if finding is not None))
 
-    def _reference_runs(self, subject: RepeatableCall) -> bool:
-        try:
-            return self._bench.are_usable(subject.evaluate().outputs)
-        except Raised:
-            return False
-
     def _weighed(self, variant: Variant, finding: Finding, examined: Examined) -> Finding | None:
-        kinds, code = {edit.kind for edit in variant}, finding.code
-        thawed = {edit.enables_grad.name for edit in variant if edit.enables_grad}
-        if thawed and (
-            examined.run.raised or (code in _MISSING and (thawed & set(finding.names) or code == "graph-cut"))
-        ):
+        """Return the finding, as a warning if the variant may be to blame for it. None if it surely is."""
+        if _is_asked_for(variant, finding, examined.run):
             return None
-        if code == "mutates-input" and kinds & {"option", "supply"}:  # as with inplace=True, or out=
-            return None
-        if examined.run.raised and any(edit.may_raise for edit in variant):
-            return None
-        if code == "wrong-gradient" and not examined.run.calls and any(edit.size == 0 for edit in variant):
-            return None  # what follows an empty axis is constant, and torch's rounding is all there is to measure
-        slope = self._screen.slope(variant) if code == "non-finite" else "smooth"
-        if slope == "infinite" or not all(
-            self._passes(variant, edit, edit.control) for edit in variant if edit.control
-        ):
+        slope = slope_at(self._bench, variant) if finding.code == "non-finite" else "smooth"
+        controls = (self._passes(variant, edit, edit.control) for edit in variant if edit.control)
+        if slope == "infinite" or not all(controls):
             return None
         if finding.severity != "error":
             return finding
-        doubt = words.KINKED if slope == "kinked" else self._doubt(variant, finding, examined)
+        doubt = words.KINKED if slope == "kinked" else self._doubt(variant, finding.code, examined.run)
         return words.doubted(finding, doubt) if doubt else finding
 
     def _passes(self, variant: Variant, edit: Mutation, *instead: Mutation) -> bool:
@@ -103,31 +63,33 @@ class Judge:
         judged = self.check(other)
         return judged is not None and not judged.findings
 
-    def _doubt(self, variant: Variant, finding: Finding, examined: Examined) -> str:
-        kinds, code, raised = {edit.kind for edit in variant}, finding.code, examined.run.raised
-        is_new_form = bool(kinds.intersection(_NEW_FORMS)) or any(edit.size == 0 for edit in variant)
-        if raised and (is_users_own(raised.error) or isinstance(raised.error, NotImplementedError)):
-            return words.DECLARED
-        if is_new_form and (raised or code in ("wrong-output", "graph-cut")):
-            return words.NEW_FORM
-        if kinds & {"option", "grad"} and code in _BY_CHOICE:
+    def _doubt(self, variant: Variant, code: str, run: TracedRun) -> str:
+        """Return why the code may never have been meant for this variant, if there is a reason."""
+        return (
+            _about_the_form(variant, code, run)
+            or self._torchs_own(variant, code, run)
+            or self._about_an_option(variant, code)
+            or _about_the_values(variant, code, run)
+            or self._about_derived_inputs(variant)
+            or self._coincidence(variant)
+        )
+
+    def _about_an_option(self, variant: Variant, code: str) -> str:
+        options = [edit for edit in variant if edit.kind == "option"]
+        if code in _BY_CHOICE and any(edit.kind in ("option", "grad") for edit in variant):
             return words.CHOSEN
-        if doubt := self._torchs_own(variant, code, examined.run):
-            return doubt
-        if "option" in kinds and code == "wrong-gradient" and self._screen.is_stepped(variant):
+        if code == "wrong-gradient" and options and is_stepped(self._bench, variant):
             return words.SURROGATE
-        if code == "non-finite" and any(edit.kind == "option" and type(edit.value) in (int, float) for edit in variant):
+        if code == "non-finite" and any(type(edit.value) in (int, float) for edit in options):
             return words.OUT_OF_RANGE
-        for edit in variant:
-            if edit.doubt and not (edit.kind == "extreme" and (raised or code == "non-finite")):
-                return edit.doubt
+        return ""
+
+    def _about_derived_inputs(self, variant: Variant) -> str:
         derived = [place.name for place in self._plan.ties.derived if place.is_tensor or place.value not in (0, 1)]
-        if derived and kinds - {"grad"}:
-            return words.derived(derived)
-        return self._coincidence(variant)
+        return words.derived(derived) if derived and any(edit.kind != "grad" for edit in variant) else ""
 
     def _torchs_own(self, variant: Variant, code: str, run: TracedRun) -> str:
-        """With no hand-written backward, these are torch's ops doing as they are told."""
+        """Doubt a finding with no hand-written backward, where these are torch's ops doing as they are told."""
         if run.calls or run.unseen_functions:
             return ""
         if code == "non-finite" and any(edit.size == 0 for edit in variant):  # as the mean of nothing is
@@ -137,21 +99,49 @@ class Judge:
         return words.CHOSEN if any(rewrites_input or self._only_steers_gradient(edit) for edit in options) else ""
 
     def _only_steers_gradient(self, edit: Mutation) -> bool:
-        """As an embedding's `scale_grad_by_freq` does."""
+        """Tell whether the option changes only the gradient, as an embedding's `scale_grad_by_freq` does."""
         return self._bench.ignores(edit) and not self._bench.alike(self._bench.gradients(edit), self._bench.gradients())
 
     def _coincidence(self, variant: Variant) -> str:
-        """An int that equals a size in the example may have to, although forward takes any other."""
-        for edit, size, place in (
-            (edit, size, place)
-            for edit in variant
-            for size in self._plan.sizes
-            for place in self._plan.ties.options
-            if place.value == size.value >= LEAST_TELLING and type(place.value) is int
-        ):
-            if {size.name, place.name} & {other.knob for other in variant} != {edit.knob}:
+        """Find an int that equals a size in the example and may have to, although forward takes any other."""
+        knobs = {edit.knob for edit in variant}
+        for edit, size, place in itertools.product(variant, self._plan.sizes, self._plan.ties.options):
+            is_equal = type(place.value) is int and place.value == size.value >= LEAST_TELLING
+            if not is_equal or {size.name, place.name} & knobs != {edit.knob}:
                 continue
             length = edit.size if edit.kind == "size" else edit.value
             if isinstance(length, int) and self._passes(variant, edit, size.to(length), setting(place, length)):
                 return words.coincidence(place.name, size.name)
         return ""
+
+
+def _is_asked_for(variant: Variant, finding: Finding, run: TracedRun) -> bool:
+    """Tell whether the finding is only what the variant's edits ask for."""
+    code = finding.code
+    if run.raised and any(edit.may_raise or edit.enables_grad for edit in variant):
+        return True
+    new_inputs = {edit.enables_grad.name for edit in variant if edit.enables_grad}
+    if new_inputs and (code == "graph-cut" or (code == "backward-missing" and new_inputs & set(finding.names))):
+        return True
+    if code == "mutates-input":  # as with inplace=True, or out=
+        return any(edit.kind in ("option", "supply") for edit in variant)
+    # What follows an empty axis is constant, and torch's rounding is all there is to measure.
+    return code == "wrong-gradient" and not run.calls and any(edit.size == 0 for edit in variant)
+
+
+def _about_the_form(variant: Variant, code: str, run: TracedRun) -> str:
+    raised = run.raised
+    if raised and (is_users_own(raised.error) or isinstance(raised.error, NotImplementedError)):
+        return words.DECLARED
+    is_new_form = any(edit.kind in _NEW_FORMS or edit.size == 0 for edit in variant)
+    return words.NEW_FORM if is_new_form and (raised or code in ("wrong-output", "graph-cut")) else ""
+
+
+def _about_the_values(variant: Variant, code: str, run: TracedRun) -> str:
+    """Return an edit's own doubt. A wrong gradient at finite values that forward takes is beyond it."""
+    for edit in variant:
+        if edit.kind in ("value", "extreme") and code == "wrong-gradient":
+            continue
+        if edit.doubt and not (edit.kind == "extreme" and (run.raised or code == "non-finite")):
+            return edit.doubt
+    return ""

@@ -107,5 +107,5 @@ def _tensor(place: Place, axes: Axes, kind: str) -> Mutation:
 
     shape = tuple(p.value.shape[axis] for p, axis in axes)
     what = {"mask": "a mask", "zeros and ones": "a tensor of zeros and ones"}.get(kind, "a tensor")
-    text = f"{place.name} is {what} of shape {shape}" + " that requires grad" * (kind == "learned")
+    text = f"{place.name} is {what} of shape {shape}" + (" that requires grad" if kind == "learned" else "")
     return Mutation("supply", place.name, text, apply, enables_grad=place if kind == "learned" else None)

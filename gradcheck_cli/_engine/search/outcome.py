@@ -1,5 +1,6 @@
 """Adding what a search found, and what it covered, to the outcome of the example."""
 
+import itertools
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,6 +8,7 @@ from dataclasses import replace
 from ..._model.records import CheckStatus, Outcome
 from ..._model.wording import count
 from ..messages import search as words
+from ..messages.search import SearchEnding
 from ..sources.case.examiner import Examined, Examiner, threads_for
 from ..sources.case.loading import Unusable
 from .mutations import Example
@@ -32,27 +34,16 @@ def searched(examiner: Examiner, first: Examined) -> Outcome:
     with warnings.catch_warnings(), threads_for(first.run):
         warnings.simplefilter("ignore")
         report = search(bench)
-    return replace(_merged(bench, report), fatal_check="search" if report.ending == words.NO_DEVICE else None)
+    return replace(_merged(bench, report), fatal_check="search" if report.ending is SearchEnding.NO_DEVICE else None)
 
 
 def _merged(bench: VariantRunner, report: SearchReport) -> Outcome:
     outcome, settings = bench.first.outcome, bench.examiner.settings
     findings = [finding for find in report.finds for finding in find.findings]
     failures = [find for find in report.finds if any(finding.severity == "error" for finding in find.findings)]
-    varied: dict[str, list[int]] = {}
-    for edit in (edit for variant in report.valid for edit in variant):
-        varied.setdefault(edit.knob, []).extend([] if edit.size is None else [edit.size])
-    coverage = words.coverage(len(report.valid), len(report.tried), varied, report.ending)
-    notes = [
-        coverage,
-        *words.undecided(report.unsure),
-        *words.too_slow(bench.pace.too_slow),
-        *[words.WARY] * bench.is_wary,
-    ]
-    if not report.ending:
-        notes += words.not_varied(dict(_fixed(bench, report, set(varied))))
+    saved, covered = [], _coverage(bench, report)
     if settings.save:
-        notes += [save_variant(bench, find) for find in failures or filter(_is_open, report.finds) if find.variant]
+        saved = [save_variant(bench, find) for find in failures or filter(_is_open, report.finds) if find.variant]
     status = CheckStatus("search", "fail" if failures else "pass", count(len(report.valid), "variant"))
     if not (failures or report.valid):
         status = CheckStatus("search", "skipped", "no variant was valid")
@@ -63,8 +54,23 @@ def _merged(bench: VariantRunner, report: SearchReport) -> Outcome:
         outcome,
         checks=(*outcome.checks, status),
         findings=tuple(sorted((*outcome.findings, *findings), key=lambda finding: finding.severity != "error")),
-        notes=(*outcome.notes, *notes),
+        notes=(*outcome.notes, *covered, *saved),
+        searched=covered,
     )
+
+
+def _coverage(bench: VariantRunner, report: SearchReport) -> tuple[str, ...]:
+    """Return the notes on what the search checked, and on what it left out."""
+    varied: dict[str, list[int]] = {}
+    for edit in itertools.chain.from_iterable(report.valid):
+        varied.setdefault(edit.knob, []).extend([] if edit.size is None else [edit.size])
+    notes = [words.coverage(len(report.valid), len(report.tried), varied, report.ending)]
+    notes += words.undecided(report.unsure) + words.too_slow(bench.pace.too_slow)
+    if bench.is_wary:
+        notes.append(words.WARY)
+    if not report.ending:
+        notes += words.not_varied(dict(_fixed(bench, report, set(varied))))
+    return tuple(notes)
 
 
 def _is_open(find: Find) -> bool:

@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import os
-import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +12,8 @@ from torch import Tensor, nn
 
 from ..._model.frames import Owner, owner_of
 from ..._model.settings import CaseOrigin, Settings
-from ..repro.calls import from_case, save_case, write_case
+from ..repro.calls import save_case
+from ..repro.case_files import CaseFile, import_root, importing, looked_up, on_the_path, running, write_case
 from ..repro.scripts import Script
 from ..sources.case.examiner import Examined
 from ..util.tensors import is_dense, plain
@@ -23,42 +23,21 @@ from .places import installed
 from .searcher import Find
 from .variants import VariantRunner
 
-_MODULES = ("dataclasses", "importlib", "runpy", "sys")
-_TEMPLATE = '''"""{title}"""
-
-{modules}from pathlib import Path
-
-import torch
-
-from gradcheck_cli import Case
-
-HERE = Path(__file__).resolve().parent
-{imports}
-
-
-def case_{stem}():
-    tensors = torch.load(Path(__file__).with_suffix(".pt"), weights_only=True)
-    case = {original}
-    case = case if isinstance(case, Case) else Case(*case)
-    fn, kwargs = case.fn, case.kwargs
-    args = case.args if type(case.args) in (tuple, list) else (case.args,)
-{body}
-'''
-
 
 def save_calls(first: Examined, settings: Settings) -> list[str]:
-    """Each hand-written call that failed by itself. Returns a note for each."""
+    """Save each hand-written call that failed by itself. Returns a note for each."""
     if not (settings.save and settings.origin):
         return []
     file = settings.origin.file
     script = Script(file) if file else Script(os.getcwd(), settings.origin.module)
     calls = {target.identity: target.call for target in reversed(first.failed) if target.call}
     samples = (sample for sample in first.run.trace.samples if sample.call in calls.values())
-    return [save_case(sample, script, settings.save, "by itself") for sample in samples]
+    assume = (*settings.assume, *first.case.assume)
+    return [save_case(sample, script, settings.save, assume, "by itself") for sample in samples]
 
 
 def save_variant(bench: VariantRunner, find: Find) -> str:
-    """Returns a note that says where it went, or why it could not be saved."""
+    """Save a variant as a case. Returns a note that says where it went, or why it could not be saved."""
     settings, label = bench.examiner.settings, f"the variant where {key_of(find.variant)}"
     origin, folder = settings.origin, settings.save
     assert origin is not None and folder is not None
@@ -70,32 +49,25 @@ def save_variant(bench: VariantRunner, find: Find) -> str:
     ]
     how = f"run it with {' '.join(flags)}" if flags else ""
     title = f"{origin.name}, where {key_of(find.variant)}." + (how and f" To repeat the failure, {how}.")
-    stem = re.sub(r"\W+", "_", origin.name.removeprefix("case_"), flags=re.ASCII).strip("_").lower() + "_variant"
-    imports, value = _import(origin, folder)
-    original = f"{value}()" if origin.is_case else f"Case({value}{'()' * origin.is_class})"
-    body = "\n".join(f"    {line}" for line in writer.lines())
-    modules = "".join(f"import {name}\n" for name in _MODULES if f"{name}." in imports + body)
-    title = title.replace("\\", "\\\\").replace('"', '\\"')
-    text = _TEMPLATE.format(title=title, modules=modules, imports=imports, stem=stem, original=original, body=body)
+    original = looked_up(origin.name)
+    built = f"{original}()" if origin.is_case else f"Case({original}{'()' if origin.is_class else ''})"
+    name, body = origin.name.removeprefix("case_") + "_variant", list(writer.lines(built))
     try:
-        path = write_case(folder, stem, text, writer.tensors)
+        path = write_case(CaseFile(name, title, _loading(origin, folder), body, writer.tensors), folder)
     except OSError as error:
         return f"{label} cannot be saved: {error}"
     return f"{label} is saved as {path}" + (how and f"; {how}")
 
 
-def _import(origin: CaseOrigin, folder: str) -> tuple[str, str]:
-    """The statements that load the original, and the expression for it."""
+def _loading(origin: CaseOrigin, folder: str) -> str:
+    """Return the statements that load the original."""
     file = origin.file or getattr(sys.modules[origin.module], "__file__", None)
-    first, dot, rest = origin.name.partition(".")
-    roots = []
+    path = ""
     if file and owner_of(file) is Owner.USER and not origin.module.startswith("gradcheck_cli."):
-        depth = origin.module.count(".") + (os.path.basename(file) == "__init__.py")
-        roots = [os.path.dirname(file), os.path.normpath(os.path.join(os.path.dirname(file), *[".."] * depth))]
-    paths = "".join(f"sys.path.insert(0, {from_case(root, folder)})\n" for root in dict.fromkeys(roots))
-    if origin.file and "." not in origin.module:
-        return f"{paths}original = runpy.run_path({from_case(origin.file, folder)})", f"original[{first!r}]{dot}{rest}"
-    return f"{paths}original = vars(importlib.import_module({origin.module!r}))", f"original[{first!r}]{dot}{rest}"
+        path = on_the_path([os.path.dirname(os.path.realpath(file)), str(import_root(origin.module, file))], folder)
+    return path + (
+        running(origin.file, folder) if origin.file and "." not in origin.module else importing(origin.module)
+    )
 
 
 class _VariantWriter:
@@ -106,7 +78,12 @@ class _VariantWriter:
         self._names: dict[int, tuple[str, Tensor]] = {}
         self.tensors: dict[str, Tensor] = {}
 
-    def lines(self) -> Iterator[str]:
+    def lines(self, built: str) -> Iterator[str]:
+        """Yield the body of the case. `built` is an expression for the example."""
+        yield f"case = {built}"
+        yield "case = case if isinstance(case, Case) else Case(*case)"
+        yield "fn, kwargs = case.fn, case.kwargs"
+        yield "args = case.args if type(case.args) in (tuple, list) else (case.args,)"
         first = self._bench.first.case
         with installed(first, self._changed) as case:
             places = (p for p in self._bench.example.places if p.is_tensor or p in self._changed)
@@ -125,12 +102,12 @@ class _VariantWriter:
             reference = "case.reference" if case.reference is not None else "None"
         yield f"args = ({', '.join(args)}{',' * (len(args) == 1)})"
         yield f"kwargs = {{{', '.join(kwargs)}}}"
-        yield f"return Case(fn, args, kwargs=kwargs, reference={reference}, order=case.order, ignore=case.ignore)"
+        yield f"return dataclasses.replace(case, args=args, kwargs=kwargs, reference={reference}, keep=())"
 
     def _text(self, value: Any, original: str, name: str) -> str:
         """An expression for the value. `original` is one for what the example has there."""
         if isinstance(value, Tensor) and is_dense(value):
-            return f"tensors[{self._stored(value, name)!r}]"
+            return f"stored[{self._stored(value, name)!r}]"
         if isinstance(value, enum.Enum):
             return f"{self._class(type(value), original)}[{value.name!r}]"
         if value is None or type(value) in (bool, int, str, torch.dtype):
@@ -157,8 +134,7 @@ class _VariantWriter:
         if "<locals>" in kind.__qualname__:
             return f"type({original})"
         if origin and kind.__module__ == origin.module:
-            first, dot, rest = kind.__qualname__.partition(".")
-            return f"original[{first!r}]{dot}{rest}"
+            return looked_up(kind.__qualname__)
         return f"importlib.import_module({kind.__module__!r}).{kind.__qualname__}"
 
     def _stored(self, tensor: Tensor, name: str) -> str:

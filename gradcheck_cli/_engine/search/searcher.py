@@ -2,26 +2,26 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from ..._model.records import Finding
+from ..._model.records import FaultKey, Finding
 from ..call.repeatable import DeviceLost, OutOfTime
 from ..messages import search as words
+from ..messages.search import SearchEnding
 from ..sources.case.examiner import Examined
-from .judging import CheckedVariant, Judge, identity
+from .judging import CheckedVariant, Judge
 from .ladder import SearchPlan, climb, make_plan
 from .mutations import Mutation, Variant
-from .screen import Screen
+from .screen import SCREENED, Screen
 from .shrinking import shrink
 from .values import new_repeats
 from .variants import PROBE, TooManyLost, VariantRunner
 
 MAX_THOROUGH = 8  # variants that take another path through the code, and get the full check whatever the screen says
 MAX_REPEATS = 2  # of one warning or waived finding along one knob
-# A check that the example passed is run on each small single edit too, unless the screen stands in for it.
-_ROUTINE = ("runs", "kernels", "finite", "mutation", "determinism", "layout", "shared-state", "gradient", "precision")
-_COSTLY = ("reference", "reference-gradient", "autotune", "device", "compile")
+# Each other check that the example passed is run on every small single edit too.
+_COSTLY = ("reference-gradient", "autotune", "device", "compile", "precision")
 MAX_EXTRA_SIZE = 33
 
 
@@ -38,7 +38,7 @@ class SearchReport:
     valid: list[Variant] = field(default_factory=list)
     tried: list[Variant] = field(default_factory=list)
     unsure: int = 0  # valid variants that the full check could not decide
-    ending: str = ""  # why it stopped early
+    ending: SearchEnding | None = None  # why it stopped early
     plan: SearchPlan | None = None
 
 
@@ -49,17 +49,17 @@ def search(bench: VariantRunner) -> SearchReport:
         report.plan = make_plan(bench, screen)
         _Searcher(bench, screen, report.plan, report).run()
     except DeviceLost:
-        report.ending = words.NO_DEVICE
+        report.ending = SearchEnding.NO_DEVICE
         return report
     except OutOfTime as stop:
-        report.ending = words.TOO_MANY_LOST if isinstance(stop, TooManyLost) else words.NO_TIME
+        report.ending = SearchEnding.TOO_MANY_LOST if isinstance(stop, TooManyLost) else SearchEnding.NO_TIME
     bench.examiner.meter.monitor.trying(None)
     report.finds += _lost(bench)
     return report
 
 
 def _lost(bench: VariantRunner) -> Iterator[Find]:
-    """The variants that ended an earlier process."""
+    """Yield the variants that ended an earlier process."""
     for key, finding in bench.examiner.settings.lost:
         if not key.startswith(PROBE):
             variant = bench.lost.get(key, ())
@@ -72,7 +72,7 @@ def _lost(bench: VariantRunner) -> Iterator[Find]:
 
 
 def _find(variant: Variant, clauses: list[str], judged: CheckedVariant, known: set[object]) -> Find:
-    fresh = (finding for finding in judged.findings if (*identity(finding), finding.severity) not in known)
+    fresh = (finding for finding in judged.findings if (finding.key, finding.severity) not in known)
     texts = [edit.text for edit in variant]
     return Find(variant, tuple(words.of_variant(finding, clauses, texts) for finding in fresh), judged.examined)
 
@@ -85,7 +85,7 @@ class _Searcher:
         self._repeats: list[frozenset[str]] = []
         self._thorough = 0
         passed = (check.name for check in bench.first.outcome.checks if check.status == "pass")
-        self._extra = [name for name in passed if name not in (*_ROUTINE, *_COSTLY)]
+        self._extra = [name for name in passed if name not in (*SCREENED, *_COSTLY)]
 
     def run(self) -> None:
         bench, report, budget = self._bench, self._report, self._bench.examiner.settings.search
@@ -100,11 +100,11 @@ class _Searcher:
             bench.tried += 1
             report.tried.append(variant)
             if self._try(variant):
-                report.ending = words.FOUND
+                report.ending = SearchEnding.FOUND
                 return
 
     def _try(self, variant: Variant) -> bool:
-        """Whether it fails."""
+        """Check a variant as far as it deserves, and tell whether it fails."""
         symptom, judged = self._screen.of(variant), None
         if symptom == "invalid":
             return False
@@ -114,15 +114,18 @@ class _Searcher:
         elif self._extra and len(variant) == 1 and (variant[0].size or 0) <= MAX_EXTRA_SIZE:
             judged = self._judge.check(variant, only=("runs", *self._extra))
         self._report.valid.append(variant)
-        if judged is None or not judged.findings:
-            if judged is None or judged.is_conclusive or symptom == "sound":
-                self._passed.update(variant)
-                self._screen.acquit(variant)
-            else:
-                self._report.unsure += 1
-            return False
+        if judged and judged.findings:
+            return self._found(variant, judged)
+        if judged is None or judged.examined.is_conclusive or symptom == "sound":
+            self._passed.update(variant)
+        else:
+            self._report.unsure += 1
+        return False
+
+    def _found(self, variant: Variant, judged: CheckedVariant) -> bool:
+        """Record what is new among the findings, and tell whether it is an error."""
         known = self._known()
-        if fresh := [f for f in judged.findings if (*identity(f), f.severity) not in known]:
+        if fresh := [finding for finding in judged.findings if (finding.key, finding.severity) not in known]:
             self._record(variant, min(fresh, key=lambda finding: finding.severity != "error"), judged)
         else:
             self._repeats.append(frozenset(edit.knob for edit in variant))
@@ -142,7 +145,7 @@ class _Searcher:
         return True
 
     def _record(self, variant: Variant, finding: Finding, judged: CheckedVariant) -> None:
-        """The find stands from the start, so that running out of time only leaves less to say about it."""
+        """Add a find, and then shrink and explain it. Running out of time only leaves less to say about it."""
         finds, texts = self._report.finds, [edit.text for edit in variant]
         known = self._known()
         finds.append(_find(variant, texts, judged, known))
@@ -151,8 +154,9 @@ class _Searcher:
         with contextlib.suppress(OutOfTime):
             smallest, clauses = variant, texts
             if finding.severity == "error" or len(variant) > 1:
-                by_screen = self._screen.of(variant) not in ("sound", "unknown")
-                fails = self._looks_wrong if by_screen else functools.partial(self._draws, finding)
+                failed = [check.name for check in judged.examined.outcome.checks if check.status == "fail"]
+                only = ("runs", *failed) if failed else None
+                fails = functools.partial(self._draws, finding.key, only, self._screen.of(variant) != "sound")
                 smallest, clauses = shrink(variant, self._plan.sizes, fails)
                 clauses = [*clauses, *filter(self._may_matter, new_repeats(self._bench.example, smallest))]
             for candidate in (smallest, variant):
@@ -162,17 +166,19 @@ class _Searcher:
                     return
 
     def _may_matter(self, text: str) -> bool:
-        """Unless the edit that reads so passes by itself."""
+        """Tell whether the edit that reads so is not known to pass by itself."""
         edits = (edit for knob in self._plan.knobs for edit in knob.edits if edit.text == text)
         return not any(edit in self._passed or self._screen.of((edit,)) == "sound" for edit in edits)
 
     def _known(self) -> set[object]:
-        return {(*identity(finding), finding.severity) for find in self._report.finds for finding in find.findings}
+        return {(finding.key, finding.severity) for find in self._report.finds for finding in find.findings}
 
-    def _looks_wrong(self, variant: Variant) -> bool | None:
+    def _draws(
+        self, key: FaultKey, only: Collection[str] | None, screen_sees_it: bool, variant: Variant
+    ) -> bool | None:
+        """Tell whether the variant has the same fault. None if it is not valid."""
         symptom = self._screen.of(variant)
-        return None if symptom == "invalid" else symptom not in ("sound", "unknown")
-
-    def _draws(self, finding: Finding, variant: Variant) -> bool | None:
-        judged = None if self._screen.of(variant) == "invalid" else self._judge.check(variant)
-        return None if judged is None else any(other.code == finding.code for other in judged.findings)
+        if symptom == "sound" and screen_sees_it:
+            return False
+        judged = None if symptom == "invalid" else self._judge.check(variant, only=only)
+        return None if judged is None else any(other.key == key for other in judged.findings)

@@ -1,20 +1,23 @@
 """Putting a variant in place, and asking forward whether it takes it."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ..._model.case import Case
+from ..._model.records import Finding
 from ..._model.settings import MAX_LOST
-from ..call.repeatable import OutOfTime, Raised, RepeatableCall
+from ..call.repeatable import DeviceLost, OutOfTime, Raised, RepeatableCall
+from ..numeric.decision import Budget
 from ..sources.case.examiner import Examined, Examiner
 from ..sources.case.loading import Unusable
 from ..trace.finite import is_bad
 from ..util.precision import loose_tolerance
 from ..util.tensors import is_inexact, plain
+from ..util.trees import TooDeep
 from .budget import SearchBudget
 from .mutations import Draft, Example, Invalid, Mutation, Variant, drafted, key_of
 from .places import installed
@@ -53,7 +56,7 @@ class VariantRunner:
 
     @contextlib.contextmanager
     def staged(self, variant: Variant, *, is_probe: bool = False) -> Iterator[Staged]:
-        key = PROBE * is_probe + key_of(variant)
+        key = PROBE + key_of(variant) if is_probe else key_of(variant)
         if key in self._fatal:
             self.lost[key] = variant
             raise TooManyLost if len(self.lost) >= MAX_LOST else Invalid
@@ -78,6 +81,40 @@ class VariantRunner:
             own = self.first.run.subject
             self.examiner.meter.is_probing = True
             yield Staged(case, replace(subject, clones_arguments=own.clones_arguments, left_out=own.left_out))
+
+    def examine(
+        self,
+        variant: Variant,
+        only: Collection[str] | None = None,
+        budget: Budget = Budget.FULL,
+        *,
+        explains: bool = False,
+    ) -> Examined | None:
+        """Apply the checks to a variant. None if it cannot be put in place."""
+        try:
+            with self.staged(variant) as staged:
+                case, is_compared = staged.case, only is None or "reference" in only
+                if case.reference and not (is_compared and self._is_usable(staged.subject.calling(case.reference))):
+                    case = replace(case, reference=None)
+                examined = self.examiner.check(case, only=only, explains=explains, budget=budget)
+        except (Invalid, Unusable, TooDeep):
+            return None
+        if examined.outcome.fatal_check:
+            raise DeviceLost
+        if self.examiner.meter.is_late:
+            raise OutOfTime
+        return examined
+
+    def _is_usable(self, subject: RepeatableCall) -> bool:
+        try:
+            return self.are_usable(subject.evaluate().outputs)
+        except Raised:
+            return False
+
+    def new_findings(self, examined: Examined) -> list[Finding]:
+        """Return the findings that the example did not draw."""
+        known = {finding.key for finding in self.first.outcome.findings}
+        return [finding for finding in examined.outcome.findings if finding.key not in known]
 
     def _draft(self, variant: Variant) -> Draft:
         if self._last is None or self._last[0] != variant:

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import devices
+from ..call.isolating import call_subject
 from ..call.repeatable import Meter, RepeatableCall
-from ..call.targets import call_subject
 from ..compat import torch_private
 from ..hooks import compiling, intercept
 from ..trace.facts import Sample

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from ..compat import torch_private
-from ..devices import backend_of
+from ..devices import backend_of, is_foreign
 from ..util import source
-from ..util.tensors import duplicate, of_class
+from ..util.tensors import duplicate, is_readable, of_class
 from ..util.trees import map_tensors, tensors_in
 from .facts import Call, Callee, Sample
 from .graph import node_of
+from .symmetry import is_symmetric, stays_symmetric
 
 
 def callee_of(cls: Any) -> Callee:
@@ -21,7 +22,7 @@ def callee_of(cls: Any) -> Callee:
 
 
 def take_sample(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], tracked: Sequence[Tensor]) -> Sample:
-    """`tracked` are the arguments that autograd connects the call to."""
+    """Copy what a call receives. `tracked` are the arguments that autograd connects it to."""
     copies: dict[int, Tensor] = {}
     leaves = []
 
@@ -35,21 +36,23 @@ def take_sample(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], trac
         return copies[id(tensor)]
 
     own_args, own_kwargs = map_tensors((tuple(args), dict(kwargs)), copy)
-    return Sample(call, own_args, own_kwargs, tuple(leaves))
+    symmetry = {
+        place: stays_symmetric(tensor)
+        for place, tensor in enumerate(tensors_in(args, kwargs))
+        if tensor.requires_grad and _is_plainly_symmetric(tensor)
+    }
+    return Sample(call, own_args, own_kwargs, tuple(leaves), symmetry=symmetry)
+
+
+def _is_plainly_symmetric(tensor: Tensor) -> bool:
+    """Tell whether it is a symmetric matrix that can be looked at without waiting for another rank."""
+    is_plain = is_readable(tensor) and not is_foreign(tensor) and tensor.element_size() > 1
+    return is_plain and is_symmetric(tensor.detach())
 
 
 def autocast_on(device: torch.device) -> tuple[str, torch.dtype] | None:
     kind = backend_of(device).autocast
     return (kind, torch.get_autocast_dtype(kind)) if kind and torch.is_autocast_enabled(kind) else None
-
-
-def signature(call: Call, args: Sequence[Any], *, floats: bool = True) -> tuple[Any, ...]:
-    """Equal for calls that most likely take the same path through forward and backward."""
-    plain = tuple(
-        arg for arg in args if isinstance(arg, bool | int | str | None) or (floats and isinstance(arg, float))
-    )
-    tensors = tuple((tuple(t.shape), t.dtype, t.requires_grad) for t in tensors_in(args) if not t.is_nested)
-    return call.callee.identity, plain, tensors
 
 
 def kept_on_context(outputs: Sequence[Tensor]) -> tuple[int, ...]:

@@ -155,6 +155,8 @@ class Sample:
     twice: bool = False  # its backward was itself recorded, to be differentiated
     spare: bool = False  # it is not to be checked itself, and only helps to judge other calls
     turn: int = 0  # which call of its Function it is, if that is one that every rank samples
+    # For each symmetric matrix, by its place among the tensors: whether the program keeps it so, if that can be told.
+    symmetry: Mapping[int, bool | None] = field(default_factory=dict)
 
 
 class Phase(NamedTuple):

@@ -16,6 +16,7 @@ from ..devices import backend_of
 from ..hooks import intercept
 from ..util import source
 from ..util.source import Site
+from ..util.tensors import is_inexact
 from ..util.trees import tensors_in
 from .facts import Call, Cut, Failure, NonFiniteOrigin, Op, Sample
 from .finite import is_bad
@@ -45,6 +46,9 @@ class SampleListener(Protocol):
         self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], tracked: Sequence[Tensor]
     ) -> Sample | None:
         """A sample of this call, if one is wanted."""
+
+    def returned(self, call: Call, outputs: Sequence[Tensor]) -> None:
+        """Hear that the call which was last offered for this Function has returned these floating tensors."""
 
     def during(self, graph: BackwardPass) -> contextlib.AbstractContextManager[None]:
         """Entered around each backward pass, also one inside another."""
@@ -159,6 +163,8 @@ class LiveTracer(Tracer):
 
     def after_op(self, op: Op, returned: Any, results: Sequence[Tensor], cut: Cut | None) -> None:
         self.monitor.alive()
+        if op.call is not None and self.listener:
+            self.listener.returned(op.call, [tensor for tensor in tensors_in([returned]) if is_inexact(tensor)])
         if not self.pace.skims:
             site = source.nearest_line()
             for result in results:

@@ -1,7 +1,7 @@
 """A trace that keeps every op of one call."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +11,14 @@ from ..compat import op_names
 from ..devices import autocast_types
 from ..util import source
 from ..util.tensors import is_inexact, is_readable
-from .calls import signature
-from .facts import Call, Cut, NonFiniteOrigin, Op
+from .calls import take_sample
+from .facts import Call, Cut, NonFiniteOrigin, Op, Sample
 from .loops import Loops
+from .schedule import Schedule, kind_of
 from .tracer import Tracer
-from .transforms import RuledCalls
+from .transforms import TransformCalls
 
-MAX_SAMPLES_ALIKE = 16  # of one signature
-MAX_SAMPLES = 256  # beyond this, only the first call of each Function is sampled
+MAX_SAMPLES = 256  # up to here every kind of call is sampled, and not only those that are due
 
 
 class Recorder(Tracer):
@@ -35,13 +35,14 @@ class Recorder(Tracer):
         self.overwrites: list[Op] = []  # assignments in backward over values that should perhaps have been added to
         self.raw_reads: list[Op] = []  # where the user's own line reads memory without regard to strides
         self.padding: list[tuple[Op, int]] = []  # each embedding with a row that gets no gradient
-        self.ruled = RuledCalls()
+        self.transforms = TransformCalls()
         self.loops = Loops()
         self.numbers: list[float] = []  # the plain floats that ops were given
         self.autocast = False
         self.overflow: NonFiniteOrigin | None = None  # the first infinity made from finite values
         self.first_serial = next(self.ledger.serials)
-        self._sampled: dict[Any, int] = defaultdict(int)
+        self._schedules: dict[Hashable, Schedule] = defaultdict(Schedule)
+        self._sampled = 0
 
     def begin(self) -> None:
         """Forget the ops that built the case, though not where its tensors were made."""
@@ -53,7 +54,7 @@ class Recorder(Tracer):
     def before_op(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.numbers += [value for value in (*args, *kwargs.values()) if isinstance(value, float)]
         if op.callee and self.ledger.values_matter and self._takes_samples:
-            self.ruled.note(op, op.callee, args, kwargs)
+            self.transforms.note(op, op.callee, args, kwargs)
         if op.in_backward and op.name in op_names.ASSIGNING and _overwrites(op.name, args):
             self.overwrites.append(op)
         elif op.name in op_names.RAW_MEMORY and source.called_by_user():
@@ -78,15 +79,16 @@ class Recorder(Tracer):
             for tensor in list(filter(is_readable, results))[:1]:
                 self.values[op.serial] = tensor.detach().to("cpu", copy=True)
 
-    def wants(self, call: Call, args: Sequence[Any]) -> bool:
+    def sample(
+        self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], tracked: Sequence[Tensor]
+    ) -> Sample | None:
         if not (self.ledger.values_matter and self._takes_samples):
-            return False
-        keys = None, call.callee.identity, signature(call, args)
-        total, of_callee, alike = (self._sampled[key] for key in keys)
-        wanted = not of_callee or (total < MAX_SAMPLES and alike < MAX_SAMPLES_ALIKE)
-        for key in keys:
-            self._sampled[key] += wanted
-        return wanted
+            return None
+        schedule = self._schedules[call.callee.identity]
+        if not schedule.is_due(kind_of(call, args, kwargs), generous=self._sampled < MAX_SAMPLES):
+            return None
+        self._sampled += 1
+        return take_sample(call, args, kwargs, tracked)
 
 
 def _overwrites(name: str, args: Sequence[Any]) -> bool:

@@ -16,7 +16,7 @@ from ..hooks import intercept
 from ..util import source
 from ..util.tensors import is_inexact, is_readable
 from ..util.trees import tensors_in, tensors_inside
-from .calls import autocast_on, callee_of, check_devices, kept_on_context, take_sample
+from .calls import autocast_on, callee_of, check_devices, kept_on_context
 from .facts import FUNCTION, Call, Callee, Cut, CutCause, Failure, Op, Phase, Sample
 from .flow import sources_of
 from .graph import BackwardPass, op_of
@@ -42,7 +42,7 @@ class _Running:
 
 
 class Tracer(TorchFunctionMode):
-    """Keeps only what live tensors and graphs need. A subclass keeps more by overriding the first six methods."""
+    """Keeps only what live tensors and graphs need. A subclass keeps more by overriding the first five methods."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,15 +61,11 @@ class Tracer(TorchFunctionMode):
     def after_op(self, op: Op, returned: Any, results: Sequence[Tensor], cut: Cut | None) -> None:
         """An op has run."""
 
-    def wants(self, call: Call, args: Sequence[Any]) -> bool:
-        """Whether to take a sample of this call."""
-        return False
-
     def sample(
         self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], tracked: Sequence[Tensor]
     ) -> Sample | None:
         """Copies of what the call receives, if they are wanted."""
-        return take_sample(call, args, kwargs, tracked) if self.wants(call, args) else None
+        return None
 
     def bit_for(self, leaf: Tensor) -> int:
         """The bit that stands for a tensor that requires grad and that no traced op made."""

@@ -1,19 +1,21 @@
 """Sampling the calls that have a jvp or a batching rule, in either pass and whether or not autograd records them."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..compat import torch_private
 from ..hooks import operators
-from ..util.tensors import duplicate, is_inexact, is_readable, of_class
-from ..util.trees import map_tensors, tensors_in
-from .calls import autocast_on, signature
+from ..util.tensors import is_inexact, is_readable
+from ..util.trees import tensors_in
+from .calls import autocast_on, take_sample
 from .facts import UPSTREAM_BIT, Call, Callee, Op, Sample
+from .schedule import Schedule, kind_of
 
-MAX_ALIKE = 4  # different calls of one Function or op
+MAX_KINDS = 4  # of the calls of one Function or op: a batching rule takes dozens of calls to check
 
 
 def defines_jvp(callee: Callee) -> bool:
@@ -29,35 +31,31 @@ def defines_vmap(callee: Callee) -> bool:
     return own and (bool(cls.generate_vmap_rule) or cls.vmap is not torch.autograd.Function.vmap)
 
 
-class RuledCalls:
+class TransformCalls:
     def __init__(self) -> None:
         self.samples: list[Sample] = []
         self.has_operators = False  # a custom op ran, and each of those has a schema
-        self._seen: set[Any] = set()
-        self._counts: Counter[Any] = Counter()
+        self._schedules: dict[Hashable, Schedule] = defaultdict(lambda: Schedule(repeats=False))
 
     def note(self, op: Op, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Sample the call, if it has such a rule and is of a new kind."""
         self.has_operators |= isinstance(callee.identity, str)
-        if self._counts[callee.identity] >= MAX_ALIKE or not (defines_jvp(callee) or defines_vmap(callee)):
+        taken = sum(sample.call.callee.identity == callee.identity for sample in self.samples)
+        if taken >= MAX_KINDS or not (defines_jvp(callee) or defines_vmap(callee)):
             return
         operands = tensors_in(args, kwargs)
         if not operands or not all(map(is_readable, operands)):
             return
         backward = callee.cls and torch_private.user_backward(callee.cls)
         call = Call(callee, op.site, (), backward, autocast_on(operands[0].device))
-        if (key := signature(call, args)) in self._seen:
+        if not self._schedules[callee.identity].is_due(kind_of(call, args, kwargs)._replace(site=None)):
             return
-        self._seen.add(key)
-        self._counts[callee.identity] += 1
+        sample = replace(take_sample(call, args, kwargs, operands), leaves=())
         # Nothing requires grad in backward, but to differentiate that pass is to move its upstream gradient too.
-        moving = {
-            id(tensor)
-            for tensor, fact in zip(operands, op.operands, strict=True)
-            if tensor.requires_grad or (is_inexact(tensor) and fact.lineage.sources & UPSTREAM_BIT)
-        }
-        copies = {id(t): of_class(t, duplicate(t)).requires_grad_(id(t) in moving) for t in operands}
-        own_args, own_kwargs = map_tensors((tuple(args), dict(kwargs)), lambda t: copies.get(id(t), t))
-        self.samples.append(Sample(call, own_args, own_kwargs, ()))
+        for copy, info in zip(tensors_in(sample.args, sample.kwargs), op.operands, strict=True):
+            if is_inexact(copy) and info.lineage.sources & UPSTREAM_BIT:
+                copy.requires_grad_()
+        self.samples.append(sample)
 
     def having(self, defines: Callable[[Callee], bool]) -> list[Sample]:
         return [sample for sample in self.samples if defines(sample.call.callee)]

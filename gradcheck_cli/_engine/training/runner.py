@@ -5,7 +5,9 @@ import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
+from ..._model.functions import WAIVED
 from ..._model.records import CheckStatus, Finding, Outcome, Severity
 from ..._model.settings import Monitor, Settings
 from ..._model.statuses import Among, merge_by_name
@@ -15,8 +17,7 @@ from ..checks.protocol import CheckResult, Fault, Found, Inconclusive, Passed, S
 from ..compat import torch_private
 from ..messages.training import dated
 from ..repro.scripts import Script
-from ..sources.history import WAIVED
-from ..sources.program.sampler import Sampler
+from ..sources.program.calls import CallsInProgram
 from .delayed_writes import DelayedWrites
 from .events import EACH_ROUND, BeforeBackward, Event, OpRan
 from .rules import RULES, Rule
@@ -37,9 +38,9 @@ class RuleRunner:
     def __init__(self, settings: Settings, monitor: Monitor, script: Script | None = None) -> None:
         """Waivers may name the script, and saved calls import from it."""
         self.watcher = Watcher(monitor, self._on_event, self._on_step)
-        self._sampler = Sampler(settings, self.watcher, waive=self._waive, report=self._on_finding, script=script)
+        self._calls = CallsInProgram(settings, self.watcher, waive=self._waive, report=self._on_finding, script=script)
         self._rules = [rule(self.watcher) for rule in RULES]
-        self._delayed = DelayedWrites(self.watcher, self._sampler.delayed)
+        self._delayed = DelayedWrites(self.watcher, self._calls.delayed)
         self._always = [rule for rule in self._rules if not rule.needs_trace]
         self.watcher.heard_ops = frozenset(name for rule in RULES for name in rule.ops)
         self._settings, self._monitor, self._name = settings, monitor, os.path.basename(script.path) if script else None
@@ -52,7 +53,7 @@ class RuleRunner:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Raises `Halt` if the run was halted, even if the code inside swallowed it."""
-        with self._sampler:
+        with self._calls:
             yield
         if self._stop is not None:
             raise self._stop
@@ -90,10 +91,10 @@ class RuleRunner:
         return waive(finding, self._settings.ignore, self._name)
 
     def _report(self, fault: Fault, step: int | None) -> Severity:
-        """Each fault is reported once, at the step where it first shows. Returns its severity once waivers apply."""
+        """Report a fault once, at the step where it first shows. Returns its severity once waivers apply."""
         finding = self._waive(fault.finding)
         # Names are left out: one line is one fault, whichever parameters it reaches from step to step.
-        key = finding.code, fault.site, finding.severity
+        key = finding.key._replace(owner=None), finding.severity
         if key not in self._findings and self._counts[finding.severity] < MAX_FINDINGS:
             if fault.explain is not None and finding.severity != "waived":
                 finding = fault.explain()
@@ -117,21 +118,21 @@ class RuleRunner:
         statuses = [ending]
         if ending.name != "runs":
             statuses.append(CheckStatus("runs", "skipped", "it did not finish"))
-        self._sampler.delayed.finish()
+        self._calls.delayed.finish()
         notes = [f"{count(self.watcher.steps, 'step')} watched"]
         results = [(rule, self._finish(rule, ending)) for rule in self._rules if rule.applies]
         for rule, result in results:
             statuses.append(self._status(rule.name, result))
             notes += result.notes if isinstance(result, Passed) else ()
         return Outcome(
-            (*merge_by_name(statuses, Among.PARTS), *self._sampler.checks()),
+            (*merge_by_name(statuses, Among.PARTS), *self._calls.checks()),
             tuple(self._findings.values()),
-            notes=(*notes, *self._sampler.notes()),
-            calls=self._sampler.meter.calls,
+            notes=(*notes, *self._calls.notes()),
+            calls=self._calls.repeats,
         )
 
     def _finish(self, rule: Rule, ending: CheckStatus) -> CheckResult:
-        """A run that broke off proves nothing by what it lacks, and its ending already says why."""
+        """Ask a rule how it stands. A run that broke off proves nothing by what it lacks, and its ending says why."""
         with torch_private.untraced():
             result = rule.finish()
         if isinstance(result, Inconclusive) and ending.status != "pass":
@@ -149,5 +150,5 @@ class RuleRunner:
         if isinstance(result, Inconclusive):
             return CheckStatus(name, "inconclusive", result.reason)
         if "waived" in self._severities[name]:
-            return CheckStatus(name, "skipped", WAIVED)
+            return replace(WAIVED, name=name)
         return CheckStatus(name, "skipped", result.reason) if isinstance(result, Skipped) else CheckStatus(name, "pass")

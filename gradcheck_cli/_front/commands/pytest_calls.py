@@ -34,7 +34,7 @@ KEYS = (
     "search",
     "search_budget",
 )  # the rest of the configuration describes the cases
-DEFAULT_SECONDS = 10.0  # for the checks of one Function in one process
+DEFAULT_SECONDS = 10.0  # of counted work, for the checks of one Function in one process
 NOTHING_CHECKED = "No gradient was checked. A test has to call a Function on a tensor with requires_grad=True."
 _FLAGS = {"output": "--gradcheck-output", "timeout": "--gradcheck-seconds"}
 _SHARE = "gradcheck_calls"  # the key under which an xdist worker hands in what it found
@@ -51,7 +51,7 @@ class SessionSampler(contextlib.AbstractContextManager[Any], Protocol):
 
 class Engine(Protocol):
     @property
-    def CallSampler(self) -> Callable[[Settings], SessionSampler]: ...
+    def calls_in_tests(self) -> Callable[[Settings], SessionSampler]: ...
 
     def environment(self, device: str) -> dict[str, str]: ...
 
@@ -83,7 +83,7 @@ class CallsPlugin:
         try:
             engine = self._load_engine()
             settings = self._options.settings(self._options.timeout or DEFAULT_SECONDS)
-            sampler = self._sampler = engine.CallSampler(settings)
+            sampler = self._sampler = engine.calls_in_tests(settings)
         except UsageError as error:
             if not hasattr(self._config, "workeroutput"):
                 raise pytest.UsageError(str(error)) from None
@@ -169,7 +169,11 @@ class CallsPlugin:
 
 
 def _fails(report: Report) -> bool:
-    return report.status == 1 or (report.strict and (report.status != 0 or _is_empty(report)))
+    return (
+        report.status == 1
+        or bool(report.counts["inconclusive"])
+        or (report.strict and (report.status != 0 or _is_empty(report)))
+    )
 
 
 def _is_empty(report: Report) -> bool:

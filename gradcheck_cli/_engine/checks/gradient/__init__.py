@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...call.hold import up_to_held_calls
-from ...call.targets import Calls, Target, whole_target
+from ...call.targets import Target, whole_target
 from ...call.traced_run import TracedRun, observe
 from ...explain.advice import try_without_cuts
 from ...messages.gradient import shows_after_a_step
 from ...messages.graph import disconnected
+from ...numeric.decision import Budget
 from ...numeric.neighbourhood import shifted
 from ..protocol import CheckResult, Context, Fault, Found, Inconclusive, Passed
 from .alone import check_call, wrong_calls
@@ -47,13 +48,13 @@ def _notes(run: TracedRun) -> Iterator[str]:
 
 
 def _once_parameters_move(target: Target, context: Context) -> Found | None:
-    """A gain of all ones or a gate of all zeros hides a wrong backward, until the first optimiser step."""
+    """Check the calls again with constant parameters moved. A gain of ones hides a wrong backward until a step."""
     subject, rng = target.run.subject, context.rng("initialisation")
     kinds = [slot.kind for slot in subject.slots if slot.differentiable]
     uniform = [
         k == "parameter" and bool((v == v.flatten()[:1]).all()) for k, v in zip(kinds, subject.inputs, strict=True)
     ]
-    if not target.run.calls or not any(uniform):
+    if not target.run.calls or not any(uniform) or context.budget is Budget.QUICK:
         return None
     moved = subject.with_inputs(
         [shifted(v, rng) if flag else v for v, flag in zip(subject.inputs, uniform, strict=True)]
@@ -61,7 +62,7 @@ def _once_parameters_move(target: Target, context: Context) -> Found | None:
     if (run := observe(moved, rng)).raised or not run.is_finite:
         return None
     whole = whole_target(run)
-    later = replace(context, whole=whole, calls=Calls(whole, context.seed), cache={})
+    later = context.about(whole)
     faults = tuple(wrong_calls(later.calls.chosen(), later))
     return Found(tuple(_noted(fault) for fault in faults)) if faults else None
 

@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
-import torch
 
 from ...call.constraints import input_bit
 from ...call.hold import Constant, ConstantInput, ConstantOp, held
@@ -16,87 +16,106 @@ from ...call.rewrites import uncut
 from ...call.targets import Target
 from ...call.traced_run import TracedRun
 from ...explain.gradient import explained
+from ...messages import measurements as words
 from ...messages.graph import lost_through, meant_by_library, unattributed, wrong_together
-from ...numeric.judging import Measurement
+from ...messages.measurements import reason_for
+from ...numeric.decision import Budget, Measurement, judge
+from ...numeric.judgements import Agreement, Mismatch, Obstacle, Unresolved
 from ...numeric.locate import find_input
 from ...numeric.oracle import is_unbroken
 from ...numeric.probe import along, probe
-from ...numeric.survey import Mismatch, Unresolved
-from ...numeric.tolerances import MARGIN
 from ...numeric.vector import VectorFunction
 from ...numeric.verify import lies_in_flat_outputs
 from ...trace.facts import Call, Cut
-from ...util.precision import dot, epsilon, norm
+from ...util.precision import SIXTEEN_BITS, norm
+from ..assuming import Assumed, judge_assuming
 from ..protocol import CheckResult, Context, Fault, Found, Inconclusive, Passed, Skipped
-from .alone import check_call, imprecision, wrong_calls
-from .cancelling import CANCELLING
-from .measuring import held_whole, measure_gradient, passed
+from .alone import check_call, imprecision, passed, wrong_calls
+from .cancelling import held_whole
+
+T = TypeVar("T")
 
 MAX_CUT_TRIALS = 12
 MEANT_SHARE = 1e-3  # of the gradient: a library's cut that loses less is taken to be on purpose
 
-_BY_PARTS = (
-    "the whole was too noisy to difference, so each hand-written call was checked by itself; the rest is torch's"
-)
-_ALL_TORCHS = (
-    "finite differences cannot resolve it, but the graph is unbroken and every derivative in it is torch's own"
-)
-_ROUNDED_AWAY = Unresolved("the change of the output is lost in rounding; use better scaled inputs")
-_TOO_SMALL = "the gradient is too small beside the outputs to be measured, and so are the finite differences"
-_ZERO = "the gradient is zero at these inputs, and so are the finite differences"
-
 
 def check_whole(target: Target, context: Context) -> CheckResult:
-    if all(ConstantInput(None, i) in context.holds for i in range(len(target.run.subject.inputs))):
+    run = target.run
+    if all(ConstantInput(None, i) in context.holds for i in range(len(run.subject.inputs))):
         return Passed()
-    if context.has_failed and rest_is_torchs(target.run, context.holds):  # only a call can be wrong as well
+    if context.has_failed and rest_is_torchs(run, context.holds):  # only a call can be wrong as well
         faults = tuple(wrong_calls(context.calls.further(), context))
-        return Found(faults) if faults else Skipped("a call in it is wrong, and the rest is torch's own")
-    judged = measure_gradient(target, held_whole(context), context.rng("gradient"))
-    if isinstance(judged.judgement, Mismatch):
-        narrow = epsilon(judged.subject.dtype) > epsilon(torch.float32) and not judged.judgement.only_here
-        # Rounding can make a function flat where its formula is not.
-        if rest_is_torchs(target.run, context.holds) and (
-            (narrow and not target.run.calls) or lies_in_flat_outputs(judged.judgement)
-        ):
-            return _by_parts(target, _ROUNDED_AWAY, context)
-        return Found(_blame(target, judged, judged.judgement, context))
-    if isinstance(judged.judgement, Unresolved):
-        return _by_parts(target, judged.judgement, context)
-    result = passed(judged, target)
-    if result.sensitivity is None and not context.holds and not judged.judgement.notes:
+        return Found(faults) if faults else Skipped(words.ONLY_A_CALL)
+    assumed = judge_assuming(
+        target, context, lambda within: judge(within, held_whole(within, context), context.rng, context.budget)
+    )
+    judgement = assumed.judged.judgement
+    if isinstance(judgement, Agreement):
+        return _unless_imprecise(assumed, context)
+    # What a call needs declared, the whole that it is a part of needs too.
+    doubts = (replace(result, functions=(call.name,)) for call, result in _doubts(context.on_calls) if result.assume)
+    if doubt := next(doubts, None) or assumed.doubt():
+        return doubt
+    if isinstance(judgement, Unresolved):
+        return _by_parts(target, judgement, context)
+    assert isinstance(judgement, Mismatch)
+    if _is_rounded_away(run, assumed.judged, judgement, context):
+        return _by_parts(target, Unresolved(Obstacle.ROUNDED_AWAY), context)
+    return Found(_blame(assumed.target, assumed.judged, judgement, context))
+
+
+def _doubts(results: Iterable[tuple[Target, CheckResult]]) -> list[tuple[Target, Inconclusive]]:
+    return [(target, result) for target, result in results if isinstance(result, Inconclusive)]
+
+
+def _is_rounded_away(run: TracedRun, measurement: Measurement, mismatch: Mismatch, context: Context) -> bool:
+    """Tell whether rounding has made a function of torch's own ops flat where its formula is not."""
+    if not rest_is_torchs(run, context.holds):
+        return False
+    is_narrow = measurement.differences.subject.dtype in SIXTEEN_BITS and not mismatch.only_here
+    return (is_narrow and not run.calls) or lies_in_flat_outputs(mismatch)
+
+
+def _unless_imprecise(assumed: Assumed[Measurement], context: Context) -> CheckResult:
+    target, gap = assumed.target, assumed.judged.differences.gap
+    result = passed(target, assumed.judged)
+    if result.sensitivity is None and not context.holds and not result.notes:
         is_zero = not any(gradient is not None and gradient.any() for gradient in target.run.evaluation.gradients)
-        result = replace(result, notes=(_ZERO if is_zero else _TOO_SMALL,))
-    if judged.gap is None or context.holds:
+        result = replace(result, notes=(words.ZERO if is_zero else words.TOO_SMALL,))
+    result = replace(result, notes=(*result.notes, *assumed.notes()))
+    if gap is None or context.holds:
         return result
     # Each Function has answered for its own precision, and torch's ops are as precise as they can be.
-    return Found((imprecision(target, context, judged, "error" if target.run.unseen_functions else "warning"),), result)
+    return Found((imprecision(target, context, gap, "error" if target.run.unseen_functions else "warning"),), result)
 
 
-def _by_parts(target: Target, doubt: Unresolved, context: Context) -> CheckResult:
-    """Where the whole is too noisy to measure, it is right if all that torch did not write is right."""
-    results = [result for _, result in context.on_calls]
+def _by_parts(target: Target, unresolved: Unresolved, context: Context) -> CheckResult:
+    """Pass a whole that is too noisy to measure, if all in it that torch did not write is right."""
+    if context.budget is Budget.QUICK:
+        return Inconclusive(reason_for(unresolved))
+    results = list(context.on_calls)
     for alone in context.calls.further():
         if alone.call and ConstantOp.of_call(alone.call) not in context.holds:
             if isinstance(result := check_call(alone, context), Found):
                 return result
-            results.append(result)
-    if any(isinstance(result, Inconclusive) for result in results) or context.calls.unrepeatable:
-        return Inconclusive(doubt.reason)
+            results.append((alone, result))
     if not rest_is_torchs(target.run, context.holds):
-        return Inconclusive(doubt.reason)
-    measured = [result for result in results if isinstance(result, Passed)]
+        return Inconclusive(reason_for(unresolved))
+    in_doubt = [*(alone.name for alone, _ in _doubts(results)), *(call.name for call in context.calls.unrepeatable)]
+    if in_doubt:
+        return Inconclusive(reason_for(unresolved), tuple(dict.fromkeys(in_doubt)))
+    measured = [result for _, result in results if isinstance(result, Passed)]
     weakest = max(measured, key=lambda result: result.sensitivity or 0.0, default=Passed())
-    return replace(weakest, notes=(_BY_PARTS if results else _ALL_TORCHS,))
+    return replace(weakest, notes=(words.BY_PARTS if results else words.ALL_TORCHS,))
 
 
 def rest_is_torchs(run: TracedRun, holds: Collection[Constant] = ()) -> bool:
-    """Whether, apart from the hand-written calls, autograd saw everything and nobody interfered with it."""
+    """Tell whether, apart from the hand-written calls, autograd saw everything and nobody interfered with it."""
     meant = [cut for cut in run.trace.cuts if ConstantOp.of_cut(cut) in holds]
     return is_unbroken(run, meant) and not (stale_op(run) or interventions(run) or module_hooks(run) or late_write(run))
 
 
-def _blame(target: Target, judged: Measurement, mismatch: Mismatch, context: Context) -> tuple[Fault, ...]:
+def _blame(target: Target, measurement: Measurement, mismatch: Mismatch, context: Context) -> tuple[Fault, ...]:
     cuts = _guilty_cuts(target, mismatch, context)
     if not cuts and (faults := tuple(wrong_calls(context.calls.further(), context))):
         return faults
@@ -114,7 +133,7 @@ def _blame(target: Target, judged: Measurement, mismatch: Mismatch, context: Con
             and (share := _lost_share(mismatch, index, context)) < MEANT_SHARE
         ):
             return (Fault(meant_by_library(finding, share), hold=hold),)
-    elif together := list(context.cache.get(CANCELLING, {}).values()):
+    elif together := list(context.memo.cancelling.values()):
         finding = wrong_together(together, name)
     else:
         finding = unattributed(
@@ -123,7 +142,7 @@ def _blame(target: Target, judged: Measurement, mismatch: Mismatch, context: Con
     return (
         Fault(
             finding,
-            functools.partial(explained, finding, target, context, judged, mismatch, index, along_it, shown),
+            functools.partial(explained, finding, target, context, measurement, mismatch, index, along_it, shown),
             hold,
         ),
     )
@@ -135,7 +154,7 @@ def _unchecked(context: Context) -> list[Call]:
 
 
 def _unheld_cuts(target: Target, mismatch: Mismatch, index: int) -> list[Cut]:
-    """Those that cannot be held: a tensor that a Function reads unseen, and a write that autograd was not told of."""
+    """Find a cut that cannot be held: a tensor that a Function reads unseen, or a write hidden from autograd."""
     cuts = [cut for cut in target.run.trace.cuts if not cut.cause.by_design]
     captured = [cut for cut in cuts if cut.cause.function and cut.sources & input_bit(index)]
     copied = [cut for cut in cuts if cut.cause.via == "load_state_dict"]
@@ -143,12 +162,14 @@ def _unheld_cuts(target: Target, mismatch: Mismatch, index: int) -> list[Cut]:
 
 
 def _enough_to_remove(cuts: Sequence[Cut], mismatch: Mismatch, least: int = 2) -> list[Cut]:
-    """One cut can make another matter, as the detached sum of a softmax does its detached maximum."""
+    """Find one cut whose removal closes the gap. It can make others matter, as a softmax's detached sum does."""
     function, failed = mismatch.function, mismatch.probe
-    for cut in cuts[:MAX_CUT_TRIALS] if len(cuts) >= least else ():
+    if len(cuts) < least:
+        return []
+    for cut in cuts[:MAX_CUT_TRIALS]:
         with contextlib.suppress(Raised):
             gradient = function.gradient(failed.upstream, uncut(function.source, [cut]))
-            if abs(dot(gradient, failed.direction) - failed.numeric) <= max(MARGIN * failed.bound, failed.gap / 100):
+            if failed.is_met_by(gradient):
                 return [cut]
     return []
 
@@ -163,7 +184,7 @@ def _lost_share(mismatch: Mismatch, index: int, context: Context) -> float:
 
 
 def _guilty_cuts(target: Target, mismatch: Mismatch, context: Context) -> list[Cut]:
-    """The cuts that must be held constant for the gap to close. The others lose nothing."""
+    """Return the cuts that must be held constant for the gap to close. The others lose nothing."""
     known = context.holds | {ConstantOp.of_cut(cut) for cut in target.run.trace.cuts if cut.cause.by_design}
     cuts = {hold: cut for cut in target.run.trace.cuts if (hold := ConstantOp.of_cut(cut)) not in known}
 
@@ -178,10 +199,15 @@ def _guilty_cuts(target: Target, mismatch: Mismatch, context: Context) -> list[C
         except Raised:
             return False
 
+    return [cuts[hold] for hold in fewest_that_close(list(cuts), closes)]
+
+
+def fewest_that_close(cuts: list[T], closes: Callable[[Collection[T]], bool]) -> list[T]:
+    """Return the cuts that cannot be left out of those which close a gap. None are, if all together do not close it."""
     if not cuts or not closes(cuts):
         return []
-    guilty = list(cuts)
-    for hold in list(cuts)[::-1][:MAX_CUT_TRIALS]:
-        if len(guilty) > 1 and closes(rest := [other for other in guilty if other != hold]):
-            guilty = rest
-    return [cuts[hold] for hold in guilty]
+    needed = cuts
+    for cut in cuts[::-1][:MAX_CUT_TRIALS]:
+        if len(needed) > 1 and closes(rest := [other for other in needed if other != cut]):
+            needed = rest
+    return needed

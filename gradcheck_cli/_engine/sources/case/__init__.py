@@ -57,8 +57,8 @@ def build_and_check(
             undo.enter_context(scope)
         eager = undo.enter_context(compiling.eagerly())
         outcome = _examine(build, examiner(name, settings, meter, device), sequel)
-    ran_eagerly = eager.used and not settings.compile
-    notes = (*outcome.notes, *[compiling.NOTE] * ran_eagerly, *backend.notes, *backend.notes_on_checks)
+    ran_eagerly = [compiling.NOTE] if eager.used and not settings.compile else []
+    notes = (*outcome.notes, *ran_eagerly, *backend.notes, *backend.notes_on_checks)
     return replace(outcome, calls=meter.calls, notes=notes, needs_new_process=devices.any_is_broken())
 
 

@@ -13,15 +13,18 @@ from ...._model.records import CheckStatus, Finding, Outcome
 from ...._model.settings import Settings
 from ...._model.waivers import waive
 from ... import devices
+from ...call.isolating import Calls
 from ...call.repeatable import Meter, RepeatableCall
-from ...call.targets import Calls, Target, whole_target
+from ...call.targets import Target, whole_target
 from ...call.traced_run import TracedRun, observe
 from ...checks import CHECKS
+from ...checks.gradient.cancelling import cancels_in_the_whole
 from ...checks.protocol import Context
 from ...checks.runner import run_checks, without_fatal_probes
 from ...compat import torch_messages
 from ...hooks import aliases
 from ...messages.errors import error_finding
+from ...numeric.decision import Budget
 from ...trace.recorder import Recorder
 from ...util.randomness import probe_generator
 from .loading import make_subject
@@ -38,6 +41,10 @@ class Examined:
     outcome: Outcome
     run: TracedRun
     failed: tuple[Target, ...] = ()
+
+    @property
+    def is_conclusive(self) -> bool:
+        return all(check.status != "inconclusive" for check in self.outcome.checks)
 
 
 @dataclass(frozen=True)
@@ -56,9 +63,15 @@ class Examiner:
         return waive(finding, (*self.settings.ignore, *case.ignore), self.name)
 
     def check(
-        self, case: Case, trace: Recorder | None = None, *, only: Collection[str] | None = None, explains: bool = True
+        self,
+        case: Case,
+        trace: Recorder | None = None,
+        *,
+        only: Collection[str] | None = None,
+        explains: bool = True,
+        budget: Budget = Budget.FULL,
     ) -> Examined:
-        """`trace` is the one that the case was built under, and `only` names the checks to run."""
+        """Apply the checks to a case, or `only` those named. `trace` is the one that it was built under."""
         settings, trace = self.settings, trace or Recorder()
         subject, on_cpu, run = self._first_run(case, trace)
         with contextlib.ExitStack() as scopes:
@@ -76,19 +89,28 @@ class Examiner:
             if on_cpu:
                 scopes.enter_context(domains_guarded())
             self.meter.is_probing = True
-            whole, order = whole_target(run), max(settings.order, case.order)
+            whole = whole_target(run)
             context = Context(
-                whole, Calls(whole, settings.seed), settings.seed, order, case.reference, on_cpu, settings.device
+                whole,
+                Calls(whole, settings.seed),
+                settings.seed,
+                order=max(settings.order, case.order),
+                assume=(*settings.assume, *case.assume),
+                budget=budget,
+                reference=case.reference,
+                on_cpu=on_cpu,
+                device=settings.device,
+                compile=settings.compile,
+                excuse=cancels_in_the_whole,
             )
-            context = replace(context, compile=settings.compile)
             chosen = [spec for spec in CHECKS if only is None or spec.name in only]
             specs = without_fatal_probes(chosen, settings.avoid, self.meter)
-            tally = run_checks(specs, context, lambda finding: self.waived(finding, case), explains=explains)
-        findings = sorted(tally.findings, key=lambda finding: finding.severity != "error")
+            report = run_checks(specs, context, lambda finding: self.waived(finding, case), explains=explains)
+        findings = sorted(report.findings, key=lambda finding: finding.severity != "error")
         tensors = tuple(summaries(run)) if explains and not devices.any_is_broken() else ()
-        notes = tuple(dict.fromkeys([*tally.notes, *[_WENT_ON] * bool(settings.avoid)]))
-        outcome = Outcome(tuple(tally.statuses), tuple(findings), tensors, tuple(tally.comparisons), notes)
-        return Examined(case, replace(outcome, fatal_check=tally.fatal_check), run, tuple(tally.failed))
+        notes = tuple(dict.fromkeys([*report.notes, _WENT_ON] if settings.avoid else report.notes))
+        outcome = Outcome(tuple(report.statuses), tuple(findings), tensors, tuple(report.comparisons), notes)
+        return Examined(case, replace(outcome, fatal_check=report.fatal_check), run, tuple(report.failed))
 
     def _first_run(self, case: Case, trace: Recorder) -> tuple[RepeatableCall, RepeatableCall | None, TracedRun]:
         subject, on_cpu = self.subjects(case)
@@ -111,7 +133,7 @@ def _wants_cpu(run: TracedRun) -> bool:
 
 @contextlib.contextmanager
 def threads_for(run: TracedRun) -> Iterator[None]:
-    """Small ops gain nothing from threads, and on a busy machine wait for them a hundred times as long as they work."""
+    """Use one thread for small ops, which on a busy machine wait for more a hundred times as long as they work."""
     sizes = (math.prod(fact.shape) for op in run.trace.ops for fact in (*op.operands, *op.results))
     threads = torch.get_num_threads()
     if threads > 1 and max(sizes, default=0) <= SMALL_ELEMENTS:

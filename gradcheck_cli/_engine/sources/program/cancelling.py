@@ -19,6 +19,7 @@ from ...call.traced_run import random_upstream
 from ...compat import torch_private
 from ...compat.bugs import OWN_CODE
 from ...compat.torch_private import Node
+from ...numeric.tolerances import VISIBLE
 from ...trace.facts import Sample
 from ...trace.graph import BackwardPass
 from ...util.precision import TOLERANCE, epsilon
@@ -26,7 +27,6 @@ from ...util.randomness import probe_generator
 from ...util.tensors import is_readable
 from .derivatives import Gradients, InlinedCall, NoDerivative, inlining, through_builtin
 
-VISIBLE = 4.0  # times the limit of rounding, above which an error is beyond doubt
 MAX_SOURCES = 32  # in one gradient; each costs a call of every node that it passes
 
 

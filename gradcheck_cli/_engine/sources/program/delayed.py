@@ -17,6 +17,7 @@ from ...compat import torch_private
 from ...compat.bugs import OWN_CODE
 from ...compat.torch_private import Node
 from ...messages.steps import wrongly_written
+from ...numeric.tolerances import VISIBLE
 from ...trace.facts import Sample
 from ...trace.graph import BackwardPass
 from ...util.precision import TOLERANCE, epsilon
@@ -24,8 +25,6 @@ from ...util.source import Site
 from ...util.tensors import is_readable
 from ..modules import parameter_name
 from .derivatives import Gradients, NoDerivative, inlining
-
-VISIBLE = 4.0  # times the limit of rounding, above which an error is beyond doubt
 
 
 @dataclass(eq=False)

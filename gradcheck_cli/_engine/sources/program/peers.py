@@ -2,40 +2,36 @@
 
 import os
 import time
-from collections import Counter
-from collections.abc import Callable, Hashable
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ...._model.records import CheckStatus, Finding
+from ...call.isolating import Unrepeatable
 from ...call.repeatable import RepeatableCall
 from ...call.targets import Target
-from ...checks.runner import CheckReport
+from ...checks.protocol import Waive
+from ...checks.runner import CheckReport, run_checks
 from ...hooks import distributed
-from ...messages.ranks import UNEVEN
-from ...ranks.blame import as_on
-from ...ranks.calls import DistributedCall, finding_for, isolate_alone, isolate_together, judge_call
+from ...messages import functions as words
+from ...ranks.blame import Reached
+from ...ranks.calls import DistributedCall, isolate_alone, isolate_together
+from ...ranks.checks import RankCalls, RankChecks
 from ...ranks.dtensors import Holders
-from ...ranks.followers import check_call_in_turn
 from ...ranks.link import Link
 from ...ranks.lockstep import alone
 from ...trace.facts import Sample
+from ...trace.schedule import Turns
 from ...util.trees import named_leaves
-from ..history import check_part
 from ..modules import is_buffer
+from ..sampler import CallSampler, FunctionLog, in_doubt, not_repeatable
 
 PATIENCE_SECONDS = 20.0  # for the other ranks, which have just been through the same backward pass
 POLL_SECONDS = 0.002
 MAX_MISSES = 2  # in a row, after which nobody waits for that Function again
 MAX_ELEMENTS = 2**24  # of all ranks' inputs and outputs together, which the leader holds in float64
-
-_MISSED = "it communicates, and the other ranks did not come to the same call under diagnose; write a case for it"
-_RUNS_CODE = "it is given code to run, which may hold a parallel module that cannot be run again; check it on one rank"
-_DEFERS = "it returns no gradient for a parameter, and what the step gets instead is compared only on one rank"
-_TOO_LARGE = "its inputs and outputs on all ranks are too large to gather on one; write a smaller case for it"
-
-Waive = Callable[[Finding], Finding]
 
 
 class Peers:
@@ -54,7 +50,7 @@ class Peers:
         return self._stores[0]
 
     def meet(self, topic: str, ranks: Holders) -> Link | None:
-        """Either all of them get a link, or none does."""
+        """Wait for these ranks to come to the same topic. Either all of them get a link, or none does."""
         store, key = self.store, f"{topic} {ranks}"
         is_last, deadline = store.add(key, 1) == len(ranks), time.monotonic() + PATIENCE_SECONDS
         while not is_last and not store.check([f"{key} met"]) and time.monotonic() < deadline:
@@ -64,61 +60,69 @@ class Peers:
 
 
 class CallsOnRanks:
-    def __init__(self) -> None:
+    def __init__(self, sampler: CallSampler, waive: Waive) -> None:
         self.communicating: set[Hashable] = set()
+        self._sampler, self._waive = sampler, waive
         self._peers, self._misses = Peers(), Counter[Hashable]()
+        self._turns: dict[Hashable, Turns] = defaultdict(Turns)
         self._world_wide: set[Hashable] = set()  # the Functions that use more than the first group that they ask for
 
-    def check(self, sample: Sample, subject: RepeatableCall, seed: int, waive: Waive) -> CheckReport | None:
-        """None for a call that communicates, if this is not one of the turns that all ranks take."""
-        identity = sample.call.callee.identity
+    def turn(self, identity: Hashable, is_due: bool) -> tuple[int, bool]:
+        """Count one more call. Returns its turn or 0, and whether to sample it."""
+        turn = self._turns[identity].next()
+        return turn, bool(turn) or (is_due and identity not in self.communicating)
+
+    def check(self, log: FunctionLog, sample: Sample, subject: RepeatableCall) -> CheckReport | None:
+        """Check a call, alone or with its other ranks. None if it needs them, and this is not one of their turns."""
         if any(callable(leaf) for _, leaf in named_leaves((sample.args, sample.kwargs))):
-            return _unsure(_RUNS_CODE)
-        part = isolate_alone(sample, subject, seed, is_buffer)
-        if not isinstance(part, tuple):
-            with alone():
-                return _unsure(_DEFERS) if _defers(part, sample) else check_part(part, seed, 1 + sample.twice, waive)
+            return in_doubt(words.RUNS_CODE)
+        target = isolate_alone(sample, subject, self._sampler.seed(log), is_buffer)
+        if isinstance(target, Unrepeatable):
+            return not_repeatable(target)
+        if isinstance(target, tuple):
+            return self._with_others(log, sample, subject, target)
+        if _defers(target, sample):
+            return in_doubt(words.DEFERS)
+        with alone():
+            context = self._sampler.context(log, target, order=1 + sample.twice, source="program")
+            return self._sampler.check(log, sample, context, self._waive)
+
+    def _with_others(
+        self, log: FunctionLog, sample: Sample, subject: RepeatableCall, ranks: Holders
+    ) -> CheckReport | None:
+        identity = sample.call.callee.identity
         self.communicating.add(identity)
         if not sample.turn or self._misses[identity] >= MAX_MISSES:
             return None
-        ranks = tuple(range(distributed.world_size())) if identity in self._world_wide else part
+        ranks = tuple(range(distributed.world_size())) if identity in self._world_wide else ranks
         if (link := self._peers.meet(f"{sample.call.name} {sample.turn}", ranks)) is None:
             self._misses[identity] += 1
-            return _unsure(_MISSED)
+            return in_doubt(words.MISSED)
         self._misses[identity] = 0
+        seed = link.exchange(self._sampler.seed(log))[link.members[0]]
         call = isolate_together(link, sample, subject, seed, is_buffer)
-        if call == UNEVEN:
+        if call is Unrepeatable.UNEVEN:
             self._world_wide.add(identity)
-        return _unsure(call) if isinstance(call, str) else _check_together(call, link, seed, waive)
+        return not_repeatable(call) if isinstance(call, Unrepeatable) else self._together(log, call, link, seed)
+
+    def _together(self, log: FunctionLog, call: DistributedCall, link: Link, seed: int) -> CheckReport:
+        target, run = call.target, call.target.run
+        size = sum(tensor.numel() for tensor in (*run.subject.inputs, *run.evaluation.outputs))
+        if sum(link.exchange(size).values()) > MAX_ELEMENTS:
+            return in_doubt(words.TOO_LARGE)
+        if any(link.exchange(_defers(target, call.sample)).values()):
+            return in_doubt(words.DEFERS)
+        reached = [Reached(target, call)]
+        checks = RankChecks(call.share, call.launched, reached, log.meter, self._waive)
+        context = self._sampler.context(log, target, source="program")
+        return run_checks(
+            checks.specs(), replace(context, seed=seed, calls=RankCalls(target, link, reached)), self._waive
+        )
 
 
-def _check_together(call: DistributedCall, link: Link, seed: int, waive: Waive) -> CheckReport:
-    run, meter = call.target.run, call.target.run.subject.meter
-    size = sum(tensor.numel() for tensor in (*run.subject.inputs, *run.evaluation.outputs))
-    if sum(link.exchange(size).values()) > MAX_ELEMENTS:
-        return _unsure(_TOO_LARGE)
-    if any(link.exchange(_defers(call.target, call.sample)).values()):
-        return _unsure(_DEFERS)
-    findings = check_call_in_turn(call, meter, seed, waive).findings
-    if errors := [one for some in link.exchange(findings).values() for one in some if one.severity == "error"]:
-        return CheckReport([CheckStatus("gradient", "skipped", "an earlier check failed")], errors[:1])
-    ruling = judge_call(call, meter, seed, any_reading=True)
-    if not ruling.fails:
-        return CheckReport([ruling.status], findings)
-    finding = waive(as_on(link, ruling.rank, finding_for(call, ruling)))
-    status = ruling.status if finding.severity == "error" else CheckStatus("gradient", "skipped")
-    return CheckReport([status], [*findings, finding])
-
-
-def _defers(target: Target | str, sample: Sample) -> bool:
-    """A fused layer returns None for its weight, and writes that gradient by other means."""
-    if isinstance(target, str):
-        return False
+def _defers(target: Target, sample: Sample) -> bool:
+    """Tell whether it returns None for a parameter, as a fused layer does that writes the gradient by other means."""
     parameters = {id(copy) for leaf, copy in sample.leaves if isinstance(leaf, torch.nn.Parameter)}
     slots = (slot for slot in target.run.subject.slots if slot.differentiable)
     pairs = zip(slots, target.run.evaluation.gradients, strict=True)
     return any(gradient is None and id(slot.tensor) in parameters for slot, gradient in pairs)
-
-
-def _unsure(reason: str) -> CheckReport:
-    return CheckReport([CheckStatus("gradient", "inconclusive", reason)])

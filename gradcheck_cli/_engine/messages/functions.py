@@ -1,0 +1,30 @@
+"""Wording what kept the calls of a running program from being checked, and what else became of them."""
+
+ONLY_RAISED = "each call with gradients on raised"
+NOT_FINITE = "its calls had NaN or Inf among their values"
+NOT_DIFFERENTIABLE = "a call had no differentiable output, and so no backward to check"
+ON_RANKS = "it was called on several ranks"
+WHILE_RECORDED = "it was called only while torch was compiling, tracing or counting ops"
+IN_A_TRANSFORM = "it was called only inside vmap or another transform"
+UNREACHED = "no backward pass with finite gradients reached a sampled call"
+
+MISSED = "it communicates, and the other ranks did not come to the same call under diagnose; write a case for it"
+RUNS_CODE = "it is given code to run, which may hold a parallel module that cannot be run again; check it on one rank"
+DEFERS = "it returns no gradient for a parameter, and what the step gets instead is compared only on one rank"
+TOO_LARGE = "its inputs and outputs on all ranks are too large to gather on one; write a smaller case for it"
+UNCOMPARED = (
+    "it leaves a parameter's gradient to other code, and that could not be checked: it takes an optimiser's step, "
+    "and a forward of torch ops"
+)
+
+
+def cancels_in_the_program(name: str) -> str:
+    return f"{name} is wrong by itself, but its error cancels before it reaches a parameter"
+
+
+def delayed_and_right(name: str) -> str:
+    return f"{name} returns no gradient for a parameter, and what the step gets for it is right"
+
+
+def some_unresolved(name: str, unresolved: int, checked: int) -> str:
+    return f"{unresolved} of the {checked} checks of {name} were inconclusive"
