@@ -34,6 +34,7 @@ from .neighbourhood import FEW_POINTS, SOME_POINTS, around_function
 from .probe import StepSizes, probe
 from .tolerances import MARGIN, OWN_ERROR, tie_distance
 from .vector import VectorFunction
+from .tolerances import MOSTLY_CLOSED
 
 PROMOTED_ROUNDING = 1e-12  # of a long formula in float64
 
@@ -80,6 +81,11 @@ class Disagreement:
     @property
     def wrong(self) -> Array:
         return np.asarray((np.abs(self.gradient - self.expected) > self.limit) & self.function.free)
+
+    @property
+    def errors(self) -> Array:
+        """Each element's gap, relative to the oracle's value."""
+        return np.asarray(np.abs(self.gradient / self.expected - 1))
 
     @property
     def share(self) -> float:
@@ -212,7 +218,14 @@ def _lasting(oracle: Oracle, found: Disagreement, rng: np.random.Generator) -> D
     """Keep a disagreement that stays at its element when the point moves. At a tie or a kink both are right."""
     function, dtype = found.function, oracle.lowest_precision
     nearby = around_function(function, rng, tie_distance(dtype), SOME_POINTS if dtype in SIXTEEN_BITS else FEW_POINTS)
-    wrong = nearby.lasting(found.wrong, lambda point: _compare(oracle, point, found.upstream).wrong)
+
+    def still_wrong(point: VectorFunction) -> Array:
+        there = _compare(oracle, point, found.upstream)
+        # An element that has shrunk beside the others is within its limit, but as far off for its size as before.
+        is_as_far_off = (np.abs(there.errors / found.errors - 1) < MOSTLY_CLOSED) & (found.errors < MOSTLY_CLOSED)
+        return np.asarray(there.wrong | (is_as_far_off & oracle.is_promoted))
+
+    wrong = nearby.lasting(found.wrong, still_wrong)
     index = next((i for i, span in enumerate(function.spans) if wrong[span].any()), None)
     return None if index is None else replace(found, input=index)
 

@@ -130,7 +130,7 @@ def plant(*args, **kwargs):
 HOOKS = [
     (Recorder, "before_op"),
     (Recorder, "after_op"),
-    (Recorder, "wants"),
+    (Recorder, "sample"),
     (Tracer, "new_op"),
     (Ledger, "enter"),
     (BackwardPass, "before_node"),

@@ -119,10 +119,10 @@ def test_wrong_beside_a_label_that_must_stay_exact(bug):
 
 
 @fault("wrong-gradient")
-def test_symmetrised_gradient_of_an_input_that_only_happens_to_be_symmetric(bug):
+def test_transposed_gradient_of_an_input_that_only_happens_to_be_symmetric(bug):
     def backward(g, a):
         grad = g @ a.T + a.T @ g
-        return (grad + grad.T) / 2 if bug else grad  # <-
+        return grad.T if bug else grad  # <-
 
     a = torch.randn(3, 3)
     return op(lambda a: a @ a, backward), ((a + a.T).requires_grad_(),)
