@@ -32,9 +32,8 @@ from .differences import Differences
 from .judgements import Agreement, Mismatch
 from .neighbourhood import FEW_POINTS, SOME_POINTS, around_function
 from .probe import StepSizes, probe
-from .tolerances import MARGIN, OWN_ERROR, tie_distance
+from .tolerances import MARGIN, MOSTLY_CLOSED, OWN_ERROR, tie_distance
 from .vector import VectorFunction
-from .tolerances import MOSTLY_CLOSED
 
 PROMOTED_ROUNDING = 1e-12  # of a long formula in float64
 

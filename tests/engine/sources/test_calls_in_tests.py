@@ -1,6 +1,8 @@
 """Checking calls at the moment that they are made, as `pytest --gradcheck-calls` does."""
 
+import itertools
 import logging
+import time
 import warnings
 from unittest import mock
 
@@ -9,8 +11,8 @@ import torch
 from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint
 
-from gradcheck_cli._engine import CallSampler
-from gradcheck_cli._engine.sources.schedule import Allowance
+from gradcheck_cli._engine import calls_in_tests
+from gradcheck_cli._engine.sources.tests.calls import CallsInTests
 from gradcheck_cli._model.settings import Settings
 from tests.support.gallery import leaf, op
 
@@ -23,12 +25,12 @@ def sine(factor=1):
 
 def sampled(body, name, **settings):
     torch.manual_seed(0)
-    with CallSampler(Settings(**settings)) as sampler:
+    with calls_in_tests(Settings(**settings)) as sampler:
         sampler.test = "test_it"
         body()
     assert sampler.bug is None
     (record,) = (record for record in sampler.records() if record.name == name and record.calls)
-    return record
+    return record.settled()
 
 
 def assert_judged(record, factor):
@@ -122,20 +124,22 @@ def test_each_signature_is_checked_once_in_a_test_and_a_fault_is_reported_once()
     assert (record.calls, record.checked, len(record.findings)) == (5, 3, 1)
 
 
-def test_the_allowance_grows_stricter_as_it_is_spent():
-    allowance = Allowance(8.0)
-    assert [allowance.is_due("a", test, 1) for test in ("one", "one", "two")] == [True, False, True]
-    allowance.spent = 3.0
-    assert [allowance.is_due(kind, "three", 1) for kind in "ab"] == [False, True]
-    allowance.spent = 5.0
-    assert 0 < sum(allowance.is_due(kind, "four", 1) for kind in range(200)) < 40
-    allowance.outlasted_by(100)
-    assert not allowance.is_due("large", "five", 60)
+def test_a_small_allowance_is_spent_across_the_range_of_shapes():
+    function = op(torch.sin, lambda grad, x: grad * x.cos() * (2 if len(x) > 128 else 1), "Sine")
+    record = sampled(lambda: [function(leaf(n)) for n in range(1, 301)], "Sine", timeout=1.0)
+    assert_judged(record, 2)
+    assert record.checked < 60
 
 
-def test_a_function_that_is_out_of_time_is_inconclusive():
-    record = sampled(lambda: [sine()(leaf(n)) for n in (2, 3)], "Sine", timeout=1e-9)
-    assert (record.status.status, record.checked) == ("inconclusive", 1) and "out of time" in record.status.reason
+def test_which_calls_are_checked_does_not_depend_on_the_clock(monkeypatch):
+    def checked():
+        function = sine()
+        return sampled(lambda: [function(leaf(n)) for n in range(1, 40)], "Sine", timeout=0.3).checked
+
+    usual, ticks = checked(), itertools.count(step=100.0)
+    for clock in ("perf_counter", "monotonic"):
+        monkeypatch.setattr(time, clock, lambda: next(ticks))
+    assert 1 < checked() == usual < 39
 
 
 def test_calls_inside_a_transform_are_left_alone():
@@ -219,15 +223,15 @@ def test_a_buffer_for_results_is_no_mutated_input(factor):
 
 
 def test_an_operator_of_torchs_own_is_no_custom_op():
-    with CallSampler(Settings()) as sampler:
+    with calls_in_tests(Settings()) as sampler:
         torch.ops.aten.sin(leaf(3))
     assert not any(record.calls for record in sampler.records())
 
 
 def test_an_error_of_ours_does_not_reach_the_program(monkeypatch):
-    monkeypatch.setattr(CallSampler, "_examine", lambda *args: 1 / 0)
+    monkeypatch.setattr(CallsInTests, "_examine", lambda *args: 1 / 0)
     before, x = vars(Function)["apply"], leaf(3)
-    with CallSampler(Settings()) as sampler:
+    with calls_in_tests(Settings()) as sampler:
         sine()(x).sum().backward()
     assert torch.equal(x.grad, x.cos()) and "ZeroDivisionError" in sampler.bug and vars(Function)["apply"] is before
 
