@@ -21,7 +21,8 @@ class Case:
         keep: the arguments, parameters and attributes that a search leaves as they are, by their names in the report.
         replicated: in a file with `RANKS`, the inputs and outputs that are one value held by every rank, by their
             names in the report or globs of them.
-        assume: what the backwards may assume, each `symmetric:NAME`, `unused:NAME`, `equal:NAME` or `root:NAME`.
+        assume: what the backwards may assume, each `symmetric:NAME`, `unused:NAME`, `equal:NAME`, `root:NAME` or
+            `constrained:NAME`.
     """
 
     fn: Callable[..., Any]

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from .wording import nearest_or_all
 
-AssumptionKind = Literal["symmetric", "unused", "equal", "root"]
+AssumptionKind = Literal["symmetric", "unused", "equal", "root", "constrained"]
 KINDS: tuple[AssumptionKind, ...] = get_args(AssumptionKind)
 
 

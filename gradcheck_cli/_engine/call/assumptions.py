@@ -25,12 +25,14 @@ from ..util.tensors import differing, laid_out_like
 from .constraints import input_bit
 from .edits import PlainMode, under
 from .repeatable import Raised, RepeatableCall, floating_outputs
+from .structure import is_constant, is_diagonal, looks_constrained
 from .targets import Target
 from .traced_run import TracedRun, observe, random_upstream
 
 TRIANGLE_MOVE = 2.0**-5  # of the largest element, which is several roundings even in bfloat16
 UNIT_LENGTH = 1e-3  # how near to 1 the rows of an orthogonal matrix come in float32, with room to spare
 ROOT_OPS = op_names.SYMMETRIC | {"svd"}
+OF_OUTPUTS = ("unused", "root")  # the other kinds are about inputs
 
 
 class Basis(enum.Enum):
@@ -159,10 +161,17 @@ def _matrix_outputs(target: Target) -> list[int]:
 def _looks_like_a_root(target: Target) -> list[int]:
     """Find the outputs of a decomposition that a rotation would leave as good as they are."""
     run = target.run
-    decomposes = run.trace.loops.counts or any(op.name in ROOT_OPS for op in run.trace.ops) or _symmetric_inputs(target)
-    if not target.call or not decomposes:
-        return []
-    return [i for i in _matrix_outputs(target) if _could_be_rotated(run.evaluation.outputs[i])]
+    decomposes = run.trace.loops.counts or any(op.name in ROOT_OPS for op in run.trace.ops)
+    roots = {i: run.evaluation.outputs[i] for i in _matrix_outputs(target)} if target.call else {}
+    return [
+        i for i, root in roots.items() if _could_be_rotated(root) and (decomposes or _squares_to_an_input(run, root))
+    ]
+
+
+def _squares_to_an_input(run: TracedRun, root: Tensor) -> bool:
+    square = root @ root.mH
+    alike = (value.to(square) for value in run.subject.inputs if value.shape == square.shape)
+    return any((square - value).norm() <= UNIT_LENGTH * value.norm() for value in alike)
 
 
 def _could_be_rotated(matrix: Tensor) -> bool:
@@ -189,7 +198,18 @@ EVIDENCE = (
     Evidence("equal", Basis.VALUES, _stands_in_for_its_twin),
     Evidence("root", Basis.DECLARED, _matrix_outputs),
     Evidence("root", Basis.VALUES, _looks_like_a_root),
+    Evidence("constrained", Basis.DECLARED, lambda target: range(len(target.run.subject.inputs))),
 )
+
+
+def constraints_of(target: Target) -> Iterator[Assumption]:
+    """Guess the constraints that an ordinary point would break, although the given one is right without them."""
+    subject = target.run.subject
+    for index, (name, value) in enumerate(zip(subject.names, subject.inputs, strict=True)):
+        if looks_constrained(value):
+            yield Assumption("constrained", Basis.VALUES, index, name)
+        elif is_symmetric(value) and not is_diagonal(value) and not is_constant(value):
+            yield Assumption("symmetric", Basis.VALUES, index, name)
 
 
 def assumptions_of(target: Target, declarations: Collection[str]) -> list[Assumption]:
@@ -208,14 +228,14 @@ def assumptions_of(target: Target, declarations: Collection[str]) -> list[Assump
 def _name(target: Target, kind: AssumptionKind, index: int | None) -> str:
     if index is None:
         return ""
-    return target.run.forward.outputs[index].name if kind in ("unused", "root") else target.run.subject.names[index]
+    return target.run.forward.outputs[index].name if kind in OF_OUTPUTS else target.run.subject.names[index]
 
 
 def _is_declared(target: Target, assumption: Assumption, declarations: Collection[str]) -> bool:
     """Tell whether a declaration names it. An input of a case that is passed straight to a Function has two names."""
     kind, index, name = assumption.kind, assumption.index, assumption.name
     spellings: list[tuple[Sequence[str], str]] = [(target.names, name)]
-    if kind in ("symmetric", "equal") and index is not None:
+    if kind not in OF_OUTPUTS and index is not None:
         if index in target.usage.sources:
             spellings.append(((), target.usage.sources[index]))
         spellings += _as_arguments(target.run, index)

@@ -42,6 +42,8 @@ class Slot:
     differentiable: bool
     setters: list[TensorSetter] = field(default_factory=list)  # each puts a stand-in where the user's code finds it
     stands_for: Tensor | None = None  # what those places hold now, if not `tensor`
+    paths: list[str] = field(default_factory=list)  # its keys in the state_dict of a module; a tied weight has several
+    is_of_helper: bool = False  # the function itself has no way to it
 
 
 class Inventory:
@@ -85,13 +87,16 @@ class Inventory:
                 self._module(leaf, f"{name}.", self._owned, 0)
             elif not isinstance(leaf, Tensor):
                 self._visit(name, leaf, None, 0, "captured" if arguments_only else "argument")
+        own = len(self._slots)
         for helper in helpers:
             self._visit("reference", helper, None, 0)
         self.slots = list(self._slots.values())
+        for slot in self.slots[own:]:
+            slot.is_of_helper = True
 
-    def extended(self, slots: Sequence[Slot]) -> "Inventory":
+    def with_slots(self, slots: Sequence[Slot]) -> "Inventory":
         other = copy.copy(self)
-        other.slots = [*self.slots, *slots]
+        other.slots = list(slots)
         return other
 
     def _add(self, name: str, kind: SlotKind, tensor: Tensor, setter: TensorSetter | None) -> None:
@@ -120,8 +125,10 @@ class Inventory:
     def _callable(self, fn: Any, prefix: str, kind: SlotKind, depth: int) -> None:
         if isinstance(fn, functools.partial):
             self._callable(fn.func, prefix, kind, depth)
-            self._visit("args", fn.args, None, depth)
-            self._visit("keywords", fn.keywords, None, depth, "state")
+            for name, value in zip(argument_names(fn.func, len(fn.args)), fn.args, strict=True):
+                self._visit(name, value, None, depth + 1)
+            for name, value in fn.keywords.items():
+                self._visit(name, value, functools.partial(fn.keywords.__setitem__, name), depth + 1, "state")
         elif isinstance(fn, nn.Module):
             self._module(fn, prefix, kind, depth)
         elif inspect.ismethod(fn):
@@ -167,6 +174,8 @@ class Inventory:
                 for name, tensor in holder.items():
                     if tensor is not None:
                         self._add(path + name, held, tensor, functools.partial(holder.__setitem__, name))
+                        if slot := self._slots.get(id(tensor)):
+                            slot.paths.append(path.removeprefix(prefix) + name)
         for path, module in modules:
             self._attributes(module, path, depth, "attribute")
             if inspect.isfunction(forward := inspect.getattr_static(type(module), "forward", None)):

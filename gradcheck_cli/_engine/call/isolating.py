@@ -71,7 +71,9 @@ def usage_of(sample: Sample, subject: RepeatableCall) -> CallUsage:
     symmetry = {inputs[id(tensors[n])]: kept for n, kept in sample.symmetry.items() if id(tensors[n]) in inputs}
     arguments = zip(sample.args, sample.call.arguments, strict=False)
     sources = {inputs[id(arg)]: info.provenance.name for arg, info in arguments if info and id(arg) in inputs}
-    return CallUsage(symmetry=symmetry, sources={index: name for index, name in sources.items() if name})
+    computed = frozenset(inputs[id(tensors[n])] for n in sample.computed if id(tensors[n]) in inputs)
+    named = {index: name for index, name in sources.items() if name}
+    return CallUsage(symmetry=symmetry, computed=computed, sources=named)
 
 
 def _needless_outputs(run: TracedRun) -> frozenset[int]:

@@ -130,6 +130,7 @@ class RepeatableCall:
     noise: float = 0.0  # in the slope of any output, from terms that cancel
     symmetric: frozenset[int] = frozenset()  # the inputs that may move in symmetric directions only
     twins: Mapping[int, int] = field(default_factory=dict)  # by slot, another whose tensor is passed in its place
+    stand_ins: Mapping[int, int] = field(default_factory=dict)  # the same, for a tensor that a module holds
     frozen: Mapping[int, Any] = field(default_factory=dict)  # by input, a flat mask of the elements that may not move
     conditions: Conditions = field(default_factory=Conditions)  # for its Triton kernels
     followers: Followers = field(default_factory=Followers)
@@ -205,8 +206,19 @@ class RepeatableCall:
     def transformed(self, transform: Transform, extra: Mapping[str, Tensor]) -> "RepeatableCall":
         """The map to what `transform` makes of the result. `extra` are further inputs, which only it reads."""
         slots = [Slot(name, "argument", value.clone().requires_grad_(), True) for name, value in extra.items()]
-        inventory, values = self.inventory.extended(slots), (*self.values, *extra.values())
+        inventory, values = self.inventory.with_slots([*self.slots, *slots]), (*self.values, *extra.values())
         return replace(self, inventory=inventory, values=values, transform=transform, left_out=frozenset())
+
+    def adopting(self, leaves: Sequence[tuple[str, Tensor]]) -> "RepeatableCall":
+        """Return the call with these tensors as inputs too. One that the inventory has keeps the name it has there."""
+        wanted, known = {id(leaf) for _, leaf in leaves}, {id(slot.tensor) for slot in self.slots}
+        slots = [
+            replace(slot, kind="parameter", differentiable=True) if id(slot.tensor) in wanted else slot
+            for slot in self.slots
+        ]
+        new = [Slot(name, "parameter", leaf, True) for name, leaf in leaves if id(leaf) not in known]
+        values = (*self.values, *(plain(slot.tensor) for slot in new))
+        return replace(self, inventory=self.inventory.with_slots([*slots, *new]), values=values)
 
     def holding(self, hold: Callable[[], Scope]) -> "RepeatableCall":
         return replace(self, hold=hold)
@@ -233,6 +245,10 @@ class RepeatableCall:
                 _install(slot, next(supply) if fresh_inputs and slot.differentiable else _copy(slot, value, keep), undo)
                 for slot, value in zip(self.slots, self.values, strict=True)
             ]
+            for replaced, stand_in in self.stand_ins.items():
+                for setter in self.slots[replaced].setters:
+                    setter(live[stand_in])
+                    undo.callback(setter, live[replaced])
             undo.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self.default_dtype or torch.get_default_dtype())
             undo.enter_context(torch.enable_grad())

@@ -19,6 +19,7 @@ class CallUsage:
     zeroed: frozenset[int] = frozenset()  # those that it sends only zeros
     # For each input that is a symmetric matrix: whether the program keeps it so, if that can be told.
     symmetry: Mapping[int, bool | None] = field(default_factory=dict)
+    computed: frozenset[int] = frozenset()  # the inputs that it computes, and so may keep on some constraint
     sources: Mapping[int, str] = field(default_factory=dict)  # by input, the input of the case that it is
 
 

@@ -22,6 +22,7 @@ from ..util.tensors import differing, duplicate, from_array, is_dense, plain, re
 from ..util.trees import tensors_in
 from .constraints import constrained, input_bit
 from .inventory import Slot
+from .reach import reaches_others
 from .repeatable import Evaluation, Invocation, Raised, RepeatableCall, floating_outputs
 
 
@@ -61,10 +62,9 @@ class Forward:
 class Backward:
     upstream: Sequence[Tensor] = ()
     graph: BackwardPass | None = None
-    origins: Mapping[int, NonFiniteOrigin] = field(
-        default_factory=dict
-    )  # of the non-finite values in each input's gradient
+    origins: Mapping[int, NonFiniteOrigin] = field(default_factory=dict)  # of the NaNs in each input's gradient
     draws: bool = False
+    reaches_others: bool = False  # leaves that are no inputs
 
 
 @dataclass(frozen=True)
@@ -240,10 +240,11 @@ def _backward(run: TracedRun, invocation: Invocation, upstream: list[Tensor]) ->
         for output, before, after in zip(run.forward.outputs, upstream, sent, strict=True)
         if differing(before, after).any()
     ]
+    draws = run.subject.random.fingerprint() != generators
     return replace(
         run,
         evaluation=Evaluation(run.evaluation.outputs, gradients),
-        backward=Backward(upstream, graph, origins, run.subject.random.fingerprint() != generators),
+        backward=Backward(upstream, graph, origins, draws, reaches_others(invocation, graph.leaves)),
         changes=(*run.changes, *changes, *_changes(run, invocation, in_backward=True)),
     )
 

@@ -57,7 +57,7 @@ def judge_assuming(
     if first.verdict == "pass":
         return Assumed(plain, first, first)
     assumptions, rng = find(target, context.assume), context.rng("assumptions")
-    shown = [one for one in assumptions if one.basis is not Basis.VALUES]
+    shown = [one for one in assumptions if one.basis is not Basis.VALUES and one.kind != "constrained"]
     assumed = Assumed(plain, first, first)
     if shown and (within := restricted(plain, shown, rng)) is not None:
         assumed = Assumed(within, measure(within), first, shown)

@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,12 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..call.pairing import frozen_in_the_model, pair_slots, tied_on_one_side
 from ..call.repeatable import Evaluation, Raised, RepeatableCall
 from ..call.rewrites import inlined
 from ..call.targets import Target
 from ..call.traced_run import TracedRun
 from ..explain.stores import at_its_store
-from ..messages.comparisons import other_gradient, other_output, other_structure, reference_raises
+from ..messages.comparisons import (
+    GIVEN_THE_VALUES,
+    frozen_here,
+    not_paired,
+    other_gradient,
+    other_output,
+    other_structure,
+    other_tie,
+    reference_raises,
+)
 from ..numeric.closeness import (
     Difference,
     TensorPair,
@@ -60,23 +71,40 @@ def _ask(subject: RepeatableCall, run: TracedRun) -> _Answer:
 
 
 def _answer(run: TracedRun, context: Context) -> _Answer:
-    """A reference may be written for the CPU alone, or in NumPy."""
+    """Ask the reference, with the model's tensors in place of those of its own that hold the same values.
+
+    Only if its outputs then differ does it get the others too: it may keep a weight in another form on purpose.
+    """
+    pairing = pair_slots(run.subject)
+    answer = _answer_with(run, context, pairing.equal)
+    is_comparable = same_shapes(run.evaluation, answer.evaluation)
+    if pairing.unequal and is_comparable and _difference(run, answer, of_gradients=False):
+        return _answer_with(run, context, pairing.equal | pairing.unequal)
+    return answer
+
+
+def _answer_with(run: TracedRun, context: Context, stand_ins: dict[int, int]) -> _Answer:
+    """Call the reference in the first way that works. It may be written for the CPU alone, or in NumPy."""
     assert context.reference is not None
     subjects = [subject.calling(context.reference) for subject in (run.subject, context.on_cpu) if subject is not None]
     errors = []
     for subject in [*subjects, subjects[-1].within(torch.no_grad)]:
         try:
-            return _ask(replace(subject, left_out=run.subject.left_out), run)
+            return _ask(replace(subject, left_out=run.subject.left_out, stand_ins=stand_ins), run)
         except Raised as raised:
             errors.append(raised)
     raise errors[0]
 
 
-def _difference(run: TracedRun, answer: _Answer, *, of_gradients: bool) -> Difference | None:
+def _difference(
+    run: TracedRun, answer: _Answer, *, of_gradients: bool, without: Collection[int] = ()
+) -> Difference | None:
     """Compare the outputs or the gradients with the reference's. A small gap that vanishes in float64 is rounding."""
 
     def chosen(evaluation: Evaluation, like: Evaluation) -> Evaluation:
-        return Evaluation(like.outputs, evaluation.gradients) if of_gradients else Evaluation(evaluation.outputs, [])
+        if of_gradients:
+            return _without(Evaluation(like.outputs, evaluation.gradients), without)
+        return Evaluation(evaluation.outputs, [])
 
     ours, theirs, tolerance = run.evaluation, answer.evaluation, TOLERANCE[run.lowest_precision]
     ceiling = max(CONDITIONING, FAR * tolerance)
@@ -108,7 +136,8 @@ def reference_output(target: Target, context: Context) -> CheckResult:
     exact = [(own, other) for own, other in named if is_dense(own[1]) and not is_inexact(own[1])]
     integers = [own for own, _ in exact], [other for _, other in exact]
     if (difference := _difference(run, answer, of_gradients=False) or exact_difference(*integers)) is None:
-        return Passed()
+        was_given_values = answer.subject.stand_ins != pair_slots(run.subject).equal
+        return Passed(notes=(GIVEN_THE_VALUES,) if was_given_values else ())
     pairs = (pair for pair in output_pairs(run, run.evaluation, answer.evaluation) if pair.name == difference.name)
     finding = other_output(target, difference, reordered=any(map(_is_reordered, pairs)))
     return Found.of(at_its_store(finding, run, difference))
@@ -126,21 +155,39 @@ def reference_gradient(target: Target, context: Context) -> CheckResult:
     answer = _answer(run, context)
     if not answer.differentiable:
         return Skipped("the reference is not differentiable")
-    # A reference that is a module of its own has its own parameters.
-    kinds = [slot.kind for slot in run.subject.slots if slot.differentiable]
-    triples = zip(kinds, run.evaluation.gradients, answer.evaluation.gradients, strict=True)
-    gradients = [ours if theirs is None and kind == "parameter" else theirs for kind, ours, theirs in triples]
-    answer = replace(answer, evaluation=Evaluation(answer.evaluation.outputs, gradients))
-    if (difference := _difference(run, answer, of_gradients=True)) is None:
-        return Passed()
-    return Found.of(other_gradient(target, difference, target.call or _responsible(run, answer)))
+    if tie := tied_on_one_side(run.subject):
+        return Found.of(other_tie(target, *tie))
+    if frozen := frozen_in_the_model(run.subject, dict(answer.subject.stand_ins)):
+        return Found.of(frozen_here(target, frozen))
+    unpaired = _unpaired(run, answer)
+    notes = (not_paired([run.subject.names[i] for i in unpaired]),) if unpaired else ()
+    if len(unpaired) == len(run.subject.inputs):
+        return Skipped("none of the parameters could be paired with the reference's", notes)
+    if (difference := _difference(run, answer, of_gradients=True, without=unpaired)) is None:
+        return Passed(notes=notes)
+    return Found.of(other_gradient(target, difference, target.call or _responsible(run, answer, unpaired)))
 
 
-def _responsible(run: TracedRun, answer: _Answer) -> Call | None:
+def _unpaired(run: TracedRun, answer: _Answer) -> list[int]:
+    """Return the inputs that are parameters, and that the reference neither shares nor has been given."""
+    given = {run.subject.slots[our] for our in answer.subject.stand_ins.values()}
+    slots = [slot for slot in run.subject.slots if slot.differentiable]
+    theirs, ours = answer.evaluation.gradients, run.evaluation.gradients
+    own = (i for i, slot in enumerate(slots) if slot.kind == "parameter" and slot not in given)
+    return [i for i in own if theirs[i] is None and ours[i] is not None]
+
+
+def _without(evaluation: Evaluation, inputs: Collection[int]) -> Evaluation:
+    return replace(evaluation, gradients=[None if i in inputs else one for i, one in enumerate(evaluation.gradients)])
+
+
+def _responsible(run: TracedRun, answer: _Answer, unpaired: Collection[int]) -> Call | None:
     """The Function whose backward makes the difference: with autograd's derivative in its place, there is none."""
     for call in {call.callee.identity: call for call in run.calls}.values():
         with contextlib.suppress(Raised):
             evaluated = inlined(run.subject, call.callee.identity).evaluate(run.upstream)
-            if not compare(run, evaluated, answer.evaluation, loose_tolerance(run.lowest_precision)):
+            if not compare(
+                run, _without(evaluated, unpaired), answer.evaluation, loose_tolerance(run.lowest_precision)
+            ):
                 return call
     return None

@@ -25,10 +25,14 @@ KEEPING_ZERO = {
     *("T", "Transpose", "View", "UnsafeView", "Expand", "Permute", CAST),
     *("Tanh", "Relu", "LeakyRelu", "Gelu", "Silu"),
 }
+# These give each element of their one operand at most once.
+COPIES = {
+    *("View", "UnsafeView", "ReshapeAlias", "T", "Transpose", "Permute", "Squeeze", "Unsqueeze", "Alias", "Clone"),
+    *(CAST, "Select", "Slice", "Split", "SplitWithSizes", "Unbind", "Flip"),
+}
 # These move values about and keep them as they are, or nearly.
 MOVES = {
-    *("View", "UnsafeView", "ReshapeAlias", "T", "Transpose", "Permute", "Squeeze", "Unsqueeze", "Alias", "Clone"),
-    *(CAST, "Select", "Slice", "Index", "Stack", "Cat", "Split", "SplitWithSizes", "Unbind", "Expand", "Flip"),
+    *(*COPIES, "Index", "Stack", "Cat", "Expand"),
     *("IndexSelect", "MaskedSelect", "Mean", "AvgPool2D", "AdaptiveAvgPool2D"),
     *("UpsampleNearest2D", "UpsampleNearest3D", "UpsampleLinear1D", "UpsampleBilinear2D", "UpsampleTrilinear3D"),
 }

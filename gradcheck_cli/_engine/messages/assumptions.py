@@ -13,6 +13,7 @@ _CLAIMS = {
     "unused": "{} gets no gradient",
     "equal": "{} stays equal to another input",
     "root": "the loss depends on {} only through R @ R.mT",
+    "constrained": "{} stays normalised, triangular or sorted, as it is given",
 }
 _BASES = {
     Basis.DECLARED: "as declared",

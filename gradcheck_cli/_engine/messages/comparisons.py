@@ -13,6 +13,9 @@ from ..util.tensors import describe, element
 from .errors import stack, summary
 from .labels import backward_labels, call_labels, forward_labels, writer_of
 
+GIVEN_THE_VALUES = "the reference has parameters of its own, and was given the values of the model's"
+MAX_NAMED = 4
+
 
 def reference_raises(error: BaseException) -> Finding:
     hint = "Mend the reference: it gets the same arguments as the function."
@@ -57,7 +60,7 @@ def other_gradient(target: Target, difference: Difference, call: Call | None) ->
         f"the gradient at {element(difference.name, difference.index)} is {difference.ours:.6g}, "
         f"and the reference's is {difference.theirs:.6g}"
     )
-    hint = "Finite differences found nothing, so look at ties and kinks, where the two may choose different elements."
+    hint = "Finite differences found nothing, so look at ties and kinks, and at a detach that only the reference has."
     evidence = {
         "input": difference.name,
         "index": difference.index,
@@ -68,6 +71,30 @@ def other_gradient(target: Target, difference: Difference, call: Call | None) ->
     labels = call_labels(call) if call else [*forward_labels(target)[:1], *backward_labels(target)]
     names = (*(call.names if call else ()), difference.name)
     return Finding("wrong-gradient", message, hint, source.locations(labels), evidence, names=names)
+
+
+def other_tie(target: Target, first: str, second: str, is_tied_here: bool) -> Finding:
+    one, two = ("this model", "the reference") if is_tied_here else ("the reference", "this model")
+    message = f"{first} and {second} are one weight in {one} and two in {two}, so they get other gradients"
+    hint = "Tie weights by assigning the Parameter itself. A copy has the same values only until the first step."
+    places = source.locations(forward_labels(target)[:1])
+    return Finding("wrong-gradient", message, hint, places, {"input": first}, names=(first, second))
+
+
+def frozen_here(target: Target, names: Sequence[str]) -> Finding:
+    message = f"{_some(names)} does not require grad in this model, and the reference trains it"
+    hint = "Look for requires_grad_(False), or a parameter that has become a buffer."
+    places = source.locations(forward_labels(target)[:1])
+    return Finding("graph-cut", message, hint, places, {"input": names[0]}, names=tuple(names))
+
+
+def not_paired(names: Sequence[str]) -> str:
+    return f"the reference has no parameter to pair with {_some(names)}, so only finite differences judged that"
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - MAX_NAMED
+    return ", ".join(names[:MAX_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def diverges(target: Target, device: str, difference: Difference, first: Op | None) -> Finding:

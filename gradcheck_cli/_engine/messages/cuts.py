@@ -43,6 +43,9 @@ BY_ENTRY_POINT = {
     "load_state_dict": (
         "It copies values only. Call the module with torch.func.functional_call(module, tensors, args) instead."
     ),
+    "vector_to_parameters": (
+        "It copies values only. Call the module with torch.func.functional_call(module, tensors, args) instead."
+    ),
     "state_dict": "Its tensors are detached. Use parameters() or named_parameters().",
 }
 

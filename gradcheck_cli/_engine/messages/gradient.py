@@ -52,8 +52,8 @@ def no_gradient(target: Target, name: str) -> Finding:
     return gives_none(name, backward_labels(target), target.names)
 
 
-def shows_after_a_step(finding: Finding) -> Finding:
-    when = {"shows": "once the parameters that start at a constant have moved"}
+def hidden_at_the_given_point(finding: Finding) -> Finding:
+    when = {"shows": "once the inputs have moved a little; the given values hide it"}
     return replace(finding, evidence={**finding.evidence, **when})
 
 

@@ -7,6 +7,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..._model.exceptions import NOT_ON_RANKS
 from ..._model.ranks import merged_findings, on_rank
@@ -22,6 +23,7 @@ from ..checks import CHECKS
 from ..checks.assuming import Assumed, judge_assuming
 from ..checks.gradient.alone import unless_excused
 from ..checks.gradient.cancelling import MOSTLY, disturbed, kind_at
+from ..checks.gradient.ordinary import FaultsAt, at_an_ordinary_point
 from ..checks.protocol import (
     CheckResult,
     CheckSpec,
@@ -38,9 +40,11 @@ from ..checks.runner import guarded, status_of, with_trials
 from ..checks.second_order import backward_of, refusal
 from ..messages import ranks as wording
 from ..messages.assumptions import UNREPEATABLE
+from ..messages.gradient import no_gradient
 from ..messages.graph import cancels
 from ..messages.second_order import wrong_second_order
 from ..messages.trials import Trial
+from ..numeric.decision import Budget
 from ..trace.recorder import Recorder
 from .blame import Inquiry, Reached, as_on, undeclared_outputs
 from .calls import finding_for, judge_call
@@ -178,20 +182,14 @@ class RankChecks:
     ) -> Assumed[JointVerdict]:
         """Judge a joint derivative within the assumptions that need no further call of the function."""
 
-        def own_assumptions() -> list[Assumption]:
-            with alone():
-                found = assumptions_of(target, context.assume)
-            return [one for one in found if one.kind in ("symmetric", "unused") and one.index is not None]
-
         def common_guesses(*_: object) -> list[Assumption]:
-            guesses = {
-                one.name: one for one in own_assumptions() if (one.kind, one.basis) == ("symmetric", Basis.VALUES)
-            }
+            own = _own_assumptions(target, context)
+            guesses = {one.name: one for one in own if (one.kind, one.basis) == ("symmetric", Basis.VALUES)}
             everyones = self._link.exchange(list(guesses)).values()
             return [one for name, one in guesses.items() if all(name in names for names in everyones)]
 
         # What is declared or shown differs from rank to rank, and so cannot be a step that all of them take.
-        shown = [one for one in own_assumptions() if one.basis is not Basis.VALUES]
+        shown = _shown(target, context)
         within = replace(restricted(target, shown, context.rng("assumptions")) or target, usage=CallUsage())
         return judge_assuming(within, context, lambda one: measure_view(one.run.subject), common_guesses)
 
@@ -205,16 +203,36 @@ class RankChecks:
         assumed = self._judged(target, context, measure_view)
         if doubt := assumed.doubt():
             return doubt
-        if not (ruling := assumed.judged).fails:
-            return _as_result(ruling, ruling.notes if target is context.whole else ())
+        if (ruling := assumed.judged).fails:
+            return Found((self._fault_of_call(target, context, ruling),))
+        if target is not context.whole:
+            return _as_result(ruling, ())
+
+        def faults_at(subject: RepeatableCall) -> list[Fault]:
+            nearby = measure_view(subject)
+            return [self._fault_of_call(target, context, nearby)] if nearby.fails else []
+
+        return self._nearby(assumed, context, faults_at) or _as_result(ruling, ruling.notes)
+
+    def _nearby(self, assumed: Assumed[JointVerdict], context: Context, faults_at: FaultsAt) -> CheckResult | None:
+        """Judge an ordinary point too, once the given one has passed."""
+        if assumed.judged.verdict != "pass":
+            return None
+        target = replace(assumed.target, usage=context.whole.usage)
+        return at_an_ordinary_point(target, context, faults_at, _shown(context.whole, context), self._any)
+
+    def _fault_of_call(self, target: Target, context: Context, ruling: JointVerdict) -> Fault:
         assert target.call is not None
-        finding = as_on(self._link, ruling.rank, finding_for(call, ruling))
+        call = self._together[target]
         names, wrong = target.run.subject.names, None
+        is_missing = ruling.name in names and target.run.evaluation.gradients[names.index(ruling.name)] is None
+        own = on_rank(no_gradient(target, ruling.name), ruling.rank) if is_missing else finding_for(call, ruling)
+        finding = as_on(self._link, ruling.rank, own)
         if ruling.name in names:
             wrong = WrongInput(names.index(ruling.name), ruling.name, ruling.share, False, lambda: ruling.could_cancel)
         if target is not context.whole and not context.holds:
             finding = self._inquiry(context).with_declaration(finding)
-        return Found((Fault(finding, hold=(ConstantOp.of_call(target.call),), wrong_input=wrong),))
+        return Fault(finding, hold=(ConstantOp.of_call(target.call),), wrong_input=wrong)
 
     def _inquiry(self, context: Context) -> Inquiry:
         return Inquiry(self._view, self._launched, self._meter, context.seed)
@@ -223,9 +241,9 @@ class RankChecks:
         by_design = {ConstantOp.of_cut(cut) for cut in self._view.run.trace.cuts if cut.cause.by_design}
         return {*context.holds, *by_design}
 
-    def _measure_whole(self, context: Context, subject: RepeatableCall, *, explains: bool = True) -> JointVerdict:
+    def _measure_whole(self, context: Context, subject: RepeatableCall, **options: Any) -> JointVerdict:
         view = replace(self._view, subject=held(subject, self._holds(context)))
-        return measure(view, self._meter, context.seed, explains=explains)
+        return measure(view, self._meter, context.seed, **options)
 
     def _whole_gradient(self, target: Target, context: Context) -> CheckResult:
         if context.has_failed:
@@ -233,14 +251,23 @@ class RankChecks:
         assumed = self._judged(target, context, functools.partial(self._measure_whole, context))
         if doubt := assumed.doubt():
             return doubt
-        if not (ruling := assumed.judged).fails:
-            undeclared = undeclared_outputs(self._view)
-            notes = [wording.counted_on_each_rank(undeclared)] if undeclared else []
-            return _as_result(ruling, (*ruling.notes, *notes))
-        view = replace(self._view, subject=assumed.target.run.subject)
-        inquiry = Inquiry(view, self._launched, self._meter, context.seed)
+        if (ruling := assumed.judged).fails:
+            return Found((self._fault_of_whole(context, assumed.target.run.subject, ruling),))
+
+        def faults_at(subject: RepeatableCall) -> list[Fault]:
+            if self._measure_whole(context, subject, budget=Budget.QUICK).verdict == "pass":
+                return []
+            nearby = self._measure_whole(context, subject)
+            return [self._fault_of_whole(context, subject, nearby)] if nearby.fails else []
+
+        undeclared = undeclared_outputs(self._view)
+        notes = [wording.counted_on_each_rank(undeclared)] if undeclared else []
+        return self._nearby(assumed, context, faults_at) or _as_result(ruling, (*ruling.notes, *notes))
+
+    def _fault_of_whole(self, context: Context, subject: RepeatableCall, ruling: JointVerdict) -> Fault:
+        inquiry = Inquiry(replace(self._view, subject=subject), self._launched, self._meter, context.seed)
         blame = inquiry.blame(ruling, self._reached, self._holds(context))
-        return Found((Fault(blame.finding, hold=blame.holds),))
+        return Fault(blame.finding, hold=blame.holds)
 
     def cancels(self, target: Target, fault: Fault, context: Context) -> str | None:
         """Excuse a call of a case, if the whole passes, and would not with a far smaller error in that gradient."""
@@ -277,6 +304,17 @@ class RankChecks:
         if not ruling.fails:
             return _as_result(ruling, ())
         return Found.of(as_on(self._link, ruling.rank, on_rank(wrong_second_order(target, ruling.name), ruling.rank)))
+
+
+def _own_assumptions(target: Target, context: Context) -> list[Assumption]:
+    """Return the assumptions for this rank's share that need no further call of the function."""
+    with alone():
+        found = assumptions_of(target, context.assume)
+    return [one for one in found if one.kind in ("symmetric", "unused", "constrained") and one.index is not None]
+
+
+def _shown(target: Target, context: Context) -> list[Assumption]:
+    return [one for one in _own_assumptions(target, context) if one.basis is not Basis.VALUES]
 
 
 def _as_result(ruling: JointVerdict, notes: tuple[str, ...]) -> Passed | Skipped | Inconclusive:

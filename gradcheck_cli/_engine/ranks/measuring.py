@@ -15,7 +15,7 @@ from ..messages.measurements import reason_for
 from ..messages.standings import OUT_OF_TIME, raised_again
 from ..numeric.causes import find_cause
 from ..numeric.closeness import rms
-from ..numeric.decision import Wrong, judge
+from ..numeric.decision import Budget, Wrong, judge
 from ..numeric.discrepancy import from_differences, upstream_scale
 from ..numeric.judgements import Agreement, Mismatch, Unresolved
 from ..numeric.kinks import Outside
@@ -64,21 +64,23 @@ def unsure(reason: str) -> JointVerdict:
     return JointVerdict(CheckStatus("gradient", "inconclusive", reason))
 
 
-def measure(share: RankView, meter: Meter, seed: int, *, explains: bool = True) -> JointVerdict:
+def measure(
+    share: RankView, meter: Meter, seed: int, *, explains: bool = True, budget: Budget = Budget.FULL
+) -> JointVerdict:
     """Judge the backward of the joint function. Every rank calls this together."""
-    return lead(share, meter, functools.partial(_within_limits, seed=seed, explains=explains))
+    return lead(share, meter, functools.partial(_within_limits, seed=seed, explains=explains, budget=budget))
 
 
-def _within_limits(joint: Joint, seed: int, explains: bool) -> JointVerdict:
+def _within_limits(joint: Joint, seed: int, explains: bool, budget: Budget) -> JointVerdict:
     try:
-        return _measure(joint, seed, explains)
+        return _measure(joint, seed, explains, budget)
     except OutOfTime:
         return unsure(OUT_OF_TIME)
     except Raised as raised:
         return unsure(raised_again(str(raised.error)))
 
 
-def _measure(joint: Joint, seed: int, explains: bool) -> JointVerdict:
+def _measure(joint: Joint, seed: int, explains: bool, budget: Budget) -> JointVerdict:
     if not joint.outputs or not joint.inputs:
         return JointVerdict(CheckStatus("gradient", "skipped", "nothing in it is differentiable"))
     if (run := joint.observed(joint.leader, seed)).raised:
@@ -91,7 +93,7 @@ def _measure(joint: Joint, seed: int, explains: bool) -> JointVerdict:
     rulings = []
     for view in (joint.leader, *views[: MAX_VIEWS - 1]):
         target = joint.target(run if view == joint.leader else joint.observed(view, seed))
-        measurement = judge(target, target.run.subject, functools.partial(probe_generator, seed))
+        measurement = judge(target, target.run.subject, functools.partial(probe_generator, seed), budget)
         if isinstance(measurement.judgement, Unresolved):
             return unsure(reason_for(measurement.judgement))
         if not isinstance(measurement.judgement, Agreement):

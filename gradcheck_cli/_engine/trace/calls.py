@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import torch_private
+from ..compat import node_names, torch_private
 from ..devices import backend_of, is_foreign
 from ..util import source
 from ..util.tensors import duplicate, is_readable, of_class
@@ -41,7 +41,16 @@ def take_sample(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], trac
         for place, tensor in enumerate(tensors_in(args, kwargs))
         if tensor.requires_grad and _is_plainly_symmetric(tensor)
     }
-    return Sample(call, own_args, own_kwargs, tuple(leaves), symmetry=symmetry)
+    computed = frozenset(place for place, tensor in enumerate(tensors_in(args, kwargs)) if _is_computed(tensor))
+    return Sample(call, own_args, own_kwargs, tuple(leaves), symmetry=symmetry, computed=computed)
+
+
+def _is_computed(tensor: Tensor) -> bool:
+    """Tell whether it is more than a leaf that was reshaped, sliced, copied or cast."""
+    node = node_of(tensor)
+    while node is not None and node_names.kind_of(type(node)) in node_names.COPIES:
+        node = node.next_functions[0][0]
+    return node is not None and type(node) is not torch_private.LEAF_NODE
 
 
 def _is_plainly_symmetric(tensor: Tensor) -> bool:

@@ -157,6 +157,7 @@ class Sample:
     turn: int = 0  # which call of its Function it is, if that is one that every rank samples
     # For each symmetric matrix, by its place among the tensors: whether the program keeps it so, if that can be told.
     symmetry: Mapping[int, bool | None] = field(default_factory=dict)
+    computed: frozenset[int] = frozenset()  # the places of the tensors that are more than a leaf in another shape
 
 
 class Phase(NamedTuple):

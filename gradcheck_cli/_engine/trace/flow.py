@@ -102,10 +102,10 @@ class Flow:
         return None
 
     def _made(self, op: Op, sources: int, no_grad: bool, maker: NodeNote | None) -> Cut:
-        via, utility = source.torch_entry_point()
+        via, reparametrises = source.torch_entry_point()
         detached = maker if op.name in ("detach", "data") else None
         made_from = tuple(info.serial for info in detached.op.operands) if detached else ()
-        by_design = utility or op.name in op_names.IMPLICIT
+        by_design = reparametrises or (op.name in op_names.IMPLICIT and not no_grad)  # `sample` runs under no_grad
         cause = CutCause(no_grad, self.switch if no_grad else None, by_design, source.library_caller(), via, made_from)
         # A tensor whose gradient has been taken already, such as a baseline, belongs to the round before.
         made_in = self.round - 1 if maker and maker.freed else self.round

@@ -33,7 +33,10 @@ class Site(NamedTuple):
 Label = tuple[Site | None, str]  # a line, and the part that it plays in a finding
 
 _last_line: "weakref.WeakKeyDictionary[CodeType, int]" = weakref.WeakKeyDictionary()
-_REPARAMETRISATIONS = os.path.join(os.path.dirname(torch.nn.utils.__file__), "")
+# These keep their power iterations out of the graph on purpose.
+_REPARAMETRISATIONS = tuple(
+    os.path.join(os.path.dirname(torch.nn.utils.__file__), name) for name in ("spectral_norm.py", "parametrizations.py")
+)
 
 MAX_LINES = 2**14
 _lines: dict[tuple[int, int], tuple[Site, CodeType]] = {}

@@ -5,6 +5,7 @@
 
 import json
 import os
+import re
 import sys
 from typing import NamedTuple
 
@@ -42,7 +43,7 @@ def departure(name, way, judged):
     if way in entry.departs:
         verdict, row = entry.departs[way]
         return None if judged.verdict == verdict and row in EXCEPTIONS else judged
-    if entry.verdict == "inconclusive" and f"--assume symmetric:{name}.a" not in judged.reason:
+    if entry.verdict == "inconclusive" and not re.search(rf"symmetric:({name}\.)?a\b", judged.reason):
         return judged
     return None if (judged.verdict, judged.codes) == (entry.verdict, {entry.code} - {None}) else judged
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradcheck_cli._engine.ranks import link
-from gradcheck_cli._engine.ranks.view import is_named
+from gradcheck_cli._model.declarations import is_named
 from gradcheck_cli._model.ranks import ARRIVED_BY, as_waiting, merged
 from gradcheck_cli._model.records import CheckStatus, Finding, Location, Outcome
 from gradcheck_cli._model.settings import UsageError

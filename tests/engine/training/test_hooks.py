@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler, StepLR
 
+from gradcheck_cli._engine.sources.program.calls import CallsInProgram
 from gradcheck_cli._engine.sources.program.cancelling import Cancellations
-from gradcheck_cli._engine.sources.program.sampler import Sampler
 from gradcheck_cli._engine.training.gradient_hooks import GradientHooks
 from gradcheck_cli._engine.training.rules import RULES
 from gradcheck_cli._engine.training.runner import FINISHED, RuleRunner
@@ -77,7 +77,7 @@ def test_the_rules_see_an_optimiser_that_they_did_not_see_built(copied):
 
 def test_the_sampler_needs_no_script_and_can_be_entered_again():
     findings, before = [], patched()
-    sampler = Sampler(Settings(), report=findings.append)
+    sampler = CallsInProgram(Settings(), report=findings.append)
 
     def differentiate(name, factor):
         op(torch.sin, lambda grad, x: factor * grad * x.cos(), name)(leaf(3)).sum().backward()
@@ -100,7 +100,7 @@ HOOKS = [
     *((Watcher, name) for name in ("before_backward", "after_backward", "after_op", "bit_for")),
     *((StepHooks, name) for name in STEP_HOOKS),
     *((GradientHooks, name) for name in ("_zeroed", "_before_scale", "before_op")),
-    *((Sampler, name) for name in ("take", "during", "reached")),
+    *((CallsInProgram, name) for name in ("take", "during", "reached")),
     *((Cancellations, name) for name in ("_through_call", "_settle")),
     *((RuleRunner, name) for name in ("_on_event", "_on_step")),
     *((rule, name) for rule in RULES for name in ("on", "finish")),

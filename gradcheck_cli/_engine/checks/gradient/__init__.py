@@ -1,32 +1,66 @@
 """Backward against the oracles: each hand-written call by itself, and then the whole case."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
 from ...call.hold import up_to_held_calls
-from ...call.targets import Target, whole_target
+from ...call.repeatable import RepeatableCall
+from ...call.targets import Target
 from ...call.traced_run import TracedRun, observe
 from ...explain.advice import try_without_cuts
-from ...messages.gradient import shows_after_a_step
 from ...messages.graph import disconnected
 from ...numeric.decision import Budget
-from ...numeric.neighbourhood import shifted
 from ..protocol import CheckResult, Context, Fault, Found, Inconclusive, Passed
-from .alone import check_call, wrong_calls
+from .alone import check_call, check_unexcused, unless_excused, wrong_calls
+from .ordinary import at_an_ordinary_point
 from .whole import check_whole, rest_is_torchs
 
 
 def gradient(target: Target, context: Context) -> CheckResult:
     if not target.run.is_differentiable and (finding := disconnected(target)):
         return Found((Fault(finding, lambda: try_without_cuts(finding, target, context, target.run.trace.cuts[-1:])),))
-    result = check_call(target, context) if target.call else check_whole(target, context)
-    if target is not context.whole or not isinstance(result, Passed):
+    if target is not context.whole:
+        return check_call(target, context)
+    result = unless_excused(_here_and_nearby, target, context)
+    if not isinstance(result, Passed):
         return result
-    return (
-        _before_held_calls(target, context)
-        or _once_parameters_move(target, context)
-        or replace(result, notes=(*_notes(target.run), *result.notes))
-    )
+    return _before_held_calls(target, context) or replace(result, notes=(*_notes(target.run), *result.notes))
+
+
+def _here_and_nearby(whole: Target, context: Context) -> CheckResult:
+    """Judge the whole at its own point, and at an ordinary one if there is more in it than torch's own ops."""
+    result = _here(whole, context)
+    is_sound = isinstance(result, Passed) or (isinstance(result, Found) and not _errors(result))
+    if not is_sound or (not whole.run.calls and rest_is_torchs(whole.run, context.holds)):
+        return result
+    return at_an_ordinary_point(whole, context, functools.partial(_faults_at, whole, context)) or result
+
+
+def _here(target: Target, context: Context) -> CheckResult:
+    return check_unexcused(target, context) if target.call else check_whole(target, context)
+
+
+def _faults_at(whole: Target, context: Context, subject: RepeatableCall) -> list[Fault] | None:
+    """Judge the calls and the whole at another point: at a glance, and in full whatever that does not pass."""
+    run = observe(subject, context.rng("first run"))
+    if run.raised or (whole.run.is_finite and not run.is_finite):
+        return None
+    moved = replace(whole, run=run) if whole.call else Target(run)
+    later = context.about(moved)
+    quick = replace(later, budget=Budget.QUICK)
+    calls = [] if whole.call else later.calls.chosen()
+    doubtful = (call for call in calls if not isinstance(check_unexcused(call, quick), Passed))
+    if faults := _errors(Found(tuple(wrong_calls(doubtful, later)))):
+        return faults
+    if context.has_failed or isinstance(_here(moved, quick), Passed):
+        return []
+    return _errors(result) if isinstance(result := _here(moved, later), Found) else []
+
+
+def _errors(found: Found) -> list[Fault]:
+    """Return the errors in the formulas. How precise they are is a matter of the values that the user chose."""
+    return [one for one in found.faults if one.finding.severity == "error" and one.finding.code != "precision-loss"]
 
 
 def _before_held_calls(target: Target, context: Context) -> Found | Inconclusive | None:
@@ -45,28 +79,3 @@ def _notes(run: TracedRun) -> Iterator[str]:
         yield f"{name} keeps this call's graph; if the next call uses it, detach or reset it between steps"
     if run.subject.frozen or any(cut.cause.by_design for cut in run.trace.cuts):
         yield "what is kept out of the graph by design, such as padding rows and masked weights, was held constant"
-
-
-def _once_parameters_move(target: Target, context: Context) -> Found | None:
-    """Check the calls again with constant parameters moved. A gain of ones hides a wrong backward until a step."""
-    subject, rng = target.run.subject, context.rng("initialisation")
-    kinds = [slot.kind for slot in subject.slots if slot.differentiable]
-    uniform = [
-        k == "parameter" and bool((v == v.flatten()[:1]).all()) for k, v in zip(kinds, subject.inputs, strict=True)
-    ]
-    if not target.run.calls or not any(uniform) or context.budget is Budget.QUICK:
-        return None
-    moved = subject.with_inputs(
-        [shifted(v, rng) if flag else v for v, flag in zip(subject.inputs, uniform, strict=True)]
-    )
-    if (run := observe(moved, rng)).raised or not run.is_finite:
-        return None
-    whole = whole_target(run)
-    later = context.about(whole)
-    faults = tuple(wrong_calls(later.calls.chosen(), later))
-    return Found(tuple(_noted(fault) for fault in faults)) if faults else None
-
-
-def _noted(fault: Fault) -> Fault:
-    explain = fault.explain or (lambda: fault.finding)
-    return replace(fault, finding=shows_after_a_step(fault.finding), explain=lambda: shows_after_a_step(explain()))

@@ -1,12 +1,14 @@
 """Applying the checks to a case that has been built."""
 
 import contextlib
+import itertools
 import math
 import warnings
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
+from torch import Tensor
 
 from ...._model.case import Case
 from ...._model.records import CheckStatus, Finding, Outcome
@@ -14,6 +16,7 @@ from ...._model.settings import Settings
 from ...._model.waivers import waive
 from ... import devices
 from ...call.isolating import Calls
+from ...call.reach import other_leaves
 from ...call.repeatable import Meter, RepeatableCall
 from ...call.targets import Target, whole_target
 from ...call.traced_run import TracedRun, observe
@@ -23,11 +26,13 @@ from ...checks.protocol import Context
 from ...checks.runner import run_checks, without_fatal_probes
 from ...compat import torch_messages
 from ...hooks import aliases
+from ...messages.cases import NO_INPUT
 from ...messages.errors import error_finding
 from ...numeric.decision import Budget
 from ...trace.recorder import Recorder
 from ...util.randomness import probe_generator
-from .loading import make_subject
+from ..modules import parameter_name, parameter_names
+from .loading import Unusable, make_subject
 from .placement import domains_guarded, with_integers_on_cpu
 from .summaries import summaries
 
@@ -55,9 +60,24 @@ class Examiner:
     settings: Settings
     meter: Meter
     device: torch.device
+    adopted: list[tuple[str, Tensor]] = field(default_factory=list, kw_only=True)  # what the case was not handed
 
     def subjects(self, case: Case) -> tuple[RepeatableCall, RepeatableCall | None]:
-        return make_subject(case, self.settings, self.meter, self.device)
+        """Return the call to check, and its twin on the CPU if it runs elsewhere."""
+        subject, on_cpu = make_subject(case, self.settings, self.meter, self.device)
+        return subject.adopting(self.adopted), on_cpu and on_cpu.adopting(self.adopted)
+
+    def adopt(self, subject: RepeatableCall) -> bool:
+        """Make an input of every other leaf that the outputs' graph reaches. Returns whether there was one."""
+        leaves, known = other_leaves(subject), {id(slot.tensor) for slot in subject.slots}
+        names = parameter_names() if any(id(leaf) not in known for leaf in leaves) else {}
+        taken = {slot.name for slot in subject.slots}
+        for leaf in leaves:
+            name = parameter_name(leaf, names)
+            spellings = itertools.chain([name], (f"{name} ({number})" for number in itertools.count(2)))
+            taken.add(name := next(spelling for spelling in spellings if spelling not in taken))
+            self.adopted.append((name, leaf))
+        return bool(leaves)
 
     def waived(self, finding: Finding, case: Case) -> Finding:
         return waive(finding, (*self.settings.ignore, *case.ignore), self.name)
@@ -73,13 +93,13 @@ class Examiner:
     ) -> Examined:
         """Apply the checks to a case, or `only` those named. `trace` is the one that it was built under."""
         settings, trace = self.settings, trace or Recorder()
-        subject, on_cpu, run = self._first_run(case, trace)
+        on_cpu, run = self._first_run(case, trace)
         with contextlib.ExitStack() as scopes:
             scopes.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")  # the first run has shown the user's own
             if classes := {unseen.cls for unseen in run.unseen_functions if unseen.cls}:
                 scopes.enter_context(aliases.rebound(classes))
-                run = observe(subject, probe_generator(settings.seed, "first run"), trace)
+                run = observe(run.subject, probe_generator(settings.seed, "first run"), trace)
             if run.raised and (reason := devices.backend_of(self.device).refusal(run.raised.error)):
                 return Examined(case, Outcome(checks=(CheckStatus("runs", "inconclusive", reason),)), run)
             if run.raised and devices.any_is_broken():
@@ -95,7 +115,7 @@ class Examiner:
                 Calls(whole, settings.seed),
                 settings.seed,
                 order=max(settings.order, case.order),
-                assume=(*settings.assume, *case.assume),
+                assume=(*settings.assume, *case.assume, *(f"constrained:{name}" for name in case.keep)),
                 budget=budget,
                 reference=case.reference,
                 on_cpu=on_cpu,
@@ -112,19 +132,20 @@ class Examiner:
         outcome = Outcome(tuple(report.statuses), tuple(findings), tensors, tuple(report.comparisons), notes)
         return Examined(case, replace(outcome, fatal_check=report.fatal_check), run, tuple(report.failed))
 
-    def _first_run(self, case: Case, trace: Recorder) -> tuple[RepeatableCall, RepeatableCall | None, TracedRun]:
+    def _first_run(self, case: Case, trace: Recorder) -> tuple[RepeatableCall | None, TracedRun]:
+        """Run the case as it is given. Returns its twin on the CPU, if it has one, and the run."""
         subject, on_cpu = self.subjects(case)
         self.meter.monitor.stage("runs")
         self.meter.is_probing, seed = False, self.settings.seed
         run = observe(subject, probe_generator(seed, "first run"), trace)
         if on_cpu and _wants_cpu(run):
             runs = (observe(s, probe_generator(seed, "first run")) for s in with_integers_on_cpu(subject, on_cpu))
-            run = max(
-                (run, *runs),
-                key=lambda evaluated: (not evaluated.raised, len(evaluated.trace.ops), not _wants_cpu(evaluated)),
-            )
-            subject = run.subject
-        return subject, on_cpu, run
+            run = max((run, *runs), key=lambda one: (not one.raised, len(one.trace.ops), not _wants_cpu(one)))
+        if run.backward.reaches_others and not self.adopted and self.adopt(run.subject):
+            return self._first_run(case, trace)
+        if not subject.inputs:
+            raise Unusable(NO_INPUT)
+        return on_cpu, run
 
 
 def _wants_cpu(run: TracedRun) -> bool:

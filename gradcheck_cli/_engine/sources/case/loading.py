@@ -17,7 +17,7 @@ from ...call.repeatable import Meter, Raised, RepeatableCall
 from ...compat.bugs import raise_pending
 from ...compat.torch_messages import text_of
 from ...devices.backend import Backend
-from ...messages.cases import NO_INPUT, STILL_LAZY, TAKES_ARGUMENTS, malformed, not_a_case
+from ...messages.cases import STILL_LAZY, TAKES_ARGUMENTS, malformed, not_a_case
 from ...messages.errors import load_failure
 from ...trace.tracer import Tracer
 from ...util import source
@@ -79,11 +79,9 @@ def _applied(fn: Any) -> Any:
 def make_subject(
     case: Case, settings: Settings, meter: Meter, device: torch.device
 ) -> tuple[RepeatableCall, RepeatableCall | None]:
-    """The subject to check, and its twin on the CPU if it runs elsewhere."""
+    """Return the call to check, and its twin on the CPU if it runs elsewhere."""
     _initialise_lazy(case, meter)
     subject = RepeatableCall.of(case.fn, case.args, case.kwargs, meter, helpers=[case.reference])
-    if not subject.inputs:
-        raise Unusable(NO_INPUT)
     for name, value in zip(subject.names, subject.inputs, strict=True):
         if not is_dense(value):
             kind = (

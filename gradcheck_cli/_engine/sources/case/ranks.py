@@ -25,6 +25,7 @@ from ...hooks import aliases
 from ...hooks.distributed import hearing_collectives, is_dtensor
 from ...messages import ranks as wording
 from ...messages.assumptions import only_in_the_whole
+from ...messages.cases import NO_INPUT
 from ...messages.errors import error_finding
 from ...ranks.blame import Reached
 from ...ranks.calls import isolate_alone, isolate_together
@@ -130,13 +131,19 @@ class _CaseOnRank:
         self.run: TracedRun | None = None
 
     def outcome(self) -> Outcome | None:
-        # Only the rank that leads may refuse a call for lack of time.
-        subject = replace(self._examiner.subjects(self._case)[0], meter=Meter(self._meter.monitor))
+        subject = self._subject()
         has_dtensors = any(is_dtensor(value) for value in subject.values)
         plain = unwrapped(subject)
         self._examiner.building.end(failed=False)
         self._meter.monitor.stage("runs")
         run = self._observed(self._with_first_values(plain))
+        if any(self._link.exchange(run.backward.reaches_others).values()):
+            with in_step(self._link):
+                self._examiner.adopt(subject)
+            plain = unwrapped(self._subject())
+            run = self._observed(self._with_first_values(plain))
+        if not all(self._link.exchange(bool(plain.inputs)).values()):
+            raise Unusable(NO_INPUT)
         if not any(self._link.exchange(bool(self._launched or self._case.replicated or has_dtensors)).values()):
             return None
         with contextlib.ExitStack() as scopes:
@@ -150,6 +157,10 @@ class _CaseOnRank:
             report = self._check(replace(share, run=run, subject=run.subject))
         notes = tuple(dict.fromkeys(report.notes))
         return Outcome(tuple(report.statuses), tuple(report.findings), tuple(summaries(run)), notes=notes)
+
+    def _subject(self) -> RepeatableCall:
+        """Return the case with a meter of its own: only the rank that leads may refuse a call for lack of time."""
+        return replace(self._examiner.subjects(self._case)[0], meter=Meter(self._meter.monitor))
 
     def _declares(self, name: str) -> bool:
         return any(is_named(name, pattern) for pattern in self._case.replicated)

@@ -1,0 +1,72 @@
+"""Pairing the tensors of a model with those of a reference that has its own."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from .repeatable import RepeatableCall
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """Each mapping goes from a slot of the reference's to one of the model's."""
+
+    equal: dict[int, int]  # the pairs that hold the same values
+    unequal: dict[int, int]  # trainable ones only: a mask or a table that differs is a difference in the code
+
+
+def pair_slots(subject: RepeatableCall) -> Pairing:
+    """Pair by name and values, then by values alone, then by name alone, and last by order if all shapes agree."""
+    slots, values = subject.slots, subject.values
+    held = [i for i, slot in enumerate(slots) if slot.kind != "argument" and (slot.paths or slot.tensor.requires_grad)]
+    ours = [i for i in held if not slots[i].is_of_helper]
+    theirs = [i for i in held if slots[i].is_of_helper and slots[i].setters]
+
+    def is_equal(their: int, our: int) -> bool:
+        return values[their].shape == values[our].shape and values[their].to(values[our]).equal(values[our])
+
+    def is_namesake(their: int, our: int) -> bool:
+        return values[their].shape == values[our].shape and bool(set(slots[their].paths) & set(slots[our].paths))
+
+    pairs: dict[int, int] = {}
+    for matches in (lambda *both: is_namesake(*both) and is_equal(*both), is_equal, is_namesake):
+        pairs |= dict(_unique_matches(theirs, ours, pairs, matches))
+    their_rest, our_rest = [i for i in theirs if i not in pairs], [i for i in ours if i not in pairs.values()]
+    if [values[i].shape for i in their_rest] == [values[i].shape for i in our_rest]:
+        pairs |= dict(zip(their_rest, our_rest, strict=True))
+    equal = {their: our for their, our in pairs.items() if is_equal(their, our)}
+    trained = {their for their, our in pairs.items() if any(slots[i].tensor.requires_grad for i in (their, our))}
+    return Pairing(equal, {their: our for their, our in pairs.items() if their in trained - equal.keys()})
+
+
+def _unique_matches(
+    theirs: list[int], ours: list[int], known: dict[int, int], matches: Callable[[int, int], bool]
+) -> Iterator[tuple[int, int]]:
+    """Yield the unpaired slots that match each other and no third one, as two biases of zeros would."""
+    free = [our for our in ours if our not in known.values()]
+    found = {their: [our for our in free if matches(their, our)] for their in theirs if their not in known}
+    claimed = [our for candidates in found.values() for our in candidates]
+    for their, candidates in found.items():
+        if len(candidates) == 1 and claimed.count(candidates[0]) == 1:
+            yield their, candidates[0]
+
+
+def tied_on_one_side(subject: RepeatableCall) -> tuple[str, str, bool] | None:
+    """Find two names that are one weight in one model and two in the other. The flag says that the model ties them."""
+    parameters = [slot for slot in subject.slots if isinstance(slot.tensor, torch.nn.Parameter)]
+    for tied in (slot for slot in parameters if slot.tensor.requires_grad):
+        others = [slot for slot in parameters if slot.is_of_helper != tied.is_of_helper]
+        holders = {path: slot for path in tied.paths for slot in others if path in slot.paths}
+        for first, second in zip(holders, list(holders)[1:], strict=False):
+            if holders[first] is not holders[second]:
+                return first, second, not tied.is_of_helper
+    return None
+
+
+def frozen_in_the_model(subject: RepeatableCall, pairs: dict[int, int]) -> list[str]:
+    """Return the weights that only the reference trains, unless the model is frozen as a whole."""
+    both = [(subject.slots[their], subject.slots[our]) for their, our in pairs.items()]
+    if not any(our.tensor.requires_grad for _, our in both):
+        return []
+    return [our.name for their, our in both if their.tensor.requires_grad and not our.tensor.requires_grad]
