@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Final
 
 from .records import CheckStatus, Finding, Outcome
 from .statuses import Among, merge
 from .wording import count
 
 WAIVED = CheckStatus("gradient", "skipped", "its finding is waived")
+SECOND_BACKWARD: Final = "second-backward"  # the cause of a warning that is an error where backward does run twice
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class FunctionRecord:
     notes: tuple[str, ...] = ()
     excused: tuple[Excused, ...] = ()
     uses: tuple[OutputUse, ...] = ()
+    is_run_twice: bool = False  # the program has run its backward twice for one forward
     obstacle: str | None = None  # what last kept a call from being checked
     test: str | None = None  # the first that called it with gradients on
     calls: int = 0  # by the program, with gradients on
@@ -67,6 +70,10 @@ class FunctionRecord:
             statuses.append(verdict := excused.verdict(self.uses))
             if verdict.status in ("fail", "skipped"):
                 findings.append(excused.finding)
+        for index, finding in enumerate(findings):
+            if self.is_run_twice and (finding.cause, finding.severity) == (SECOND_BACKWARD, "warning"):
+                findings[index] = replace(finding, severity="error")
+                statuses.append(CheckStatus("gradient", "fail"))
         if not statuses and self.obstacle:
             statuses.append(CheckStatus("gradient", "inconclusive", self.obstacle))
         status = merge(statuses, Among.REPEATS) if statuses else None
@@ -106,6 +113,7 @@ def combined(first: FunctionRecord, second: FunctionRecord) -> FunctionRecord:
         notes=tuple(dict.fromkeys((*first.notes, *second.notes))),
         excused=(*first.excused, *second.excused),
         uses=(*first.uses, *second.uses),
+        is_run_twice=first.is_run_twice or second.is_run_twice,
         obstacle=second.obstacle or first.obstacle,
         test=first.test or second.test,
         **{name: getattr(first, name) + getattr(second, name) for name in counts},

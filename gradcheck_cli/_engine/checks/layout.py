@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from torch import Tensor
@@ -18,6 +18,7 @@ from ..messages.effects import after_contiguous, layout_changes, layout_raises
 from ..numeric.closeness import compare
 from ..numeric.decision import Budget
 from ..numeric.noise import gross_difference
+from ..util.call_sites import made_contiguous
 from ..util.precision import loose_tolerance
 from ..util.tensors import is_dense
 from .protocol import CheckResult, Context, Fault, Found, Passed, Skipped
@@ -40,8 +41,32 @@ def layout(target: Target, context: Context) -> CheckResult:
         return Found((Fault(finding, functools.partial(_try_contiguous, finding, target, context)),))
     if run.forward.draws:  # random numbers are dealt out in memory order
         return Passed()
-    findings = sorted(_for_inputs(target, base, upstream, baseline), key=lambda finding: finding.severity != "error")
+    findings = list(_for_inputs(target, base, upstream, baseline))
+    if findings and (settled := _settled_by_the_caller(target, context)):
+        findings = list(_for_inputs(target, base, upstream, baseline, settled))
+    findings.sort(key=lambda finding: finding.severity != "error")
     return Found.of(findings[0]) if findings else Passed()
+
+
+def _settled_by_the_caller(target: Target, context: Context) -> set[int]:
+    """Return the slots that the caller makes contiguous: on the call's own lines, or anywhere in a case's trace."""
+    call, subject, whole = target.call, target.run.subject, context.whole.run
+    if call is None:
+        return set()
+    places = made_contiguous(call.site, len(subject.args))
+    facts = (
+        fact
+        for op in whole.trace.ops
+        if op.name == "contiguous" and op.is_recorded
+        for fact in op.results or op.operands
+    )
+    serials = {fact.serial for fact in facts}
+    traced = {place for place, info in enumerate(call.arguments) if info and info.serial in serials}
+    # The result of `contiguous` may have been thrown away, which only the whole on strided inputs can show.
+    if traced - places and target is not context.whole and context.source == "case" and _agrees_when_strided(whole):
+        places |= traced
+    given = {id(subject.args[place]) for place in places}
+    return {i for i, slot in enumerate(subject.slots) if id(slot.tensor) in given}
 
 
 def _agrees_when_strided(run: TracedRun) -> bool:
@@ -77,26 +102,31 @@ def _for_upstream(
 
 
 def _for_inputs(
-    target: Target, base: RepeatableCall, upstream: list[Tensor], baseline: Evaluation
+    target: Target, base: RepeatableCall, upstream: list[Tensor], baseline: Evaluation, settled: Collection[int] = ()
 ) -> Iterator[Finding]:
-    variants = [
-        ("non-contiguous", target.run.subject),
-        *((name, relaid(base, lay)) for name, lay in INPUT_LAYOUTS.items()),
-    ]
-    for name, subject in variants:
-        pairs = enumerate(zip(subject.values, base.values, strict=True))
-        moved = [
-            i
-            for i, (a, b) in pairs
-            if is_dense(a) and (a.stride(), a.storage_offset()) != (b.stride(), b.storage_offset())
-        ]
-        together = list(_compare(target, subject, upstream, baseline, f"{name} inputs", of_input=True)) if moved else []
-        if not together:
+    """Try each layout on all arguments, and where that matters on each alone. The `settled` slots stay contiguous."""
+    variants = {"non-contiguous": target.run.subject} | {name: relaid(base, lay) for name, lay in INPUT_LAYOUTS.items()}
+    for name, variant in variants.items():
+        moved = [i for i, value in enumerate(variant.values) if _is_relaid(value, base.values[i])]
+        moved = [i for i in moved if i not in settled or variant.values[i].is_contiguous()]
+        if not moved:
             continue
-        for i in moved[:MAX_ARGUMENTS_APART]:
-            one = replace(base, values=(*base.values[:i], subject.values[i], *base.values[i + 1 :]))
-            yield from _compare(target, one, upstream, baseline, f"a {name} {subject.slots[i].name}", of_input=True)
-        yield from together
+        together = list(
+            _compare(target, _taking(base, variant, moved), upstream, baseline, f"{name} inputs", of_input=True)
+        )
+        if together:
+            for i in moved[:MAX_ARGUMENTS_APART]:
+                given = f"a {name} {base.slots[i].name}"
+                yield from _compare(target, _taking(base, variant, [i]), upstream, baseline, given, of_input=True)
+            yield from together
+
+
+def _is_relaid(value: Tensor, base: Tensor) -> bool:
+    return is_dense(value) and (value.stride(), value.storage_offset()) != (base.stride(), base.storage_offset())
+
+
+def _taking(base: RepeatableCall, other: RepeatableCall, slots: Collection[int]) -> RepeatableCall:
+    return replace(base, values=tuple((other if i in slots else base).values[i] for i in range(len(base.values))))
 
 
 def _compare(

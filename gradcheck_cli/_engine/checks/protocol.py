@@ -39,6 +39,7 @@ class Fault:
     hold: tuple[Constant, ...] = ()  # what to keep constant, to check the rest around it
     aspect: str = ""  # tells it from another fault with the same key
     wrong_input: WrongInput | None = None
+    doubt: str | None = None  # for a warning that leaves the check inconclusive unless it is waived
 
 
 class Proviso(NamedTuple):

@@ -182,11 +182,14 @@ class _Runner:
                 result = _WAIVED if is_waived else replace(result.otherwise, comparisons=())
         return first, self._after_waiver(spec, target, result) if is_waived else result
 
-    def _report_all(self, spec: CheckSpec, target: Target, found: Found) -> _Failed | Skipped | None:
+    def _report_all(self, spec: CheckSpec, target: Target, found: Found) -> _Failed | Skipped | Inconclusive | None:
         """Report the faults. Returns how the check ends, unless they are all warnings or waived."""
         severities = [self._report(target, fault) for fault in found.faults]
         self.report.comparisons += found.otherwise.comparisons
         if "error" not in severities:
+            for fault, severity in zip(found.faults, severities, strict=True):
+                if fault.doubt and severity == "warning":
+                    return Inconclusive(fault.doubt)
             return Skipped(words.FOLLOWS) if None in severities else None
         self._failed.setdefault(spec.name, set()).add(target.identity)
         self.report.failed.append(target)

@@ -21,11 +21,11 @@ def shared_state(target: Target, context: Context) -> CheckResult:
         return Skipped("there is no hand-written backward")
     # A backward that works in place on its input has been reported for that, and cannot run twice.
     overwrites = any(change.slot and change.slot.differentiable for change in target.run.changes)
-    finding = _after_another_forward(target) or (None if overwrites else _second_backward(target))
+    finding = _after_another_forward(target) or (None if overwrites else _second_backward(target, context))
     return Found.of(finding) if finding else Passed()
 
 
-def _second_backward(target: Target) -> Finding | None:
+def _second_backward(target: Target, context: Context) -> Finding | None:
     """With retain_graph, backward runs twice on one forward. Raising then is torch's own, loud, way to refuse."""
     run = target.run
     if run.backward.draws:
@@ -41,7 +41,9 @@ def _second_backward(target: Target) -> Finding | None:
             return None
     again = Evaluation(run.evaluation.outputs, gradients)
     difference = compare(run, again, run.evaluation, loose_tolerance(run.lowest_precision))
-    return second_backward_differs(target, difference) if difference else None
+    repeated = context.whole.run.trace.run_twice
+    is_used = context.order > 1 or (target.identity in repeated if target.call else bool(repeated))
+    return second_backward_differs(target, difference, is_used=is_used) if difference else None
 
 
 def _others(subject: RepeatableCall, passed: list[Tensor], outputs: list[Tensor], shuffle: bool) -> list[Tensor]:

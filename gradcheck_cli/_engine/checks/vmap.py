@@ -109,7 +109,11 @@ def _tensors(returned: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
 
 
 def _is_usual(target: Target, batching: Batching) -> bool:
-    """Whether it maps only what is differentiated."""
-    slots = target.run.subject.slots
+    """Tell whether the author has to expect this use: of a rule that they wrote, mapping only what is differentiated.
+
+    A generated rule promises less. A program that does use it so raises by itself.
+    """
+    assert target.call is not None
+    slots, cls = target.run.subject.slots, target.call.callee.cls
     moving = {i for i in mappable(target.run.subject) if slots[i].differentiable}
-    return not moving or batching.dims.keys() <= moving
+    return not (cls and cls.generate_vmap_rule) and (not moving or batching.dims.keys() <= moving)

@@ -188,6 +188,8 @@ TABLE: dict[Feature, list[Capability]] = {
         *attributes("torch:_C", "_are_functorch_transforms_active _set_deterministic_algorithms"),
         *attributes("torch:_C", "_get_deterministic_algorithms _get_deterministic_algorithms_warn_only"),
         *attributes("torch:_C._functorch", "is_functorch_wrapped_tensor is_legacy_batchedtensor"),
+        *attributes("torch:_C._functorch", "get_unwrapped is_batchedtensor maybe_get_bdim"),
+        *attributes("torch._functorch.pyfunctorch", "temporarily_clear_interpreter_stack"),
         *attributes("torch:_C._dynamo.eval_frame", "get_eval_frame_callback"),
         *attributes("torch.backends", "__allow_nonbracketed_mutation"),
         *attributes("torch.cuda", "_lazy_seed_tracker"),

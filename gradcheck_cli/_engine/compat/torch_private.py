@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
+from torch._functorch import pyfunctorch
 from torch.autograd.function import BackwardCFunction, Function
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode_temporarily
 
@@ -260,6 +261,28 @@ def fast_paths_kept(mode: TorchFunctionMode) -> Iterator[None]:
 def is_transformed(tensor: Tensor) -> bool:
     """Whether the tensor is a wrapper of `torch.func` or of batched gradients, whose values cannot be read."""
     return bool(_C._functorch.is_functorch_wrapped_tensor(tensor) or _C._functorch.is_legacy_batchedtensor(tensor))
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    """Tell whether autograd follows the tensor, at any level of the transforms that wrap it."""
+    if tensor.requires_grad:
+        return True
+    return _C._functorch.is_functorch_wrapped_tensor(tensor) and is_tracked(_C._functorch.get_unwrapped(tensor))
+
+
+def first_sample(tensor: Tensor) -> Tensor | None:
+    """Return a transform's tensor as a plain one: under vmap, that of the first sample. None for an empty batch."""
+    if not _C._functorch.is_functorch_wrapped_tensor(tensor):
+        return tensor
+    inner = first_sample(_C._functorch.get_unwrapped(tensor))
+    if inner is None or not _C._functorch.is_batchedtensor(tensor):
+        return inner
+    axis = _C._functorch.maybe_get_bdim(tensor)
+    return inner.select(axis, 0) if inner.shape[axis] else None
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[object]:
+    return pyfunctorch.temporarily_clear_interpreter_stack()
 
 
 @contextlib.contextmanager

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from ..._model.functions import SECOND_BACKWARD
 from ..._model.records import Finding
 from ..call.repeatable import Raised
 from ..call.targets import Target
@@ -84,11 +86,16 @@ def unrepeatable(target: Target, difference: Difference, first: Op | None) -> Fi
     )
 
 
-def second_backward_differs(target: Target, difference: Difference) -> Finding:
+def second_backward_differs(target: Target, difference: Difference, *, is_used: bool) -> Finding:
+    """`is_used` says that the program does run backward twice through such a call."""
     message = f"a second backward of {target.name} through the same graph gives another gradient for {difference.name}"
-    hint = "backward overwrites something that forward kept for it. Compute into a new tensor."
+    hint = (
+        "backward overwrites something that forward kept for it, which matters with retain_graph=True. "
+        "Compute into a new tensor."
+    )
     places, evidence = source.locations(backward_labels(target)), difference.evidence("second", "first")
-    return Finding("nondeterministic", message, hint, places, evidence, names=target.names)
+    finding = Finding("nondeterministic", message, hint, places, evidence, cause=SECOND_BACKWARD, names=target.names)
+    return finding if is_used else replace(finding, severity="warning")
 
 
 def corrupted(target: Target, victim: str, evidence: Mapping[str, Any]) -> Finding:

@@ -5,7 +5,7 @@ NOT_FINITE = "its calls had NaN or Inf among their values"
 NOT_DIFFERENTIABLE = "a call had no differentiable output, and so no backward to check"
 ON_RANKS = "it was called on several ranks"
 WHILE_RECORDED = "it was called only while torch was compiling, tracing or counting ops"
-IN_A_TRANSFORM = "it was called only inside vmap or another transform"
+IN_A_TRANSFORM = "it was called only inside vmap or another transform, on values that could not be checked"
 UNREACHED = "no backward pass with finite gradients reached a sampled call"
 
 MISSED = "it communicates, and the other ranks did not come to the same call under diagnose; write a case for it"

@@ -92,6 +92,10 @@ def meant_by_library(finding: Finding, share: float) -> Finding:
     return replace(finding, hint=hint, severity="warning", evidence={**finding.evidence, "lost share": share})
 
 
+def waive_if_meant(name: str) -> str:
+    return f"an installed library cuts a little of the gradient; if that is meant, add --ignore graph-cut:{name}"
+
+
 def wrong_together(calls: Sequence[Call], name: str) -> Finding:
     """For Functions that are each far off alone, and whose errors cancel in the whole all but for this."""
     finding = disagrees(name, [call_labels(call)[0] for call in calls], ())

@@ -2,15 +2,16 @@
 
 import contextlib
 import functools
+import itertools
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._model.functions import Excused, FunctionRecord, OutputUse, combined
+from ..._model.functions import SECOND_BACKWARD, Excused, FunctionRecord, OutputUse, combined
 from ..._model.records import CheckStatus
 from ..._model.settings import Monitor, Settings
 from ..._model.statuses import Among, merge
@@ -92,14 +93,17 @@ class CallSampler:
         return log.schedule.is_due(kind, generous=log.work < allowance / 2, occasion=occasion)
 
     def follow(self, log: FunctionLog, kind: CallKind, outputs: Sequence[Tensor]) -> None:
-        """Note which of a call's floating outputs get a gradient, until each has been seen to get one."""
+        """Note how the program uses a call that has just returned these floating outputs, while that may matter."""
+        node = next(filter(None, map(node_of, outputs)), None)
+        if node is None or log.is_closed:
+            return
+        if not log.record.checked or any(finding.cause == SECOND_BACKWARD for finding in log.record.findings):
+            node.register_prehook(functools.partial(_note_pass, log, itertools.count()))
         numbers = {i: output.output_nr for i, output in enumerate(outputs) if output.requires_grad}
-        if len(numbers) < 2 or log.is_closed or len(log.uses) > MAX_MODES:
+        if len(numbers) < 2 or len(log.uses) > MAX_MODES:
             return
         mode = mode_of(kind)
-        if mode in log.uses and numbers.keys() <= set(log.uses[mode].nonzero):
-            return
-        if node := next(filter(None, map(node_of, outputs)), None):
+        if mode not in log.uses or not numbers.keys() <= set(log.uses[mode].nonzero):
             node.register_prehook(functools.partial(_note_use, log, mode, numbers))
 
     def context(self, log: FunctionLog, target: Target, **settings: Any) -> Context:
@@ -161,6 +165,11 @@ def _excused(mode: str, proviso: Proviso, waive: Waive) -> Excused:
     with contextlib.suppress(Raised):
         finding = proviso.fault.explain() if proviso.fault.explain else finding
     return Excused(mode, proviso.outputs, proviso.declarations, proviso.is_declared, waive(finding))
+
+
+def _note_pass(log: FunctionLog, passes: Iterator[int], upstream: Sequence[Tensor | None]) -> None:
+    if next(passes):
+        log.add(is_run_twice=True)
 
 
 def _note_use(log: FunctionLog, mode: str, numbers: Mapping[int, int], upstream: Sequence[Tensor | None]) -> None:

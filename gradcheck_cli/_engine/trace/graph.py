@@ -25,6 +25,7 @@ class NodeNote:
 
     op: Op
     sample: Sample | None = None  # until a backward pass takes it
+    has_run: bool = False  # the backward of its Function
     freed: Site | bool = False  # the backward call that freed them
     detached: Cut | None = None
     attribute: Attribute | None = None  # where a module stored its result

@@ -29,7 +29,7 @@ class PendingCall:
 
     @property
     def is_differentiated(self) -> bool:
-        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tracked)
+        return torch.is_grad_enabled() and any(map(torch_private.is_tracked, self.tracked))
 
 
 class CallInterceptor(intercept.PassThrough):

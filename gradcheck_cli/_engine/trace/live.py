@@ -47,6 +47,9 @@ class SampleListener(Protocol):
     ) -> Sample | None:
         """A sample of this call, if one is wanted."""
 
+    def transformed(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Hear of a call inside vmap or another transform."""
+
     def returned(self, call: Call, outputs: Sequence[Tensor]) -> None:
         """Hear that the call which was last offered for this Function has returned these floating tensors."""
 
@@ -160,6 +163,10 @@ class LiveTracer(Tracer):
         self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], tracked: Sequence[Tensor]
     ) -> Sample | None:
         return self.listener.take(call, args, kwargs, tracked) if self.listener else None
+
+    def transformed_call(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if self.listener:
+            self.listener.transformed(call, args, kwargs)
 
     def after_op(self, op: Op, returned: Any, results: Sequence[Tensor], cut: Cut | None) -> None:
         self.monitor.alive()

@@ -1,7 +1,7 @@
 """The op-level trace. It sees ops as the user's code calls them, and ties each to its line."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..util.trees import tensors_in, tensors_inside
 from .calls import autocast_on, callee_of, check_devices, kept_on_context
 from .facts import FUNCTION, Call, Callee, Cut, CutCause, Failure, Op, Phase, Sample
 from .flow import sources_of
-from .graph import BackwardPass, op_of
+from .graph import BackwardPass, note_of
 from .indices import INDEXING, BadIndex, find_bad_index
 from .ledger import Effect, Ledger
 
@@ -42,7 +42,7 @@ class _Running:
 
 
 class Tracer(TorchFunctionMode):
-    """Keeps only what live tensors and graphs need. A subclass keeps more by overriding the first five methods."""
+    """Keeps only what live tensors and graphs need. A subclass keeps more by overriding the first six methods."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,6 +51,7 @@ class Tracer(TorchFunctionMode):
         self.passes: list[BackwardPass] = []  # those under way, or that raised
         self.samples: list[Sample] = []  # of the calls that a backward pass has reached
         self.doubtful_indices: dict[Any, tuple[BadIndex, Op]] = {}
+        self.run_twice: set[Hashable] = set()  # the Functions whose backward has run twice for one forward
         self.paused = False
         self._running: list[_Running] = []
         self._backward_calls: list[Call | None] = []  # the Functions whose backward is running
@@ -66,6 +67,9 @@ class Tracer(TorchFunctionMode):
     ) -> Sample | None:
         """Copies of what the call receives, if they are wanted."""
         return None
+
+    def transformed_call(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Hear of a call inside vmap or another transform, whose tensors cannot be sampled as they are."""
 
     def bit_for(self, leaf: Tensor) -> int:
         """The bit that stands for a tensor that requires grad and that no traced op made."""
@@ -161,13 +165,16 @@ class Tracer(TorchFunctionMode):
 
     def _start_call(self, running: _Running, callee: Callee, args: Any, kwargs: Mapping[str, Any], cls: Any) -> None:
         """Describe and sample a call with a hand-written derivative, if autograd records it."""
-        if not any(tensor.requires_grad for tensor in running.tracked) or not torch.is_grad_enabled():
+        if not any(map(torch_private.is_tracked, running.tracked)) or not torch.is_grad_enabled():
             return
         arguments = tuple(self.ledger.fact(arg) if isinstance(arg, Tensor) else None for arg in args)
         backward = cls and torch_private.user_backward(cls)
         call = Call(callee, running.op.site, arguments, backward, autocast_on(running.operands[0].device))
-        running.op = replace(running.op, call=call)
-        if not any(map(torch_private.is_transformed, running.operands)):
+        if any(tensor.requires_grad for tensor in running.tracked):
+            running.op = replace(running.op, call=call)
+        if any(map(torch_private.is_transformed, running.operands)):
+            self.transformed_call(call, args, kwargs)
+        else:
             running.sample = self.sample(call, args, kwargs, running.tracked)
 
     def _note_captured(self, inner: _Running) -> None:
@@ -241,7 +248,12 @@ class Tracer(TorchFunctionMode):
         return self._trace(FUNCTION if torch_private.is_hand_written(cls) else cls.__name__, apply, args, kwargs, cls)
 
     def function_backward(self, proceed: Callable[[], Any], node: torch_private.Node) -> Any:
-        call = op.call if (op := op_of(node)) else None
+        note = note_of(node)
+        call = note.op.call if note else None
+        if note and call:
+            if note.has_run:
+                self.run_twice.add(call.callee.identity)
+            note.has_run = True
         self._backward_calls.append(call)
         try:
             returned = proceed()

@@ -118,7 +118,7 @@ class RuleRunner:
         statuses = [ending]
         if ending.name != "runs":
             statuses.append(CheckStatus("runs", "skipped", "it did not finish"))
-        self._calls.delayed.finish()
+        self._calls.finish()
         notes = [f"{count(self.watcher.steps, 'step')} watched"]
         results = [(rule, self._finish(rule, ending)) for rule in self._rules if rule.applies]
         for rule, result in results:

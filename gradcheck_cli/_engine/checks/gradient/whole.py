@@ -17,7 +17,7 @@ from ...call.targets import Target
 from ...call.traced_run import TracedRun
 from ...explain.gradient import explained
 from ...messages import measurements as words
-from ...messages.graph import lost_through, meant_by_library, unattributed, wrong_together
+from ...messages.graph import lost_through, meant_by_library, unattributed, waive_if_meant, wrong_together
 from ...messages.measurements import reason_for
 from ...numeric.decision import Budget, Measurement, judge
 from ...numeric.judgements import Agreement, Mismatch, Obstacle, Unresolved
@@ -36,7 +36,7 @@ from .cancelling import held_whole
 T = TypeVar("T")
 
 MAX_CUT_TRIALS = 12
-MEANT_SHARE = 1e-3  # of the gradient: a library's cut that loses less is taken to be on purpose
+MEANT_SHARE = 1e-3  # of the gradient: a library's cut that loses less may well be on purpose, and is only a doubt
 
 
 def check_whole(target: Target, context: Context) -> CheckResult:
@@ -116,36 +116,27 @@ def rest_is_torchs(run: TracedRun, holds: Collection[Constant] = ()) -> bool:
 
 
 def _blame(target: Target, measurement: Measurement, mismatch: Mismatch, context: Context) -> tuple[Fault, ...]:
+    """Charge a gap to the cuts that explain it, else to a call that is wrong alone, else to the whole."""
     cuts = _guilty_cuts(target, mismatch, context)
     if not cuts and (faults := tuple(wrong_calls(context.calls.further(), context))):
         return faults
     index, along_it = find_input(mismatch)
-    name, hold = (
-        mismatch.function.subject.names[index],
-        tuple(map(ConstantOp.of_cut, cuts)) or (ConstantInput(None, index),),
-    )
+    name = mismatch.function.subject.names[index]
+    hold = tuple(map(ConstantOp.of_cut, cuts)) or (ConstantInput(None, index),)
     shown = _enough_to_remove(cuts, mismatch) or cuts or _unheld_cuts(target, mismatch, index)
     if shown:
         partly = bool(along_it.gradient[mismatch.function.spans[index]].any())
         finding = lost_through(shown, target, name, partly=partly)
-        if (
-            all(cut.cause.in_library for cut in shown)
-            and (share := _lost_share(mismatch, index, context)) < MEANT_SHARE
-        ):
-            return (Fault(meant_by_library(finding, share), hold=hold),)
+        is_a_librarys = all(cut.cause.in_library for cut in shown)
+        if is_a_librarys and (share := _lost_share(mismatch, index, context)) < MEANT_SHARE:
+            return (Fault(meant_by_library(finding, share), hold=hold, doubt=waive_if_meant(name)),)
     elif together := list(context.memo.cancelling.values()):
         finding = wrong_together(together, name)
     else:
-        finding = unattributed(
-            target, name, _unchecked(context), missing=target.run.evaluation.gradients[index] is None
-        )
-    return (
-        Fault(
-            finding,
-            functools.partial(explained, finding, target, context, measurement, mismatch, index, along_it, shown),
-            hold,
-        ),
-    )
+        is_missing = target.run.evaluation.gradients[index] is None
+        finding = unattributed(target, name, _unchecked(context), missing=is_missing)
+    explain = functools.partial(explained, finding, target, context, measurement, mismatch, index, along_it, shown)
+    return (Fault(finding, explain, hold),)
 
 
 def _unchecked(context: Context) -> list[Call]:

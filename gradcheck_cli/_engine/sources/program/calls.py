@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...._model.functions import WAIVED
+from ...._model.functions import SECOND_BACKWARD, WAIVED
 from ...._model.records import CheckStatus, Finding
 from ...._model.settings import Monitor, Settings
 from ...call.isolating import Unrepeatable, isolate
@@ -16,7 +16,6 @@ from ...call.repeatable import Meter
 from ...call.targets import Target
 from ...checks.protocol import Context, Fault, Waive
 from ...checks.runner import CheckReport
-from ...compat import torch_private
 from ...messages import functions as words
 from ...repro.calls import save_case
 from ...repro.scripts import Script
@@ -30,6 +29,7 @@ from ...util.trees import tensors_in
 from ..isolation import repeating
 from ..modules import is_buffer
 from ..sampler import CallSampler, FunctionLog, has_other_ranks, not_repeatable
+from ..transformed import check_transformed
 from .cancelling import Cancellations
 from .delayed import DelayedGradients
 from .peers import CallsOnRanks
@@ -88,9 +88,6 @@ class CallsInProgram:
         log.calls += 1
         if log.is_closed:
             return None
-        if any(map(torch_private.is_transformed, tensors_in(args, kwargs))):
-            log.add(obstacle=words.IN_A_TRANSFORM)
-            return None
         kind = self._kinds[identity] = kind_of(call, args, kwargs)
         is_due = self._sampler.is_due(log, kind)
         if has_other_ranks():
@@ -101,6 +98,13 @@ class CallsInProgram:
         if self._wants_spare(log, identity, tensors_in(args, kwargs)):
             return replace(take_sample(call, args, kwargs, tracked), spare=True)
         return None
+
+    def transformed(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        log = self._sampler.log_of(call.callee)
+        log.calls += 1
+        if report := check_transformed(self._sampler, call, args, kwargs, self._waive):
+            self._sampler.record(log, report)
+            self._report_all(report.findings)
 
     def _wants_spare(self, log: FunctionLog, identity: Hashable, tensors: Sequence[Tensor]) -> bool:
         """Tell whether a call that is not due may be needed: the error of one that is may cancel against its own."""
@@ -182,8 +186,20 @@ class CallsInProgram:
         can_save = sample.call.callee.identity not in self._on_ranks.communicating
         if fails and can_save and self._settings.save and self._script:
             self._saved.append(save_case(sample, self._script, self._settings.save, self._settings.assume))
+        self._report_all(findings)
+
+    def _report_all(self, findings: Sequence[Finding]) -> None:
         for finding in findings:
-            self._report(finding)
+            if finding.cause != SECOND_BACKWARD:
+                self._report(finding)
+
+    def finish(self) -> None:
+        """Report what had to wait for the end: the gradients left to a step, and whether backward ever ran twice."""
+        self.delayed.finish()
+        for log in self._sampler.logs.values():
+            for finding in log.current().settled().findings:
+                if finding.cause == SECOND_BACKWARD:
+                    self._report(finding)
 
     def checks(self) -> list[CheckStatus]:
         """Return one for each Function and custom op that was called with gradients on."""

@@ -38,6 +38,7 @@ from ...util.trees import tensors_in
 from ..isolation import lending, repeating, unobserved
 from ..modules import is_buffer
 from ..sampler import CallSampler, FunctionLog, has_other_ranks, not_repeatable
+from ..transformed import check_transformed
 
 Search = Callable[[Sample, Settings], Outcome | None]  # gives what a search around the call adds, if there was one
 
@@ -98,12 +99,20 @@ class CallsInTests:
                 log.add(obstacle=obstacle)
                 return None
             call = Call(pending.callee, source.here(), (), autocast=autocast_on(pending.tracked[0].device))
+            if any(map(torch_private.is_transformed, tensors_in(pending.args, pending.kwargs))):
+                self._check_transformed(log, call, pending)
+                return None
             if not self._sampler.is_due(log, kind := kind_of(call, pending.args, pending.kwargs), self.test):
                 return kind, None
             self.device = next((str(t.device) for t in pending.tracked if t.is_cuda or t.is_mps), self.device)
             ledger = Ledger(lambda leaf: 0)
             infos = tuple(ledger.fact(arg) if isinstance(arg, Tensor) else None for arg in pending.args)
             return kind, take_sample(replace(call, arguments=infos), pending.args, pending.kwargs, pending.tracked)
+
+    def _check_transformed(self, log: FunctionLog, call: Call, pending: PendingCall) -> None:
+        call = replace(call, backward=pending.backward)
+        if report := check_transformed(self._sampler, call, pending.args, pending.kwargs, self._waive):
+            self._sampler.record(log, replace(report, findings=self._dated(log, report.findings)))
 
     def _after(self, pending: PendingCall, kind: CallKind, sample: Sample | None, returned: Any) -> None:
         log = self._sampler.log_of(pending.callee)
@@ -122,7 +131,12 @@ class CallsInTests:
         self._check(log, replace(sample, call=call), pending)
 
     def _check(self, log: FunctionLog, sample: Sample, pending: PendingCall) -> None:
-        with surfacing(), unobserved(), lending(sample, pending.args, pending.kwargs) as lent:
+        with (
+            surfacing(),
+            torch_private.outside_transforms(),
+            unobserved(),
+            lending(sample, pending.args, pending.kwargs) as lent,
+        ):
             report = self._examine(log, lent)
         if report is None:
             log.add(obstacle=words.NOT_FINITE)
@@ -183,6 +197,4 @@ def _obstacle(pending: PendingCall) -> str | None:
         return words.ON_RANKS
     if torch_private.is_compiled_region() or torch_private.is_being_recorded() or torch_private.is_profiling():
         return words.WHILE_RECORDED
-    if torch_private.in_transform() or any(map(torch_private.is_transformed, tensors_in(pending.args, pending.kwargs))):
-        return words.IN_A_TRANSFORM
     return None
