@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compat import torch_messages, torch_private
+from ..compat import op_names, torch_messages, torch_private
 from ..devices.kernels import KernelLog
 from ..hooks import intercept
 from ..trace.facts import UPSTREAM_BIT, Call, Lineage, NonFiniteOrigin, Op, Provenance, TensorInfo
@@ -89,6 +89,11 @@ class TracedRun:
     @property
     def is_finite(self) -> bool:
         return not any(map(is_bad, (*self.subject.inputs, *self.evaluation.outputs, *self.evaluation.gradients)))
+
+    @property
+    def draws_by_dtype(self) -> bool:
+        """Whether forward draws random numbers, also from a generator of its own. Another dtype gets other ones."""
+        return self.forward.draws or any(op.name in op_names.RANDOM and not op.in_backward for op in self.trace.ops)
 
     @functools.cached_property
     def unseen_functions(self) -> list[UnseenFunction]:

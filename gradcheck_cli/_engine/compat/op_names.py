@@ -36,6 +36,10 @@ STRAIGHT_THROUGH = {"gumbel_softmax", "fake_quantize_per_tensor_affine", "fake_q
 SAMPLERS = {"normal"}
 # Their gradient is that of the distribution's quantile, and not of the sampler at a fixed seed.
 IMPLICIT = {"_standard_gamma", "_Dirichlet", "_sample_dirichlet"}
+RANDOM = {
+    *("rand", "rand_like", "randn", "randn_like", "normal", "bernoulli", "multinomial", "poisson", "dropout"),
+    *("uniform_", "normal_", "bernoulli_", "exponential_"),
+}
 # With these, a value can fall on one side of an edge in float32 and on the other in float64.
 DISCRETISING = {
     *("floor", "ceil", "round", "trunc", "floor_divide", "remainder", "fmod", "frac", "sign"),

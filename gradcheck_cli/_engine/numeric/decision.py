@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ..._model.records import Verdict
+from ..call.native import uses_native_code
 from ..call.repeatable import OutOfCalls, Raised, RepeatableCall
 from ..call.rewrites import upcast_ops
 from ..call.targets import Target
@@ -123,7 +124,7 @@ def _long_steps_prove_nothing(question: _Question, measurement: Measurement) -> 
     mismatch = measurement.judgement
     if not isinstance(mismatch, Mismatch) or mismatch.only_here:
         return None
-    if measurement.differences.lowest_precision not in SIXTEEN_BITS:
+    if measurement.differences.lowest_precision not in SIXTEEN_BITS or uses_native_code(question.target.run):
         return None
     failed = mismatch.probe
     try:

@@ -47,7 +47,7 @@ def take_differences(target: Target, subject: RepeatableCall, rng: np.random.Gen
         return differencer.of(run, subject)
     is_same = same_outputs(run, wide_run.subject, wide_run.evaluation, rng)
     upcast = functools.partial(RepeatableCall.upcast_inputs, real=wide_run.subject.dtype)
-    if run.forward.draws and not is_same:  # each dtype has its own random numbers, so the two cannot be compared
+    if run.draws_by_dtype and not is_same:  # each dtype has its own random numbers, so the two cannot be compared
         wide = differencer.of(wide_run, upcast(subject))
         return wide if isinstance(wide.judgement, Mismatch) else _better(wide, differencer.of(run, subject), is_same)
     gap = find_precision_gap(run, upcast, rng, alone=target.call is not None, exact=wide_run.evaluation)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from ..call.native import uses_native_code
 from ..call.repeatable import Evaluation, Raised, RepeatableCall
 from ..call.rewrites import inlined, upcast_ops
 from ..call.targets import Target
@@ -107,11 +108,8 @@ def find_oracle(target: Target, differences: Differences, solver_gap: float) -> 
         return None
     if not _computes(run, evaluated.evaluation, subject.evaluate()):
         return None
-    exact, under_test = (
-        _if_it_runs(run, one) for one in (inlined(upcast_ops(subject), target.identity), upcast_ops(subject))
-    )
-    if run.forward.draws:  # another dtype draws other numbers
-        exact = None
+    exact = None if run.draws_by_dtype else _if_it_runs(run, inlined(upcast_ops(subject), target.identity))
+    under_test = None if exact is None or uses_native_code(run) else _if_it_runs(run, upcast_ops(subject))
     is_promoted = exact is not None and under_test is not None
     # Even a promoted gradient is rounded once, to its input's dtype.
     own = 2 * epsilon(subject.dtype) if is_promoted else TOLERANCE[differences.lowest_precision]

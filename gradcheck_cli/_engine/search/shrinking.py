@@ -9,6 +9,7 @@ Fails = Callable[[Variant], bool | None]  # None for a variant that is not valid
 
 SWEEP = (*range(1, 10), *(block + offset for block in (16, 32, 64, 128, 256) for offset in (0, 1, -1)))
 MAX_BISECTIONS = 10
+MAX_MULTIPLIED = 2  # of the shortest lengths that pass, to see whether their multiples do
 
 
 def shrink(variant: Variant, sizes: Sequence[Size], fails: Fails) -> tuple[Variant, list[str]]:
@@ -47,6 +48,8 @@ def _sweep(size: Size, failing: int, fails: Callable[[int], bool | None]) -> dic
     first = min(length for length, failed in results.items() if failed)
     for length in (first + 1, 2 * first - 2, 2 * first - 1, 2 * first, 3 * first - 3):
         visit(length)
+    for length in sorted(n for n, failed in results.items() if failed is False and n > 1)[:MAX_MULTIPLIED]:
+        visit(2 * length)
     return {length: failed for length, failed in results.items() if failed is not None}
 
 
@@ -74,9 +77,13 @@ def _phrases(
     if ceiling == last + 1:
         yield f"is below {twin if twin and ceiling == example else ceiling}", lambda n: n < ceiling
     yield "is not a power of two", lambda n: n.bit_count() > 1
-    yield f"is above {floor} and not a multiple of it", lambda n: floor > 0 and n > floor and n % floor > 0
-    for m in sorted({*range(2, 9), *(length for length in results if length > 8)}):
+    # A single multiple shows no period.
+    periods = [m for m in sorted({*range(2, 9), *results} - {1}) if m and sum(n % m == 0 for n in results) > 1]
+    if floor in periods:
+        yield f"is above {floor} and not a multiple of it", lambda n: n > floor and n % floor > 0
+    for m in periods:
         yield f"is not a multiple of {m}", lambda n, m=m: n % m > 0  # type: ignore[misc]
         yield f"is a multiple of {m}", lambda n, m=m: n % m == 0  # type: ignore[misc]
         yield f"is 1 more than a multiple of {m}", lambda n, m=m: n % m == 1  # type: ignore[misc]
-        yield f"is above {floor} and not a multiple of {m}", lambda n, m=m: n > floor and n % m > 0  # type: ignore[misc]
+        if sum(n > floor and n % m == 0 for n in results) > 1:
+            yield f"is above {floor} and not a multiple of {m}", lambda n, m=m: n > floor and n % m > 0  # type: ignore[misc]

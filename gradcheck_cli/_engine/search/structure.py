@@ -138,14 +138,22 @@ def _has_axis(other: Sequence[int], shape: Sequence[int], axis: int) -> bool:
     return any(0 <= at < len(other) and other[at] == shape[axis] for at in (axis, axis + len(other) - len(shape)))
 
 
+def _shared_axes(shape: Sequence[int], others: Sequence[Sequence[int]]) -> list[int]:
+    return [axis for axis, n in enumerate(shape) if n > 1 and any(_has_axis(other, shape, axis) for other in others)]
+
+
 def _broadcast(place: Place, bench: VariantRunner) -> Iterator[Mutation]:
     """Forward must treat the smaller tensor as its expansion."""
     shape, knob = place.value.shape, f"the broadcasting of {place.name}"
     others = [other.value.shape for other in bench.example.tensors if other is not place]
-    shared = [axis for axis, n in enumerate(shape) if n > 1 and any(_has_axis(other, shape, axis) for other in others)]
-    cuts = {f"has size 1 along axis {axis}": (*[slice(None)] * axis, slice(1)) for axis in shared}
+    shared = _shared_axes(shape, others)
+    # A tensor is broadcast to one of its own rank or more. Nobody gives a norm one feature and 16 gains.
+    peers = _shared_axes(shape, [other for other in others if len(other) >= len(shape)])
+    cuts = {f"has size 1 along axis {axis}": (*[slice(None)] * axis, slice(1)) for axis in peers}
     drops = {f"is broadcast over its first {n} axes".replace("1 axes", "axis"): (0,) * n for n in {1, len(shape)}}
-    for text, index in (cuts | drops).items() if shared else ():
+    if not shared:
+        return
+    for text, index in (cuts | drops).items():
 
         def smaller(draft: Draft, _: Place, values: Values, index: tuple[int | slice, ...] = index) -> Values:
             if not hold(draft.example.facts(place), np.broadcast_to(values[index], values.shape)):
