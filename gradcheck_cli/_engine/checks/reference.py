@@ -138,6 +138,8 @@ def reference_output(target: Target, context: Context) -> CheckResult:
     if (difference := _difference(run, answer, of_gradients=False) or exact_difference(*integers)) is None:
         was_given_values = answer.subject.stand_ins != pair_slots(run.subject).equal
         return Passed(notes=(GIVEN_THE_VALUES,) if was_given_values else ())
+    if tie := tied_on_one_side(run.subject):
+        return Found.of(other_tie(target, *tie))
     pairs = (pair for pair in output_pairs(run, run.evaluation, answer.evaluation) if pair.name == difference.name)
     finding = other_output(target, difference, reordered=any(map(_is_reordered, pairs)))
     return Found.of(at_its_store(finding, run, difference))

@@ -6,6 +6,7 @@ from ..._model.records import Finding
 from ..call.inventory import Slot
 from ..call.repeatable import Evaluation, Raised, RepeatableCall
 from ..call.targets import Target
+from ..call.traced_run import random_upstream
 from ..compat import torch_private
 from ..messages.effects import corrupted, second_backward_differs
 from ..messages.errors import summary
@@ -26,24 +27,26 @@ def shared_state(target: Target, context: Context) -> CheckResult:
 
 
 def _second_backward(target: Target, context: Context) -> Finding | None:
-    """With retain_graph, backward runs twice on one forward. Raising then is torch's own, loud, way to refuse."""
-    run = target.run
+    """Run backward twice on one forward, as with retain_graph. Raising then is torch's own, loud, way to refuse."""
+    run, passes = target.run, []
     if run.backward.draws:
         return None
+    upstream = random_upstream(run.evaluation.outputs, context.rng("second backward"))  # ones would overwrite unseen
     with run.subject.entered() as invocation:
         try:
             outputs = invocation.forward()
             for _ in range(2):
                 for leaf in invocation.leaves:
                     leaf.grad = None
-                gradients = invocation.backward(outputs, list(map(duplicate, run.upstream)))
+                gradients = invocation.backward(outputs, list(map(duplicate, upstream)))
+                passes.append(Evaluation(run.evaluation.outputs, [g if g is None else g.clone() for g in gradients]))
         except Raised:
             return None
-    again = Evaluation(run.evaluation.outputs, gradients)
-    difference = compare(run, again, run.evaluation, loose_tolerance(run.lowest_precision))
+    if not (difference := compare(run, passes[1], passes[0], loose_tolerance(run.lowest_precision))):
+        return None
     repeated = context.whole.run.trace.run_twice
     is_used = context.order > 1 or (target.identity in repeated if target.call else bool(repeated))
-    return second_backward_differs(target, difference, is_used=is_used) if difference else None
+    return second_backward_differs(target, difference, is_used=is_used)
 
 
 def _others(subject: RepeatableCall, passed: list[Tensor], outputs: list[Tensor], shuffle: bool) -> list[Tensor]:

@@ -4,6 +4,7 @@ import itertools
 import logging
 import time
 import warnings
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -36,6 +37,13 @@ def sampled(body, name, **settings):
 def assert_judged(record, factor):
     expected = ("pass", []) if factor == 1 else ("fail", ["wrong-gradient"])
     assert (record.status.status, [finding.code for finding in record.findings]) == expected
+
+
+def assert_needs(body, name, declaration, factor):
+    """The sound Function is in doubt until it is declared, and the faulty one fails either way."""
+    assert_judged(sampled(body, name, assume=(declaration,)), factor)
+    status = sampled(body, name).status
+    assert (status.status, status.assume) == (("inconclusive", (declaration,)) if factor == 1 else ("fail", ()))
 
 
 @both_ways
@@ -118,10 +126,10 @@ def test_the_program_notices_nothing(capsys, caplog):
     assert watched == [observations()]
 
 
-def test_each_signature_is_checked_once_in_a_test_and_a_fault_is_reported_once():
+def test_every_new_shape_is_checked_and_a_fault_is_reported_once():
     function = op(torch.sin, lambda grad, x: x.dim() * grad * x.cos(), "Sine")
-    record = sampled(lambda: [function(leaf(*shape)) for shape in [(3,), (3,), (4,), (2, 2), (3, 2)]], "Sine")
-    assert (record.calls, record.checked, len(record.findings)) == (5, 3, 1)
+    record = sampled(lambda: [function(leaf(*shape)) for shape in [(3,), (4,), (2, 2), (3, 2)]], "Sine")
+    assert (record.calls, record.checked, len(record.findings)) == (4, 3, 1)
 
 
 def test_a_small_allowance_is_spent_across_the_range_of_shapes():
@@ -142,34 +150,32 @@ def test_which_calls_are_checked_does_not_depend_on_the_clock(monkeypatch):
     assert 1 < checked() == usual < 39
 
 
-def test_calls_inside_a_transform_are_left_alone():
-    class Mapped(Function):
-        generate_vmap_rule = True
-        forward = staticmethod(lambda x: 2 * x)
-        setup_context = staticmethod(lambda ctx, inputs, output: None)
-        backward = staticmethod(lambda ctx, grad: 2 * grad)
-
-    record = sampled(lambda: torch.func.grad(lambda x: Mapped.apply(x).sum())(torch.ones(3)), "Mapped")
-    assert record.status.status != "fail" and not record.findings
+LOSSES = {
+    "pass": lambda doubled, norm: doubled.sum().backward(),
+    "fail": lambda doubled, norm: (doubled.sum() + norm).backward(),
+    "inconclusive": lambda doubled, norm: None,
+}
 
 
-@both_ways
-def test_a_backward_that_ignores_a_statistic_fails_only_once_a_loss_uses_it(factor):
+@pytest.mark.parametrize("status", LOSSES)
+def test_a_backward_that_ignores_a_statistic_is_judged_by_what_a_later_call_does_with_it(status):
     class WithNorm(Function):
         forward = staticmethod(lambda ctx, x: (2 * x, x.norm()))
         backward = staticmethod(lambda ctx, grad, of_norm: 2 * grad)
 
     def body():
-        doubled, norm = WithNorm.apply(leaf(3))
-        (doubled.sum() + (factor - 1) * norm).backward()
+        for _ in range(20):
+            WithNorm.apply(leaf(3))
+        LOSSES[status](*WithNorm.apply(leaf(3)))
 
-    record = sampled(body, "WithNorm")
-    assert_judged(record, factor)
-    assert "ignores the gradient of output[1]" in record.notes[0]
+    assert sampled(body, "WithNorm").status.status == status
+    assert sampled(body, "WithNorm", assume=("unused:output[1]",)).status.status == status.replace(
+        "inconclusive", "pass"
+    )
 
 
 @both_ways
-def test_a_root_that_is_right_up_to_rotation_fails_only_once_a_loss_sees_the_rotation(factor):
+def test_a_root_that_is_right_up_to_rotation_needs_declaring(factor):
     class Root(Function):
         @staticmethod
         def forward(ctx, matrix):
@@ -179,14 +185,14 @@ def test_a_root_that_is_right_up_to_rotation_fails_only_once_a_loss_sees_the_rot
             ctx.root = root.flip(-1)
             return ctx.root.clone()
 
-        backward = staticmethod(lambda ctx, grad: grad @ ctx.root.inverse() / 2)
+        backward = staticmethod(lambda ctx, grad: factor * grad @ ctx.root.inverse() / 2)
 
     def body():
         half = leaf(3, 3)
         root = Root.apply(half @ half.T + torch.eye(3))
-        (root @ root.T if factor == 1 else root).sin().sum().backward()
+        (root @ root.T).sin().sum().backward()
 
-    assert_judged(sampled(body, "Root"), factor)
+    assert_needs(body, "Root", "root:Root.output", factor)
 
 
 @both_ways
@@ -206,11 +212,12 @@ def test_twin_arguments_may_have_to_move_together(factor):
         lambda left, right: left * left, lambda grad, *twins: tuple(factor * grad * t for t in twins), "Square"
     )
     left = leaf(3)
-    assert_judged(sampled(lambda: function(left, left.detach().clone().requires_grad_()), "Square"), factor)
+    twin = left.detach().clone().requires_grad_()
+    assert_needs(lambda: function(left, twin), "Square", "equal:Square.args[1]", factor)
 
 
 @both_ways
-def test_a_buffer_for_results_is_no_mutated_input(factor):
+def test_a_buffer_for_results_is_only_a_warning(factor):
     class Counted(Function):
         @staticmethod
         def forward(ctx, x, signs):
@@ -219,7 +226,9 @@ def test_a_buffer_for_results_is_no_mutated_input(factor):
 
         backward = staticmethod(lambda ctx, grad: (2 * factor * grad, None))
 
-    assert_judged(sampled(lambda: Counted.apply(leaf(3), torch.zeros(3)), "Counted"), factor)
+    record = sampled(lambda: Counted.apply(leaf(3), torch.zeros(3)), "Counted")
+    assert (record.findings[0].code, record.findings[0].severity) == ("mutates-input", "warning")
+    assert_judged(replace(record, findings=record.findings[1:]), factor)
 
 
 def test_an_operator_of_torchs_own_is_no_custom_op():

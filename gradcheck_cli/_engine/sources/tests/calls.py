@@ -98,7 +98,8 @@ class CallsInTests:
             if obstacle := _obstacle(pending):
                 log.add(obstacle=obstacle)
                 return None
-            call = Call(pending.callee, source.here(), (), autocast=autocast_on(pending.tracked[0].device))
+            unknown = (None,) * len(pending.args)
+            call = Call(pending.callee, source.here(), unknown, autocast=autocast_on(pending.tracked[0].device))
             if any(map(torch_private.is_transformed, tensors_in(pending.args, pending.kwargs))):
                 self._check_transformed(log, call, pending)
                 return None
