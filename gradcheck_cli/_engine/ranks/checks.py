@@ -97,6 +97,7 @@ class RankChecks:
         """`view` is this rank's share of the whole, and `launched` the collectives that it launched there."""
         self._link, self._view, self._launched, self._meter, self._waive = view.link, view, launched, meter, waive
         self._reached = reached
+        self._lacks_a_declaration = False  # with which the case would pass; other calls then fail for the same reason
         self._together = {one.target: one.together for one in reached if one.together}
 
     def specs(self) -> list[CheckSpec]:
@@ -194,6 +195,8 @@ class RankChecks:
         return judge_assuming(within, context, lambda one: measure_view(one.run.subject), common_guesses)
 
     def _call_gradient(self, target: Target, context: Context) -> CheckResult:
+        if context.has_failed and self._lacks_a_declaration:
+            return Skipped(wording.A_CALL_IS_WRONG)
         call = self._together[target]
 
         def measure_view(subject: RepeatableCall) -> JointVerdict:
@@ -231,7 +234,8 @@ class RankChecks:
         if ruling.name in names:
             wrong = WrongInput(names.index(ruling.name), ruling.name, ruling.share, False, lambda: ruling.could_cancel)
         if target is not context.whole and not context.holds:
-            finding = self._inquiry(context).with_declaration(finding)
+            undeclared, finding = finding, self._inquiry(context).with_declaration(finding)
+            self._lacks_a_declaration = finding is not undeclared
         return Fault(finding, hold=(ConstantOp.of_call(target.call),), wrong_input=wrong)
 
     def _inquiry(self, context: Context) -> Inquiry:

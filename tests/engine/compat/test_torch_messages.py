@@ -114,7 +114,7 @@ PROVOKED = [
     ("WANTS_CPU", lambda: torch.nn.utils.rnn.pack_padded_sequence(ones(1, 1), ones(1, 1))),
     ("WANTS_CPU", lambda: ones(2).tensor_split(ones(1, dtype=torch.long, device="meta"))),
     ("ABOUT_VALUES", lambda: torch.linalg.cholesky(-ones(1, 1))),
-    ("ABOUT_VALUES", lambda: torch.distributions.Normal(ones(1), -ones(1))),
+    ("ABOUT_VALUES", lambda: torch.distributions.Normal(ones(1), -ones(1), validate_args=True)),
     ("REMOVED", lambda: torch.symeig(ones(1, 1))),
     ("MODULE_CALLED", lambda: torch.fft(ones(2))),
     ("OLD_STYLE_FUNCTION", call_old_style),

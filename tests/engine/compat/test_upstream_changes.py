@@ -37,7 +37,7 @@ def by_watch():
 
 
 def by_sampler():
-    with _engine.CallSampler(Settings()) as sampler:
+    with _engine.calls_in_tests(Settings()) as sampler:
         wrong_sine()(leaf(3))
     return next(record for record in sampler.records() if record.calls)
 

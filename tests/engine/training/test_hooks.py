@@ -17,6 +17,7 @@ from gradcheck_cli._engine.training.watcher import Watcher
 from gradcheck_cli._model.settings import Monitor, Settings
 from tests.support.gallery import leaf, op
 from tests.support.training_scripts import SCRIPTS
+from gradcheck_cli._engine.trace.live import LiveTracer
 
 
 def patched():
@@ -77,7 +78,7 @@ def test_the_rules_see_an_optimiser_that_they_did_not_see_built(copied):
 
 def test_the_sampler_needs_no_script_and_can_be_entered_again():
     findings, before = [], patched()
-    sampler = CallsInProgram(Settings(), report=findings.append)
+    sampler = CallsInProgram(Settings(), LiveTracer(Monitor()), report=findings.append, waive=lambda finding: finding)
 
     def differentiate(name, factor):
         op(torch.sin, lambda grad, x: factor * grad * x.cos(), name)(leaf(3)).sum().backward()
