@@ -376,7 +376,9 @@ def test_a_job_summary_too_large_for_github_keeps_the_failures_and_says_what_is_
 
 def test_html_sets_apart_what_the_search_tried():
     notes = ("TF32 was off", "the search checked 9 valid variants of 12 tried, varying <dim>")
-    searched = replace(PASSED, checks=(*CHECKS, CheckStatus("search", "pass", "9 variants")), notes=notes, searched=notes[1:])
+    searched = replace(
+        PASSED, checks=(*CHECKS, CheckStatus("search", "pass", "9 variants")), notes=notes, searched=notes[1:]
+    )
     words = Document(WRITERS["html"](Report((searched,)))).text
     assert "search: 9 variants" in words and words.count("varying <dim>") == 1
     assert "What the search triedThe search checked 9" in words

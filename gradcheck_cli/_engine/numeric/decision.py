@@ -26,14 +26,16 @@ from .glance import glance
 from .judgements import Agreement, Caveat, Mismatch, Obstacle, Unresolved
 from .kinks import Outside, outside_the_slopes
 from .locate import find_input, locate, relative_gap
-from .oracle import Disagreement, Oracle, consult, find_oracle
+from .oracle import Disagreement, Oracle, consult, find_oracle, is_unbroken
+from .paths import fit_along_a_path, is_constant_in
 from .probe import StepSizes, probe
 from .tolerances import HARMLESS_FOR_SOLVERS, HARMLESS_ROUNDINGS, MARGIN, SENSITIVITY_MARGIN
 from .vector import VectorFunction
-from .verify import lies_in_flat_outputs
+from .verify import combined, lies_in_flat_outputs
 from .widening import find_precision_gap
 
 MAX_SOLVER_CALLS = 300  # each runs a whole solve, and its noise would draw the search out for thousands
+MAX_PATHS = 12  # each takes about a hundred calls
 OTHER_SCALES = (2.0**-6, 3.0)  # of the inputs, at which a loop that its data controls runs for another number of rounds
 # A gap in one direction scatters around the relative error of the gradient, by up to this factor.
 SCATTER = 3.0
@@ -192,12 +194,37 @@ def _autograd_sees_more(question: _Question, measurement: Measurement) -> Measur
     return measurement
 
 
+def _a_path_sees_through_rounding(question: _Question, measurement: Measurement) -> Measurement | None:
+    """Sum backward along a path for each input that rounding hid, if nothing else stands in the way of a pass."""
+    doubt, target = measurement.judgement, question.target
+    if not isinstance(doubt, Unresolved) or doubt.rest is None or len(doubt.unmeasured) > MAX_PATHS:
+        return None
+    if target.call is None and is_unbroken(target.run):  # its calls are judged alone, and the rest is torch's
+        return None
+    agreements = [replace(doubt.rest, exact=False)]
+    for function, index, dtype, goal in doubt.unmeasured:
+        name = function.subject.names[index]
+        try:
+            if is_constant_in(function, index, dtype, question.rng):
+                continue
+            fit = fit_along_a_path(function, index, dtype, question.rng, goal)
+        except Raised:
+            return None
+        if fit is not None and fit.disagrees:
+            return replace(measurement, judgement=Unresolved(Obstacle.OFF_ALONG_A_PATH, name))
+        if fit is None or not fit.sensitivity <= goal:
+            return None
+        agreements.append(Agreement(fit.sensitivity, (Caveat("along a path", name),)))
+    return replace(measurement, judgement=combined(agreements))
+
+
 OVERRULINGS = (
     _a_solver_has_a_tolerance,
     _long_steps_prove_nothing,
     _own_dtype_cannot_hold_the_gap,
     _autograd_in_float64_overrules,
     _autograd_sees_more,
+    _a_path_sees_through_rounding,
 )
 
 

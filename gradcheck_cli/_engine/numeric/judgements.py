@@ -14,7 +14,7 @@ from .vector import VectorFunction
 class Caveat(NamedTuple):
     """Something that the reader of a pass should know."""
 
-    kind: Literal["no elements", "nearby", "other steps", "faint input", "by autograd"]
+    kind: Literal["no elements", "nearby", "other steps", "faint input", "by autograd", "along a path"]
     detail: str = ""  # the step, or the input
 
 
@@ -37,6 +37,15 @@ class Mismatch:
     apart: bool = False  # backward is right when every output is used
 
 
+class Unmeasured(NamedTuple):
+    """An input whose gradient is lost in the rounding of the function's outputs."""
+
+    function: VectorFunction
+    input: int
+    dtype: torch.dtype  # whose rounding that is
+    goal: float  # the relative error that a pass has to rule out
+
+
 class Obstacle(enum.Enum):
     """What kept a measurement from passing or failing."""
 
@@ -49,6 +58,7 @@ class Obstacle(enum.Enum):
     LONG_STEPS = enum.auto()
     ROUNDED_AWAY = enum.auto()
     SMALL_BUDGET = enum.auto()
+    OFF_ALONG_A_PATH = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,8 @@ class Unresolved:
     detail: str = ""  # the input that is lost in the noise, or the type of the error that a probe raised
     reach: float = math.inf  # the least relative error that would have shown in that input
     dtype: torch.dtype = torch.float64  # whose rounding that noise is
+    unmeasured: tuple[Unmeasured, ...] = ()  # all that stands between it and...
+    rest: Agreement | None = None  # ...this
 
 
 Judgement = Agreement | Mismatch | Unresolved

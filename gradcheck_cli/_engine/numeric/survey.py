@@ -8,7 +8,7 @@ import torch
 
 from ..call.repeatable import Raised
 from ..util.precision import DIFFERENCING, Array, dot, epsilon, norm
-from .judgements import Agreement, Caveat, Mismatch, Obstacle, Unresolved
+from .judgements import Agreement, Caveat, Mismatch, Obstacle, Unmeasured, Unresolved
 from .probe import Probe, StepSizes, probe, reweighed, unmeasured
 from .vector import VectorFunction
 
@@ -190,10 +190,12 @@ class Survey:
         names, unjudged = function.subject.names, self._unjudged(function)
         is_wide = self._lowest_precision == torch.float64
         faint = [i for i in unjudged if is_wide and self._resolution[i] <= NEGLIGIBLE * self._strongest]
-        if weak := [i for i in unjudged if i not in faint]:
-            return Unresolved(Obstacle.NOISE, names[weak[0]], self._sensitivity[weak[0]], self._lowest_precision)
         judged = self._sensitivity[self._sensitivity <= self._loosest]
         exact = is_wide and judged.size == len(function.movable) and bool((judged < EXACT).all())
         sensitivity = float(judged.max()) if judged.size else None
         caveats = tuple(Caveat("faint input", names[i]) for i in faint[:1])
-        return Agreement(sensitivity, caveats, self.sizes, exact=exact)
+        agreement, dtype = Agreement(sensitivity, caveats, self.sizes, exact=exact), self._lowest_precision
+        if not (weak := [i for i in unjudged if i not in faint]):
+            return agreement
+        left = tuple(Unmeasured(function, i, dtype, self._loosest) for i in weak)
+        return Unresolved(Obstacle.NOISE, names[weak[0]], self._sensitivity[weak[0]], dtype, left, agreement)

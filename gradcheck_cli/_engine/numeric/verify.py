@@ -51,9 +51,14 @@ def verify(
         if isinstance(result, Mismatch):
             return replace(result, apart=_is_right_with_the_others(function, result, rng))
         results.append(result)
-    if doubts := [result for result in results if isinstance(result, Unresolved)]:
-        return doubts[0]
-    return _combined([result for result in results if isinstance(result, Agreement)]) if results else joint
+    doubts = [result for result in results if isinstance(result, Unresolved)]
+    agreements = [result for result in results if isinstance(result, Agreement)]
+    if not doubts:
+        return combined(agreements) if results else joint
+    if lasting := [doubt for doubt in doubts if doubt.rest is None]:
+        return lasting[0]
+    rest = combined([*agreements, *(doubt.rest for doubt in doubts if doubt.rest)])
+    return replace(doubts[0], unmeasured=tuple(one for doubt in doubts for one in doubt.unmeasured), rest=rest)
 
 
 def _is_right_with_the_others(function: VectorFunction, mismatch: Mismatch, rng: np.random.Generator) -> bool:
@@ -66,7 +71,8 @@ def _is_right_with_the_others(function: VectorFunction, mismatch: Mismatch, rng:
     return abs(dot(added, failed.direction) - failed.numeric) < MOSTLY_CLOSED * failed.gap
 
 
-def _combined(agreements: list[Agreement]) -> Agreement:
+def combined(agreements: list[Agreement]) -> Agreement:
+    """Return what agreements on different parts of a gradient say of the whole."""
     return Agreement(
         max((one.sensitivity for one in agreements if one.sensitivity is not None), default=None),
         tuple(dict.fromkeys(caveat for one in agreements for caveat in one.caveats)),

@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler, StepLR
 
 from gradcheck_cli._engine.sources.program.calls import CallsInProgram
 from gradcheck_cli._engine.sources.program.cancelling import Cancellations
+from gradcheck_cli._engine.trace.live import LiveTracer
 from gradcheck_cli._engine.training.gradient_hooks import GradientHooks
 from gradcheck_cli._engine.training.rules import RULES
 from gradcheck_cli._engine.training.runner import FINISHED, RuleRunner
@@ -17,7 +18,6 @@ from gradcheck_cli._engine.training.watcher import Watcher
 from gradcheck_cli._model.settings import Monitor, Settings
 from tests.support.gallery import leaf, op
 from tests.support.training_scripts import SCRIPTS
-from gradcheck_cli._engine.trace.live import LiveTracer
 
 
 def patched():
