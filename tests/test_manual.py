@@ -97,11 +97,11 @@ def test_the_cases_page(project):
     assert (finished.status, len(finished.cases)) == (0, 4)
 
 
-def test_the_rules_page(project):
-    project.write("cube_cases.py", blocks("docs/rules.md", "python")[0])
+def test_the_transforms_page(project):
+    project.write("cube_cases.py", blocks("docs/transforms.md", "python")[0])
     finished = project.run("run", "cube_cases.py")
     assert finished.status == 1
-    assert all(line.strip() in finished.stdout for line in blocks("docs/rules.md", "text")[0].splitlines())
+    assert all(line.strip() in finished.stdout for line in blocks("docs/transforms.md", "text")[0].splitlines())
 
 
 def test_the_ops_page():

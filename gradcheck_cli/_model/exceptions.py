@@ -37,6 +37,12 @@ EXCEPTIONS = {
         "NaN in backward counts only if the program's own backward has it.",
         "The program shows what happens to them, and a test may probe them on purpose.",
     ),
+    "layouts": Departure(
+        "`diagnose`, `watch`, `--gradcheck-calls`",
+        "An input that the caller makes contiguous is spared other layouts only if the calling function does that. "
+        "In a case, any caller may.",
+        "Only a case can be run again as a whole, to see that the copy is really used.",
+    ),
     "replicated values": Departure(
         "`diagnose` on several ranks",
         "A Function that communicates passes if it is right for some reading of the values that its ranks hold alike.",

@@ -5,6 +5,7 @@ moves. The sum of backward's slopes along a path equals the output's change howe
 """
 
 import contextlib
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -152,5 +153,5 @@ class _Path:
 
 def _summed(visits: list[tuple[Array, Array, Array]]) -> Array:
     """Add up the slopes from point to point by the trapezoidal rule."""
-    pairs = zip(visits, visits[1:], strict=False)
+    pairs = itertools.pairwise(visits)
     return np.cumsum([0.0, *(dot(first[2] + second[2], second[0] - first[0]) / 2 for first, second in pairs)])
