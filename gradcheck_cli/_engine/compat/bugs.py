@@ -22,14 +22,14 @@ class _OwnCode:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception) and not _has_earlier_cause(error):
+        if isinstance(error, Exception) and not has_earlier_cause(error):
             _pending.append(error)
 
 
 OWN_CODE = _OwnCode()
 
 
-def _has_earlier_cause(error: Exception) -> bool:
+def has_earlier_cause(error: Exception) -> bool:
     """Whether the error may surface in any code, and so says nothing against the code that raised it.
 
     The stack or the memory was used up, a kernel had failed on a device, or another rank has gone.

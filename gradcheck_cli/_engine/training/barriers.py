@@ -97,7 +97,8 @@ def _barrier(node: Node, edge: int, all_zero: set[int]) -> Barrier | None:
         return Barrier.SINGLE
     if kind in node_names.CLAMPS and _is_outside(node):
         return Barrier.OUTSIDE
-    if all_zero and edge in (factors := node_names.FACTOR_EDGES.get(kind, ())):
+    factors = node_names.FACTOR_EDGES.get(kind, ())
+    if all_zero and edge in factors and len(node.next_functions) > max(factors):  # a product with a number has one edge
         other = node.next_functions[sum(factors) - edge][0]
         return Barrier.ZEROS if _is_zero(other, all_zero, MAX_ZERO_DEPTH) else None
     return None

@@ -18,7 +18,7 @@ class DelayedWrites:
 
     def on(self, event: Event) -> None:
         delayed = self._delayed
-        if isinstance(event, TraceResumed) or not self.watcher.pace.is_whole:
+        if isinstance(event, TraceResumed) or not self.watcher.pace.is_whole or self.watcher.own_errors.in_hooks:
             delayed.enabled = False  # until a step, after which no call has been missed
             delayed.forget()
             self._judged.clear()

@@ -11,6 +11,7 @@ from ..trace.live import LiveTracer
 from ..util import source
 from . import events
 from .gradients import GradTracker
+from .own_errors import OwnErrors
 from .parameters import Parameters
 
 
@@ -19,6 +20,7 @@ class EventEmitter(LiveTracer):
 
     def __init__(self, monitor: Monitor, on_event: Callable[[events.Event], None], on_step: Callable[[], None]) -> None:
         super().__init__(monitor)
+        self.own_errors = OwnErrors(lambda: self.steps)
         self.parameters = Parameters()
         self.gradients = GradTracker(self.parameters)  # kept only while the pace is whole
         self.on_step, self._on_event = on_step, on_event

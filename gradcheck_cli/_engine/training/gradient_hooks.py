@@ -35,7 +35,7 @@ _WRITING = {"add_", "sub_", "copy_", "addmm_", "addcmul_", "index_add_", "scatte
 class GradientHooks:
     def __init__(self, watcher: EventEmitter) -> None:
         self.scaler: torch.amp.GradScaler | None = None  # the one that scaled the coming backward
-        self._watcher, self._gradients = watcher, watcher.gradients
+        self._watcher, self._gradients, self._errors = watcher, watcher.gradients, watcher.own_errors
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -43,13 +43,15 @@ class GradientHooks:
         measuring, clipping = torch_private.clipping_functions()
         with Patches() as patches:
             for cls in (Optimizer, torch.nn.Module):
-                patches.wrap(cls, "zero_grad", with_hooks(inside=untraced, after=self._zeroed))
-            patches.wrap(scaler, "scale", with_hooks(before=self._before_scale))
-            patches.wrap(scaler, "unscale_", with_hooks(before=self._before_unscale, inside=untraced))
+                patches.wrap(cls, "zero_grad", with_hooks(self._errors, inside=untraced, after=self._zeroed))
+            patches.wrap(scaler, "scale", with_hooks(self._errors, before=self._before_scale))
+            patches.wrap(scaler, "unscale_", with_hooks(self._errors, before=self._before_unscale, inside=untraced))
             for module, name in measuring:
-                patches.wrap(module, name, with_hooks(inside=untraced))
+                patches.wrap(module, name, with_hooks(self._errors, inside=untraced))
             for module, name in clipping:
-                patches.wrap(module, name, with_hooks(first=_listed, before=self._before_clip, inside=untraced))
+                patches.wrap(
+                    module, name, with_hooks(self._errors, first=_listed, before=self._before_clip, inside=untraced)
+                )
             yield
 
     @contextlib.contextmanager

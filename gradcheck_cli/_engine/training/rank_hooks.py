@@ -18,7 +18,7 @@ from ..sources.modules import live_instances
 from ..util import source
 from ..util.source import Site
 from .emitter import EventEmitter
-from .wrappers import guarded, with_hooks
+from .wrappers import with_hooks
 
 
 class RankHooks:
@@ -29,14 +29,14 @@ class RankHooks:
         self.wrappers = weakref.WeakSet[DistributedDataParallel]()
         self.bypassed: Site | None = None  # where a wrapped module was called without its wrapper
         self.unsynced: Site | None = None  # the latest forward of a wrapper, if that was under `no_sync`
-        self._watcher, self._undo = watcher, Patches()
+        self._watcher, self._errors, self._undo = watcher, watcher.own_errors, Patches()
         self._wrapped = weakref.WeakSet[torch.nn.Module]()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with self._undo:
             if torch.distributed.is_available():
-                self._undo.enter_context(distributed.on_joining(guarded(self._joined)))
+                self._undo.enter_context(distributed.on_joining(self._errors.guarded(self._joined)))
                 if distributed.world_size() > 1:
                     self._joined()
                     for wrapper in live_instances(DistributedDataParallel, "reducer"):
@@ -49,9 +49,9 @@ class RankHooks:
         self._watcher.monitor.joined(distributed.rank())
         if not self.any_other:
             self.any_other = True
-            self._undo.enter_context(distributed.hearing_collectives(guarded(self._heard)))
-            self._undo.wrap(DistributedDataParallel, "__init__", with_hooks(after=self._built))
-            self._undo.wrap(DistributedDataParallel, "forward", with_hooks(before=self._forward))
+            self._undo.enter_context(distributed.hearing_collectives(self._errors.guarded(self._heard)))
+            self._undo.wrap(DistributedDataParallel, "__init__", with_hooks(self._errors, after=self._built))
+            self._undo.wrap(DistributedDataParallel, "forward", with_hooks(self._errors, before=self._forward))
 
     def _heard(self, launch: CollectiveCall) -> None:
         if launch.name in ("send", "recv"):
@@ -65,7 +65,7 @@ class RankHooks:
 
     def _built(self, wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
         if not self._wrapped:
-            self._undo.callback(register_module_forward_pre_hook(self._called).remove)
+            self._undo.callback(register_module_forward_pre_hook(self._errors.guarded(self._called)).remove)
         self.wrappers.add(wrapper)
         self._wrapped.update(wrapper.module.modules())
 

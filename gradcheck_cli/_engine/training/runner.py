@@ -65,7 +65,7 @@ class RuleRunner:
         for rule in self._always if isinstance(event, EACH_ROUND) and not self.watcher.pace.is_whole else self._rules:
             if isinstance(event, OpRan) and event.op.name not in rule.ops:
                 continue
-            for fault in rule.on(event):
+            for fault in rule.hear(event):
                 severity = self._report(fault, event.step)
                 self._severities[rule.name].add(severity)
                 if severity == "error" and rule.halts:
@@ -125,16 +125,16 @@ class RuleRunner:
             statuses.append(self._status(rule.name, result))
             notes += result.notes if isinstance(result, Passed) else ()
         return Outcome(
-            (*merge_by_name(statuses, Among.PARTS), *self._calls.checks()),
+            (*merge_by_name(statuses, Among.PARTS), *self._calls.checks(), *self.watcher.own_errors.checks()),
             tuple(self._findings.values()),
-            notes=(*notes, *self._calls.notes()),
+            notes=(*notes, *self._calls.notes(), *self.watcher.own_errors.notes),
             calls=self._calls.repeats,
         )
 
     def _finish(self, rule: Rule, ending: CheckStatus) -> CheckResult:
         """Ask a rule how it stands. A run that broke off proves nothing by what it lacks, and its ending says why."""
         with torch_private.untraced():
-            result = rule.finish()
+            result = rule.result()
         if isinstance(result, Inconclusive) and ending.status != "pass":
             return Skipped("the script did not finish")
         if not isinstance(result, Found):

@@ -20,7 +20,7 @@ from ..util import source
 from . import events
 from .emitter import EventEmitter
 from .parameters import parameters_of
-from .wrappers import guarded, with_hooks
+from .wrappers import with_hooks
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -33,7 +33,7 @@ class StepHooks:
 
     def __init__(self, watcher: EventEmitter) -> None:
         self.steps = 0
-        self._watcher = watcher
+        self._watcher, self._errors = watcher, watcher.own_errors
         self._optimisers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self._wrapped: set[type] = set()
         self._depth = 0  # more than 1 where an optimiser wraps another
@@ -45,11 +45,11 @@ class StepHooks:
     def installed(self) -> Iterator[None]:
         with self._undo as undo:
             undo.callback(self._wrapped.clear)
-            undo.wrap(Optimizer, "add_param_group", with_hooks(after=self._group_added))
-            undo.wrap(LRScheduler, "step", with_hooks(after=self._scheduler_stepped))
-            undo.callback(register_optimizer_step_pre_hook(guarded(self._before_step)).remove)
-            undo.callback(register_optimizer_step_post_hook(guarded(self._after_step)).remove)
-            guarded(self._find_optimisers)()
+            undo.wrap(Optimizer, "add_param_group", with_hooks(self._errors, after=self._group_added))
+            undo.wrap(LRScheduler, "step", with_hooks(self._errors, after=self._scheduler_stepped))
+            undo.callback(register_optimizer_step_pre_hook(self._errors.guarded(self._before_step)).remove)
+            undo.callback(register_optimizer_step_post_hook(self._errors.guarded(self._after_step)).remove)
+            self._errors.guarded(self._find_optimisers)()
             yield
 
     def _find_optimisers(self) -> None:
@@ -75,7 +75,7 @@ class StepHooks:
         if built and type(optimiser) not in self._wrapped:
             self._wrapped.add(type(optimiser))
             scope = functools.partial(_around_step, weakref.ref(self))  # a scheduler keeps the step that it finds
-            self._undo.wrap(type(optimiser), "step", with_hooks(inside=scope))
+            self._undo.wrap(type(optimiser), "step", with_hooks(self._errors, inside=scope))
 
     @contextlib.contextmanager
     def around_step(self) -> Iterator[None]:
@@ -142,7 +142,7 @@ class StepHooks:
             self._untraced.close()
             try:
                 result = argument(*args, **kwargs)
-                guarded(self._take)(optimiser)
+                self._errors.guarded(self._take)(optimiser)
                 return result
             finally:
                 self._leave_trace()
@@ -168,6 +168,15 @@ class StepHooks:
         if self._depth:
             return
         self._untraced.close()
+        with self._errors:  # the step is counted whatever happens, so that `--steps` ends the run
+            self._record_step(optimiser)
+        self.steps += 1
+        if not watcher.ledger.flow.round:  # its gradients all come from `torch.autograd.grad`
+            watcher.next_round()
+        watcher.on_step()
+
+    def _record_step(self, optimiser: Optimizer) -> None:
+        watcher = self._watcher
         parameters, step = parameters_of(optimiser), watcher.new_op(OPTIMISER_STEP, ())
         step = step if watcher.pace.skims else replace(step, caller=source.caller_of(step.site))
         for parameter in parameters:
@@ -176,10 +185,6 @@ class StepHooks:
         if watcher.follows_gradients:
             watcher.gradients.accept(parameters)
         watcher.emit(events.AfterStep, optimiser, parameters)
-        self.steps += 1
-        if not watcher.ledger.flow.round:  # its gradients all come from `torch.autograd.grad`
-            watcher.next_round()
-        watcher.on_step()
 
     def _scheduler_stepped(self, scheduler: LRScheduler, *args: Any, **kwargs: Any) -> None:
         if self._watcher.in_own_thread() and scheduler.last_epoch > 0:

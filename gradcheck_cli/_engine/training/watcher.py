@@ -43,7 +43,7 @@ class Watcher(EventEmitter):
         self._hand_steps = HandSteps(self)
         self.ranks = RankHooks(self)
         self._arguments: dict[int, tuple[Sequence[Any], Mapping[str, Any]]] = {}  # of the heard ops under way
-        self.overheard = {
+        overheard = {
             _TENSOR.grad.__set__: self._gradient_hooks.assigned,
             _TENSOR.requires_grad.__set__: self._requires_grad_set,
             Tensor.requires_grad_: self._requires_grad_set,
@@ -52,6 +52,7 @@ class Watcher(EventEmitter):
             torch.autograd.grad: self._differentiating,
             **dict.fromkeys(BACKWARDS - {torch.autograd.grad}, self._step_hooks.recover),
         }
+        self.overheard = {function: self.own_errors.guarded(hook) for function, hook in overheard.items()}
 
     @property
     def steps(self) -> int:
@@ -63,7 +64,7 @@ class Watcher(EventEmitter):
         self._thread = threading.get_ident()
         with Patches() as undo:
             undo.enter_context(keeping(self.kernel_log))
-            undo.wrap(torch.autocast, "__enter__", with_hooks(after=self._autocast_entered))
+            undo.wrap(torch.autocast, "__enter__", with_hooks(self.own_errors, after=self._autocast_entered))
             undo.enter_context(self._gradient_hooks.installed())
             undo.enter_context(self._step_hooks.installed())
             undo.enter_context(self.ranks.installed())
@@ -88,14 +89,19 @@ class Watcher(EventEmitter):
     def before_op(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if not self.pace.is_whole:
             return
-        self._gradient_hooks.before_op(op, args, kwargs)
-        if self.follows_gradients:
-            self._hand_steps.before_op(op, args)
+        with self.own_errors:
+            self._gradient_hooks.before_op(op, args, kwargs)
+            if self.follows_gradients:
+                self._hand_steps.before_op(op, args)
         if op.name in self.heard_ops:
             self._arguments[len(self._running)] = args, kwargs
 
     def after_op(self, op: Op, returned: Any, results: Sequence[Tensor], cut: Cut | None) -> None:
         super().after_op(op, returned, results, cut)
+        with self.own_errors:
+            self._op_ran(op, returned, results)
+
+    def _op_ran(self, op: Op, returned: Any, results: Sequence[Tensor]) -> None:
         if self.follows_gradients:
             self._hand_steps.after_op(op)
         if (arguments := self._arguments.pop(len(self._running), None)) and results and op.name in self.heard_ops:
@@ -104,6 +110,10 @@ class Watcher(EventEmitter):
             self._on_event(events.ParameterMade(self.steps, op.site, returned))
 
     def before_backward(self, call: BackwardCall) -> None:
+        with self.own_errors:
+            self._begin_pass(call)
+
+    def _begin_pass(self, call: BackwardCall) -> None:
         if not self.parameters.any_optimiser:
             self.parameters.any_optimiser = any(leaf in self.parameters for leaf in call.graph.leaves)
         if self.pace.is_whole and call.accumulates:
@@ -113,6 +123,15 @@ class Watcher(EventEmitter):
         self.emit(events.BeforeBackward, call, self._gradient_hooks.scaler)
 
     def after_backward(self, call: BackwardCall, nonfinite: tuple[Tensor, NonFiniteOrigin] | None) -> None:
+        with self.own_errors:
+            self._end_pass(call, nonfinite)
+        super().after_backward(call, nonfinite)
+        if call.accumulates:
+            self._gradient_hooks.scaler = None
+            if not self.parameters.any_optimiser:
+                self.on_step()
+
+    def _end_pass(self, call: BackwardCall, nonfinite: tuple[Tensor, NonFiniteOrigin] | None) -> None:
         scaler = self._gradient_hooks.scaler
         if self.pace.is_whole and call.accumulates:
             with torch_private.untraced():
@@ -120,15 +139,11 @@ class Watcher(EventEmitter):
                 deposit = Accumulation(call.graph.site, loss, self.steps, source.route())
                 self.gradients.add(deposit, call.graph.all_leaves(), scaler.get_scale() if scaler else 1.0)
         self.emit(events.AfterBackward, call, scaler, nonfinite)
-        super().after_backward(call, nonfinite)
-        if call.accumulates:
-            self._gradient_hooks.scaler = None
-            if not self.parameters.any_optimiser:
-                self.on_step()
 
     def next_round(self) -> None:
         was_whole = self.pace.is_whole
         super().next_round()
         if self.pace.is_whole and not was_whole:
-            self.gradients.forget()
-            self.emit(events.TraceResumed)
+            with self.own_errors:
+                self.gradients.forget()
+                self.emit(events.TraceResumed)

@@ -1,28 +1,16 @@
-"""Putting our hooks around torch's functions, so that an error in one is known to be ours."""
+"""Putting our hooks around torch's functions."""
 
 import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..compat import torch_private
-from ..compat.bugs import OWN_CODE
 from ..util.scopes import Scope
-
-Hook = Callable[..., Any]
-
-
-def guarded(hook: Hook) -> Hook:
-    """Wrap a hook so that its ops are not traced, and its errors count as ours."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with OWN_CODE, torch_private.untraced():
-            return hook(*args, **kwargs)
-
-    return call
+from .own_errors import Hook, OwnErrors
 
 
 def with_hooks(
+    errors: OwnErrors,
     *,
     first: Hook | None = None,
     before: Hook | None = None,
@@ -32,9 +20,9 @@ def with_hooks(
     """Make a wrapper for `Patches.wrap` that calls `before` and `after` with the function's own arguments.
 
     The function itself runs within `inside`. `first` replaces the first argument, such as a generator that both a hook
-    and the function need to walk.
+    and the function need to walk. What `before` and `after` raise goes to `errors`.
     """
-    before, after = before and guarded(before), after and guarded(after)
+    before, after = before and errors.guarded(before), after and errors.guarded(after)
 
     def wrapper(original: Hook) -> Hook:
         @functools.wraps(original)

@@ -12,12 +12,14 @@ from gradcheck_cli._engine.sources.program.cancelling import Cancellations
 from gradcheck_cli._engine.trace.live import LiveTracer
 from gradcheck_cli._engine.training.gradient_hooks import GradientHooks
 from gradcheck_cli._engine.training.rules import RULES
+from gradcheck_cli._engine.training.rules.zeros import ZeroGradients
 from gradcheck_cli._engine.training.runner import FINISHED, RuleRunner
 from gradcheck_cli._engine.training.step_hooks import StepHooks
 from gradcheck_cli._engine.training.watcher import Watcher
 from gradcheck_cli._model.settings import Monitor, Settings
+from tests.programs.training.faults import nans
 from tests.support.gallery import leaf, op
-from tests.support.training_scripts import SCRIPTS
+from tests.support.training_scripts import SCRIPTS, statuses
 
 
 def patched():
@@ -97,23 +99,29 @@ def test_the_sampler_needs_no_script_and_can_be_entered_again():
 
 FORGIVING = SCRIPTS / "forgiving.py"
 STEP_HOOKS = ("_find_optimisers", "_group_added", "_scheduler_stepped", "_before_step", "_after_step")
-HOOKS = [
-    *((Watcher, name) for name in ("before_backward", "after_backward", "after_op", "bit_for")),
+RULE_HOOKS = [
+    *((Watcher, name) for name in ("_begin_pass", "_end_pass", "_op_ran")),
     *((StepHooks, name) for name in STEP_HOOKS),
-    *((GradientHooks, name) for name in ("_zeroed", "_before_scale", "before_op")),
+    *((GradientHooks, name) for name in ("_zeroed", "before_op")),
+    (RuleRunner, "_on_event"),
+    *((rule, name) for rule in RULES for name in ("on", "finish")),
+]
+OTHER_HOOKS = [
+    (Watcher, "bit_for"),
     *((CallsInProgram, name) for name in ("take", "during", "reached")),
     *((Cancellations, name) for name in ("_through_call", "_settle")),
-    *((RuleRunner, name) for name in ("_on_event", "_on_step")),
-    *((rule, name) for rule in RULES for name in ("on", "finish")),
 ]
 
 
-@pytest.mark.parametrize(("owner", "name"), HOOKS, ids=lambda value: getattr(value, "__name__", value))
-def test_our_own_error_comes_out_although_the_script_catches_it(diagnose, monkeypatch, owner, name):
+def label(value):
+    return getattr(value, "__name__", value)
+
+
+def plant_error(monkeypatch, owner, name):
+    """Make a method raise, where it can only once the script is inside its `suppress`. Return the error."""
     planted, original = RuntimeError("planted"), getattr(owner, name)
 
     def hook(*args, **kwargs):
-        # Where it can, it waits until the script is inside its `suppress`.
         if name in ("_find_optimisers", "finish") or "is_forgiving" in vars(__import__("__main__")):
             raise planted
         return original(*args, **kwargs)
@@ -121,13 +129,42 @@ def test_our_own_error_comes_out_although_the_script_catches_it(diagnose, monkey
     monkeypatch.setattr(owner, name, hook)
     if owner in RULES:  # also one that this script gives nothing to look at
         monkeypatch.setattr(owner, "applies", True)
+    return planted
+
+
+@pytest.mark.parametrize(("owner", "name"), RULE_HOOKS, ids=label)
+def test_an_error_in_a_rule_or_its_hooks_is_reported_and_the_script_goes_on(diagnose, monkeypatch, owner, name):
+    plant_error(monkeypatch, owner, name)
+    result = diagnose.script(FORGIVING)
+    assert diagnose.globals["has_trained"]
+    assert (result.verdict, statuses(result)["rules"], statuses(result)["Double"]) == ("inconclusive",) * 2 + ("pass",)
+    assert statuses(result)[owner.name if owner in RULES else "optimiser"] == "skipped"
+    assert sum("RuntimeError: planted (in test_hooks.py" in note for note in result.notes) == 1, result.notes
+
+
+def test_the_other_rules_go_on_when_one_is_switched_off(diagnose, monkeypatch):
+    monkeypatch.setattr(ZeroGradients, "on", lambda rule, event: 1 / 0)
+    result = diagnose.faulty(nans.nan_in_a_late_batch)
+    assert (result.verdict, [finding.code for finding in result.findings]) == ("fail", ["non-finite"])
+    assert any("ZeroDivisionError" in note for note in result.notes)
+
+
+def test_steps_are_counted_although_a_hook_raises(diagnose, monkeypatch):
+    monkeypatch.setattr(RuleRunner, "_on_event", lambda runner, event: 1 / 0)
+    assert diagnose.mended(nans.nan_in_a_late_batch, steps=2).verdict == "inconclusive"
+    assert diagnose.globals["step"] == 1
+
+
+@pytest.mark.parametrize(("owner", "name"), OTHER_HOOKS, ids=label)
+def test_any_other_error_of_ours_comes_out_although_the_script_catches_it(diagnose, monkeypatch, owner, name):
+    planted = plant_error(monkeypatch, owner, name)
     with pytest.raises(RuntimeError) as raised:
         diagnose.script(FORGIVING)
     assert raised.value is planted
 
 
-def test_our_own_error_ends_the_command_with_status_4_and_the_report_so_far(project):
-    finished = project.run("diagnose", "--format", "json", str(FORGIVING), "--break-a-rule")
+def test_an_error_in_the_trace_ends_the_command_with_status_4_and_the_report_so_far(project):
+    finished = project.run("diagnose", "--format", "json", str(FORGIVING), "--break-the-trace")
     assert (finished.status, "ZeroDivisionError" in finished.stderr) == (4, True), finished
     case = finished.cases["forgiving.py"]
     assert (case["verdict"], [finding["code"] for finding in case["findings"]]) == ("inconclusive", ["loss-input"])

@@ -28,3 +28,16 @@ def pseudo_labels_and_a_router_with_weights():
         weights, chosen = router(x).softmax(1).topk(2)
         logits = model(x)
         update(opt, F.cross_entropy(logits, logits.argmax(1)) + (logits.gather(1, chosen) * weights).square().mean())
+
+
+@sound
+def a_fourth_derivative_with_biases_that_start_at_zero():
+    model, opt = classifier()
+    for bias in (model[0][0].bias, model[1].bias):
+        nn.init.zeros_(bias)
+    for x, _ in batches(4):
+        derivative = model(x.requires_grad_())
+        edge = derivative[0].square().sum() * 0
+        for _ in range(4):
+            (derivative,) = torch.autograd.grad(derivative.sum(), x, create_graph=True)
+        update(opt, (derivative - 1).square().mean() + edge)

@@ -1,6 +1,6 @@
 """A step that reaches every hook of `diagnose`, and swallows whatever they raise.
 
-With `--break-a-rule`, it first draws a warning and then makes one of the rules raise.
+With `--break-the-trace`, it first draws a warning and then makes the trace raise.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import sys
 import torch
 import torch.nn.functional as F
 
-from gradcheck_cli._engine.training.rules import RULES
+from gradcheck_cli._engine.training.watcher import Watcher
 
 
 class Double(torch.autograd.Function):
@@ -25,9 +25,9 @@ def update(loss):
 
 model = torch.nn.Linear(4, 3)
 opt = torch.optim.SGD(model.parameters(), lr=0.1)
-if "--break-a-rule" in sys.argv:
+if "--break-the-trace" in sys.argv:
     update(F.cross_entropy(model(torch.randn(5, 4)).softmax(1), torch.randint(3, (5,))))
-    RULES[-1].on = lambda rule, event: 1 / 0
+    Watcher.new_op = lambda *args: 1 / 0
 
 with contextlib.suppress(Exception):
     is_forgiving = True
@@ -35,3 +35,4 @@ with contextlib.suppress(Exception):
     opt.add_param_group({"params": [torch.ones(1, requires_grad=True)]})
     update(scaler.scale(Double.apply(model(torch.randn(4))).sum()))
     scheduler.step()
+    has_trained = True
