@@ -9,6 +9,7 @@ DIVISION = "Div"
 LAYER_NORM = "NativeLayerNorm"
 LOG_SOFTMAX = "LogSoftmax"
 LOGSUMEXP = "Logsumexp"
+PRODUCT = "Mul"
 SIGMOID = "Sigmoid"
 SOFTMAX = "Softmax"
 ATTENTION_PREFIX = "ScaledDotProduct"  # each fused kernel has a kind of its own
@@ -37,6 +38,7 @@ MOVES = {
     *("UpsampleNearest2D", "UpsampleNearest3D", "UpsampleLinear1D", "UpsampleBilinear2D", "UpsampleTrilinear3D"),
 }
 MIXES = {"Add", "Mul", DIVISION, "Sum", "Clamp", "ClampMin"}  # as in the weighted mean of an ensemble
+SCALINGS = {PRODUCT, DIVISION, CAST}  # what a loss goes through when it is scaled
 LAYERS = {ADDMM, "Mm", "Bmm", "Convolution", "Embedding"}
 LOGARITHMS = {LOG_SOFTMAX, "Log", "Log1P", LOGSUMEXP, "LogSigmoid", "Softplus", "Logaddexp"}
 

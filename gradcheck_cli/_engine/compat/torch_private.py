@@ -190,6 +190,26 @@ def clipping_functions() -> tuple[Sequence[tuple[object, str]], Sequence[tuple[o
     return measuring, clipping
 
 
+def hook_next_to_step(optimiser: Any, before: Callable[..., Any], after: Callable[..., Any]) -> Callable[[], None]:
+    """Add an optimiser's last step pre-hook and its first post-hook, and return what removes them.
+
+    A global pre-hook may call this for the step that is under way, since torch runs the optimiser's own hooks later.
+    """
+    last, first = optimiser.register_step_pre_hook(before), optimiser.register_step_post_hook(after)
+    optimiser._optimizer_step_post_hooks.move_to_end(first.id, last=False)
+
+    def remove() -> None:
+        last.remove()
+        first.remove()
+
+    return remove
+
+
+def in_autograd_engine() -> bool:
+    """Whether this thread is running a node of a backward pass, or one of its hooks."""
+    return bool(_C._current_graph_task_id() != -1)
+
+
 def node_kind(node: Node) -> str:
     """Return `Mul` for a `MulBackward0`, and an empty string for the node of any Function."""
     return "" if function_of(node) else node_names.kind_of(type(node))

@@ -1,12 +1,15 @@
-"""Wording what only a training run shows: the step of a finding, a lost loss term, and starved parameters."""
+"""Wording what only a training run shows: the step of a finding, lost terms and parameters, and caught errors."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from ..._model.records import Finding
+from ..._model.wording import count
 from ..trace.facts import Cut
+from ..util import source
 from ..util.source import Site
 from .cuts import cut_finding
+from .labels import labels_of
 
 MAX_NAMES_SHOWN = 8
 
@@ -38,6 +41,26 @@ def starved_parameters(cut: Cut, names: Sequence[str]) -> Finding:
     evidence = {"never got a gradient": list(names[:MAX_NAMES_SHOWN])}
     finding = cut_finding([cut], victim, evidence, names=(*names, *_function_of(cut)))
     return replace(finding, hint=f"{finding.hint} To freeze them, use requires_grad_(False).")
+
+
+def stepped_on_overflow(overflow: Finding, step: Site | None) -> Finding:
+    """The finding for a step that goes round the GradScaler, and so is not skipped after an `overflow`."""
+    message = f"the optimiser steps without its GradScaler, after {overflow.message}"
+    hint = "Call scaler.step(optimiser) in place of optimiser.step(): it unscales the gradients, and skips an overflow."
+    places = source.locations([(step, "the step is here"), *labels_of(overflow)])
+    return replace(overflow, message=message, hint=hint, locations=places)
+
+
+def caught_error(finding: Finding, what: str, times: int, call: Site | None, *, is_rare: bool = False) -> Finding:
+    """Say of an error's finding that the script caught it. One that costs only some of the calls is a warning."""
+    message = f"{what}() raised {count(times, 'time')}, and the script went on: {finding.message}"
+    places = source.locations([*labels_of(finding), (call, f"{what}() is called here")])
+    return replace(finding, message=message, locations=places, severity="warning" if is_rare else finding.severity)
+
+
+def caught_error_note(error: str, what: str, times: int, call: Site | None) -> str:
+    where = f" (line {call.line})" if call else ""
+    return f"{what}(){where} raised {count(times, 'time')}, and the script went on: {error.splitlines()[0]}"
 
 
 def _function_of(cut: Cut) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ Those about ops, and about clearing, clipping and writing gradients, come only i
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -126,6 +126,16 @@ class AfterBackward(Event):
     scaler: torch.amp.GradScaler | None
     # The first leaf that it left a NaN or Inf in, and where that began.
     nonfinite: tuple[Tensor, NonFiniteOrigin] | None
+    returned: tuple[Tensor, ...]  # by `grad`
+    has_stepped: bool  # its hooks have stepped an optimiser
+
+
+@dataclass(frozen=True, eq=False)
+class Raised(Event):
+    """The script's call of this function raises. The script may yet catch the error."""
+
+    what: Literal["backward", "grad", "step"]
+    error: Exception
 
 
 @dataclass(frozen=True, eq=False)

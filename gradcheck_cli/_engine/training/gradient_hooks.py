@@ -1,4 +1,4 @@
-"""Hooking what clears, scales, clips, reads and writes the gradients."""
+"""Hooking what clears, unscales, clips, reads and writes the gradients."""
 
 import contextlib
 import math
@@ -34,18 +34,16 @@ _WRITING = {"add_", "sub_", "copy_", "addmm_", "addcmul_", "index_add_", "scatte
 
 class GradientHooks:
     def __init__(self, watcher: EventEmitter) -> None:
-        self.scaler: torch.amp.GradScaler | None = None  # the one that scaled the coming backward
         self._watcher, self._gradients, self._errors = watcher, watcher.gradients, watcher.own_errors
+        self.around_unscale = with_hooks(self._errors, before=self._before_unscale, inside=self._untraced)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        scaler, untraced = torch.amp.GradScaler, self._untraced
+        untraced = self._untraced
         measuring, clipping = torch_private.clipping_functions()
         with Patches() as patches:
             for cls in (Optimizer, torch.nn.Module):
                 patches.wrap(cls, "zero_grad", with_hooks(self._errors, inside=untraced, after=self._zeroed))
-            patches.wrap(scaler, "scale", with_hooks(self._errors, before=self._before_scale))
-            patches.wrap(scaler, "unscale_", with_hooks(self._errors, before=self._before_unscale, inside=untraced))
             for module, name in measuring:
                 patches.wrap(module, name, with_hooks(self._errors, inside=untraced))
             for module, name in clipping:
@@ -73,13 +71,11 @@ class GradientHooks:
             self._gradients.clearing = source.here()
             self._gradients.refresh(parameters_of(owner) if isinstance(owner, Optimizer) else None)
             self._watcher.emit(events.ZeroGrad, owner)
+        elif self._watcher.running and self._watcher.running.deposit and self._watcher.in_own_thread():
+            self._gradients.clearing = source.here()
+            self._gradients.drop_cleared(parameters_of(owner) if isinstance(owner, Optimizer) else owner.parameters())
 
-    def _before_scale(self, scaler: torch.amp.GradScaler, outputs: Any) -> None:
-        if self._watcher.in_own_thread() and scaler.is_enabled() and isinstance(outputs, Tensor | list | tuple):
-            self._watcher.emit(events.BeforeScale, tuple(tensors_in([outputs])))
-            self.scaler = scaler
-
-    def _before_unscale(self, scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
+    def _before_unscale(self, scaler: torch.amp.GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         if self._watcher.follows_gradients and scaler.is_enabled():
             for held in self._rescaling(parameters_of(optimizer)):
                 held.scale = 1.0
@@ -89,7 +85,8 @@ class GradientHooks:
             return  # a generator can be walked only once
         leaves = [parameters] if isinstance(parameters, Tensor) else parameters
         gradients = self._rescaling(leaves)
-        if math.isfinite(limit := float(max_norm)):
+        # While the trace is paused, the clip is a part of an optimiser's own step.
+        if math.isfinite(limit := float(max_norm)) and not self._watcher.paused:
             norm = float(total_norm)
             self._watcher.emit(events.Clip, tuple(leaves), tuple(gradients), norm != 0, limit, norm > limit)
 

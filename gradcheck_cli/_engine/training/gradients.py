@@ -54,6 +54,20 @@ class GradState:
     rescaled: bool = False  # a clip or a scaler has changed it since its size was taken
 
 
+@dataclass(eq=False)
+class RunningPass:
+    """A backward pass that is under way. Its hooks may step optimisers before it has finished."""
+
+    scaler: torch.amp.GradScaler | None
+    deposit: Accumulation | None  # None if it does not accumulate, or its round is skimmed
+    returned: tuple[Tensor, ...] = ()  # by `grad`
+    stepped: dict[int, Tensor] = field(default_factory=dict)  # the parameters of those optimisers, by id
+
+    @property
+    def scale(self) -> float:
+        return self.scaler.get_scale() if self.scaler else 1.0
+
+
 class GradTracker:
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
@@ -116,8 +130,40 @@ class GradTracker:
             deposit.cleared_at = self.clearing
         held.deposits = []
 
-    def add(self, deposit: Accumulation, leaves: Sequence[Tensor], scale: float) -> None:
-        """Record what a backward pass has added to the gradients of these leaves."""
+    def drop_cleared(self, leaves: Iterable[Tensor]) -> None:
+        """Forget the gradients that have been cleared or replaced. Unlike `refresh`, this may run during a pass."""
+        known = [leaf for leaf in leaves if leaf in self._held]
+        for leaf, size in zip(known, sizes([leaf.grad for leaf in known]), strict=True):
+            if not size or self._held[leaf].grad() is not leaf.grad:
+                self._drop(leaf, used=False)
+
+    def add_so_far(self, running: RunningPass, leaves: Sequence[Tensor]) -> None:
+        """Record what a pass has added to these leaves until now, when one of its hooks steps on them."""
+        if running.deposit is None:
+            return
+        self.drop_cleared(leaves)
+        for leaf in leaves:
+            # Hooks are not traced, so one may have cleared this gradient in place since it last stepped on it.
+            if self._is_spent(leaf, running.deposit):
+                self._drop(leaf, used=True)
+        self._add(running.deposit, leaves, running.scale)
+
+    def add_rest(self, running: RunningPass, leaves: Sequence[Tensor]) -> None:
+        """Record what a pass that has ended added to these leaves, and what its hooks did after their steps."""
+        if running.deposit is None:
+            return
+        taken = {id(leaf): leaf for leaf in running.stepped.values() if self._is_spent(leaf, running.deposit)}
+        self.refresh(taken.values())
+        self._add(running.deposit, [leaf for leaf in leaves if id(leaf) not in taken], running.scale)
+        pairs = ((held.grad(), held) for held in self._held.values())
+        self._by_storage = {torch_private.storage_key(grad): held for grad, held in pairs if grad is not None}
+        self._by_leaf_storage = {torch_private.storage_key(leaf): held for leaf, held in self._held.items()}
+
+    def _is_spent(self, leaf: Tensor, deposit: Accumulation) -> bool:
+        """Whether a step has taken what that pass added to the leaf's gradient."""
+        return (held := self.of(leaf)) is not None and not held.fresh and deposit in held.deposits
+
+    def _add(self, deposit: Accumulation, leaves: Sequence[Tensor], scale: float) -> None:
         self.latest = deposit
         for leaf, size in zip(leaves, sizes([leaf.grad for leaf in leaves]), strict=True):
             held = self.of(leaf)
@@ -132,9 +178,6 @@ class GradTracker:
             if not math.isfinite(size):
                 for part in held.deposits:
                     part.overflowed = True
-        pairs = ((held.grad(), held) for held in self._held.values())
-        self._by_storage = {torch_private.storage_key(grad): held for grad, held in pairs if grad is not None}
-        self._by_leaf_storage = {torch_private.storage_key(leaf): held for leaf, held in self._held.items()}
 
     def take(self, optimiser: int, parameters: Sequence[Tensor], site: Site | None) -> None:
         """Record that an optimiser's step is computed from these parameters' gradients."""

@@ -28,7 +28,8 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class StepHooks:
     """Emits the events of optimisers and schedulers, and pauses the trace during a step.
 
-    An optimiser's own arithmetic is not worth tracing, but its closure holds the forward pass.
+    An optimiser's own arithmetic is not worth tracing, but its closure holds the forward pass. The program's own
+    step hooks run outside the step: what a pre-hook does to the gradients is done before the step takes them.
     """
 
     def __init__(self, watcher: EventEmitter) -> None:
@@ -39,16 +40,19 @@ class StepHooks:
         self._depth = 0  # more than 1 where an optimiser wraps another
         self._wrappers = 0  # of ours, around the step that is running
         self._taken_in: int | None = None  # the round in which that step last took the gradients
+        self._counted: set[int] = set()  # the optimisers of the latest step, until there are new gradients
+        self._unhook: dict[int, Callable[[], None]] = {}  # for each optimiser whose `step` is running, by its id
         self._undo, self._untraced = Patches(), contextlib.ExitStack()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with self._undo as undo:
             undo.callback(self._wrapped.clear)
+            undo.callback(self._unhook_all)
             undo.wrap(Optimizer, "add_param_group", with_hooks(self._errors, after=self._group_added))
             undo.wrap(LRScheduler, "step", with_hooks(self._errors, after=self._scheduler_stepped))
-            undo.callback(register_optimizer_step_pre_hook(self._errors.guarded(self._before_step)).remove)
-            undo.callback(register_optimizer_step_post_hook(self._errors.guarded(self._after_step)).remove)
+            undo.callback(register_optimizer_step_pre_hook(self._errors.guarded(self._step_called)).remove)
+            undo.callback(register_optimizer_step_post_hook(self._errors.guarded(self._step_returns)).remove)
             self._errors.guarded(self._find_optimisers)()
             yield
 
@@ -88,11 +92,23 @@ class StepHooks:
             self._wrappers += 1
         try:
             yield
+        except Exception as error:
+            if own and not depth and self._wrappers == 1:
+                self._raised(error)
+            raise
         finally:
             if own:
                 self._wrappers -= 1
             if own and not depth:
                 self.recover()
+
+    def _raised(self, error: Exception) -> None:
+        """Announce an error of a step, unless it is that of a backward pass, in its closure or around it."""
+        watcher = self._watcher
+        is_from_closure = watcher.passes and watcher.failure and watcher.failure.error is error
+        if not is_from_closure and not watcher.running:
+            with self._errors:
+                watcher.emit(events.Raised, "step", error)
 
     def recover(self, *args: Any, **kwargs: Any) -> None:
         """Resume the trace if a step has raised while it was paused, and the script went on."""
@@ -106,13 +122,28 @@ class StepHooks:
         if self._wrappers:
             self._untraced.enter_context(torch_private.set_aside(self._watcher))
 
+    def _step_called(self, optimiser: Optimizer, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Put `_before_step` and `_after_step` between the program's step hooks and the step itself."""
+        if not self._watcher.in_own_thread():
+            self._watcher.emit(events.StepInOtherThread)
+        elif self._depth:
+            self._depth += 1
+        else:
+            before, after = self._errors.guarded(self._before_step), self._errors.guarded(self._after_step)
+            self._unhook_one(id(optimiser))  # if its last step raised
+            self._unhook[id(optimiser)] = torch_private.hook_next_to_step(optimiser, before, after)
+
+    def _unhook_one(self, optimiser: int) -> None:
+        if unhook := self._unhook.pop(optimiser, None):
+            unhook()
+
+    def _unhook_all(self) -> None:
+        for optimiser in list(self._unhook):
+            self._unhook_one(optimiser)
+
     def _before_step(self, optimiser: Optimizer, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments | None:
         watcher = self._watcher
-        if not watcher.in_own_thread():
-            watcher.emit(events.StepInOtherThread)
-            return None
-        if self._depth:
-            self._depth += 1
+        if self._depth or not watcher.in_own_thread():
             return None
         parameters, watcher.parameters.any_optimiser = parameters_of(optimiser), True
         if id(optimiser) not in self._optimisers:  # it was copied or unpickled
@@ -156,24 +187,45 @@ class StepHooks:
         self._taken_in, parameters = watcher.ledger.flow.round, parameters_of(optimiser)
         if watcher.follows_gradients:
             watcher.gradients.refresh(parameters)
+        elif watcher.running:
+            watcher.gradients.add_so_far(watcher.running, parameters)
         watcher.emit(events.GradientsTaken, optimiser, parameters)
-        if watcher.follows_gradients:
+        if watcher.pace.is_whole:
             watcher.gradients.take(id(optimiser), parameters, source.here())
 
     def _after_step(self, optimiser: Optimizer, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if self._depth == 1 and self._watcher.in_own_thread():
+            self._depth = 0
+            self._untraced.close()
+            self._record_step(optimiser)
+
+    def _step_returns(self, optimiser: Optimizer, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Count a step. Optimisers that step on the same gradients, such as one for each parameter, count once."""
         watcher = self._watcher
         if not watcher.in_own_thread():
             return
-        self._depth = max(self._depth - 1, 0)
         if self._depth:
+            self._depth -= 1
             return
-        self._untraced.close()
-        with self._errors:  # the step is counted whatever happens, so that `--steps` ends the run
-            self._record_step(optimiser)
+        self._unhook_one(id(optimiser))
+        is_new = not self._counted or id(optimiser) in self._counted
+        if is_new:
+            self._counted.clear()
+        self._counted.add(id(optimiser))
+        if watcher.running:  # it is counted when that pass ends
+            watcher.running.stepped.update((id(parameter), parameter) for parameter in parameters_of(optimiser))
+        elif is_new:
+            self.count_step()
+
+    def new_gradients(self) -> None:
+        """Note that a backward pass begins, so that the next optimiser to step begins a new step."""
+        self._counted.clear()
+
+    def count_step(self) -> None:
         self.steps += 1
-        if not watcher.ledger.flow.round:  # its gradients all come from `torch.autograd.grad`
-            watcher.next_round()
-        watcher.on_step()
+        if not self._watcher.ledger.flow.round:  # its gradients all come from `torch.autograd.grad`
+            self._watcher.next_round()
+        self._watcher.on_step()
 
     def _record_step(self, optimiser: Optimizer) -> None:
         watcher = self._watcher
@@ -182,7 +234,7 @@ class StepHooks:
         for parameter in parameters:
             if parameter.grad is not None:
                 watcher.ledger.writes.put(torch_private.storage_key(parameter), step)
-        if watcher.follows_gradients:
+        if watcher.pace.is_whole:
             watcher.gradients.accept(parameters)
         watcher.emit(events.AfterStep, optimiser, parameters)
 

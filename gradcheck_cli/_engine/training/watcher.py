@@ -21,9 +21,10 @@ from ..util.trees import tensors_in
 from . import events
 from .emitter import EventEmitter
 from .gradient_hooks import GradientHooks
-from .gradients import Accumulation
+from .gradients import Accumulation, RunningPass
 from .hand_steps import HandSteps
 from .rank_hooks import RankHooks
+from .scalers import ScalerHooks
 from .step_hooks import StepHooks
 from .wrappers import with_hooks
 
@@ -40,6 +41,7 @@ class Watcher(EventEmitter):
         self.coordinates = WeakIdKeyDictionary()  # the tensors that were the `inputs` of `torch.autograd.grad`
         self.has_hooks = False  # whether the program hooks a tensor's gradient, or retains it
         self._step_hooks, self._gradient_hooks = StepHooks(self), GradientHooks(self)
+        self.scalers = ScalerHooks(self, self._gradient_hooks.around_unscale)
         self._hand_steps = HandSteps(self)
         self.ranks = RankHooks(self)
         self._arguments: dict[int, tuple[Sequence[Any], Mapping[str, Any]]] = {}  # of the heard ops under way
@@ -66,6 +68,7 @@ class Watcher(EventEmitter):
             undo.enter_context(keeping(self.kernel_log))
             undo.wrap(torch.autocast, "__enter__", with_hooks(self.own_errors, after=self._autocast_entered))
             undo.enter_context(self._gradient_hooks.installed())
+            undo.enter_context(self.scalers.installed())
             undo.enter_context(self._step_hooks.installed())
             undo.enter_context(self.ranks.installed())
             undo.enter_context(super().active())
@@ -109,36 +112,59 @@ class Watcher(EventEmitter):
         if op.name in ("Parameter", "__deepcopy__") and isinstance(returned, torch.nn.Parameter):
             self._on_event(events.ParameterMade(self.steps, op.site, returned))
 
+    def user_backward(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        if self.in_backward:
+            return super().user_backward(func, args, kwargs)
+        try:
+            return super().user_backward(func, args, kwargs)
+        except Exception as error:
+            if self.failure is not None and self.failure.error is error:  # and it is not one of ours
+                with self.own_errors:
+                    self.emit(events.Raised, "grad" if func is torch.autograd.grad else "backward", error)
+            raise
+        finally:
+            self.running = None
+
+    def run_backward(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        result = super().run_backward(func, args, kwargs)
+        if self.running and not self.in_backward:
+            self.running.returned = tuple(tensors_in([result]))
+        return result
+
     def before_backward(self, call: BackwardCall) -> None:
-        with self.own_errors:
+        self._step_hooks.new_gradients()
+        with self.own_errors, torch_private.untraced():
             self._begin_pass(call)
 
     def _begin_pass(self, call: BackwardCall) -> None:
         if not self.parameters.any_optimiser:
             self.parameters.any_optimiser = any(leaf in self.parameters for leaf in call.graph.leaves)
+        deposit = None
         if self.pace.is_whole and call.accumulates:
-            with torch_private.untraced():
-                self.gradients.refresh()
+            self.gradients.refresh()
             self._hand_steps.forget()
-        self.emit(events.BeforeBackward, call, self._gradient_hooks.scaler)
+            loss = self.ledger.fact(call.roots[0]).provenance.site if call.roots else None
+            deposit = Accumulation(call.graph.site, loss, self.steps, source.route())
+        scaler = self.scalers.scaler_of(call)
+        self.emit(events.BeforeBackward, call, scaler)
+        self.running = RunningPass(scaler, deposit)
 
     def after_backward(self, call: BackwardCall, nonfinite: tuple[Tensor, NonFiniteOrigin] | None) -> None:
-        with self.own_errors:
-            self._end_pass(call, nonfinite)
+        running, self.running = self.running or RunningPass(None, None), None
+        with self.own_errors, torch_private.untraced():
+            self._end_pass(call, running, nonfinite)
         super().after_backward(call, nonfinite)
-        if call.accumulates:
-            self._gradient_hooks.scaler = None
-            if not self.parameters.any_optimiser:
-                self.on_step()
+        if running.stepped:
+            self._step_hooks.count_step()
+        elif call.accumulates and not self.parameters.any_optimiser:
+            self.on_step()
 
-    def _end_pass(self, call: BackwardCall, nonfinite: tuple[Tensor, NonFiniteOrigin] | None) -> None:
-        scaler = self._gradient_hooks.scaler
-        if self.pace.is_whole and call.accumulates:
-            with torch_private.untraced():
-                loss = self.ledger.fact(call.roots[0]).provenance.site if call.roots else None
-                deposit = Accumulation(call.graph.site, loss, self.steps, source.route())
-                self.gradients.add(deposit, call.graph.all_leaves(), scaler.get_scale() if scaler else 1.0)
-        self.emit(events.AfterBackward, call, scaler, nonfinite)
+    def _end_pass(
+        self, call: BackwardCall, running: RunningPass, nonfinite: tuple[Tensor, NonFiniteOrigin] | None
+    ) -> None:
+        if running.deposit:
+            self.gradients.add_rest(running, call.graph.all_leaves())
+        self.emit(events.AfterBackward, call, running.scaler, nonfinite, running.returned, bool(running.stepped))
 
     def next_round(self) -> None:
         was_whole = self.pace.is_whole

@@ -12,7 +12,7 @@ import textwrap
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -166,6 +166,20 @@ def frames(error: BaseException) -> list[tuple[FrameType, Site]]:
         if chosen := [pair for pair in reversed(walked) if owner_of(pair[1].file) is owner]:
             return chosen
     return []
+
+
+@contextlib.contextmanager
+def with_callers(error: BaseException) -> Iterator[None]:
+    """Within the block, give an error that is on its way up the traceback that it would have if none caught it."""
+    so_far = whole = error.__traceback__
+    frame = so_far.tb_frame.f_back if so_far else None
+    while frame is not None and frame.f_code is not enter.__code__:
+        whole, frame = TracebackType(whole, frame, frame.f_lasti, frame.f_lineno), frame.f_back
+    error.__traceback__ = whole
+    try:
+        yield
+    finally:
+        error.__traceback__ = so_far
 
 
 def raised_at(error: BaseException) -> Site | None:

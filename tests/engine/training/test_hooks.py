@@ -98,7 +98,7 @@ def test_the_sampler_needs_no_script_and_can_be_entered_again():
 
 
 FORGIVING = SCRIPTS / "forgiving.py"
-STEP_HOOKS = ("_find_optimisers", "_group_added", "_scheduler_stepped", "_before_step", "_after_step")
+STEP_HOOKS = ("_find_optimisers", "_group_added", "_scheduler_stepped", "_step_called", "_before_step", "_after_step")
 RULE_HOOKS = [
     *((Watcher, name) for name in ("_begin_pass", "_end_pass", "_op_ran")),
     *((StepHooks, name) for name in STEP_HOOKS),

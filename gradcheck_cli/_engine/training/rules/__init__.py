@@ -2,6 +2,7 @@
 
 from .backward import BackwardSeen
 from .broadcasts import BroadcastLosses
+from .caught_errors import CaughtErrors
 from .clips import MisplacedClips
 from .discarded import DiscardedGradients
 from .empty_steps import EmptySteps
@@ -24,6 +25,7 @@ __all__ = ["RULES", "Rule"]
 # Each event goes to them in this order, so a root cause comes before what follows from it.
 RULES: tuple[type[Rule], ...] = (
     BackwardSeen,
+    CaughtErrors,
     Kernels,
     NonFiniteRule,
     LossTerms,

@@ -35,6 +35,7 @@ class StaleGradients(OptimiserRule):
     def __init__(self, watcher: Watcher) -> None:
         super().__init__(watcher)
         self._times: Counter[object] = Counter()
+        self._again: dict[Site | None, tuple[int, int]] = {}  # the round and optimiser that each line last counted
         self._mixed: dict[int, _Mixed] = {}
         self._by_hand: Accumulation | None = None  # the last pass whose step by hand was on an old gradient too
 
@@ -66,10 +67,20 @@ class StaleGradients(OptimiserRule):
                 word = functools.partial(
                     never_cleared, step=event.site, backward=own.site, earlier=before, grown=held.fresh
                 )
-                yield from self._count(("again", event.site), parameter, word)
+                if not self._is_counted(event):
+                    yield from self._count(("again", event.site), parameter, word)
                 return
             if foreign := next((one for one in earlier if one.stepped), None):
                 self._mixed.setdefault(optimiser, _Mixed(optimiser, weakref.ref(parameter), event.site, foreign, own))
+
+    def _is_counted(self, event: GradientsTaken) -> bool:
+        """Whether this line has just been counted for another optimiser, as when each parameter has its own."""
+        now, optimiser = self.watcher.ledger.flow.round, id(event.optimiser)
+        then, other = self._again.get(event.site, (None, None))
+        if then == now and other != optimiser:
+            return True
+        self._again[event.site] = now, optimiser
+        return False
 
     def _stepped_by_hand(self, event: SteppedByHand) -> Iterator[Fault]:
         """Count an update by hand whose gradient still holds what an earlier one used.

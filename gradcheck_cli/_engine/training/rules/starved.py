@@ -13,7 +13,7 @@ from ...messages.untrained import under_no_grad_note
 from ...sources.modules import parameter_name, parameter_names
 from ...trace.facts import Cut
 from ...util.source import Site
-from ..events import AfterStep, BeforeBackward, Event, OptimiserSeen
+from ..events import AfterBackward, AfterStep, BeforeBackward, Event, OptimiserSeen
 from ..watcher import Watcher
 from .protocol import Rule
 
@@ -48,6 +48,8 @@ class StarvedParameters(Rule):
                 self._note_cuts(event.call.roots, event.call.graph.leaves)
         elif self._waiting and isinstance(event, AfterStep):
             self._stepped(event.parameters)
+        elif isinstance(event, AfterBackward) and event.has_stepped:  # with no gradient, no hook steps its optimiser
+            self._stepped([tensor for key in self._waiting if (tensor := self._known[key]()) is not None])
         return ()
 
     def _expect(self, parameter: Tensor) -> None:

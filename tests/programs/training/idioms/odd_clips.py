@@ -33,3 +33,18 @@ def a_limit_that_is_scaled_too_and_unscaling_by_hand():
             torch._foreach_div_([p.grad for p in model.parameters()], scaler.get_scale())
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             opt.step()
+
+
+@sound
+def an_optimiser_that_clips_in_its_own_step():
+    class Clipped(torch.optim.SGD):
+        def step(self):
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            super().step()
+
+    model, _ = classifier()
+    opt = Clipped(model.parameters(), lr=0.1)
+    for x, y in batches():
+        opt.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        opt.step()
