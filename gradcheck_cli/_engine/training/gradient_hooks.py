@@ -11,6 +11,7 @@ from torch.optim.optimizer import Optimizer
 
 from ..compat import op_names, torch_private
 from ..compat.patching import Patches
+from ..hooks.distributed import local_shard
 from ..trace.facts import Op
 from ..util import source
 from ..util.tensors import is_readable
@@ -132,7 +133,7 @@ class GradientHooks:
         for held in gradients:
             held.rescaled = True
         if 0 < limit < math.inf:
-            changes = any(bool((tensor.abs() > limit).any()) for tensor in tensors if is_readable(tensor))
+            changes = any(bool((part.abs() > limit).any()) for part in map(local_shard, tensors) if is_readable(part))
             self._watcher.emit(events.Clip, (), tuple(gradients), True, float(limit), changes)
 
 

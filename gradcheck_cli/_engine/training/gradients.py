@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from ..compat import torch_private
 from ..devices import is_foreign
+from ..hooks.distributed import local_shard
 from ..util.source import Site
 from ..util.tensors import is_readable
 from .parameters import Parameters
@@ -199,18 +200,25 @@ def are_empty(leaves: Sequence[Tensor]) -> bool:
     return all(size == 0 for size in sizes([leaf.grad for leaf in leaves]))
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Whether a tensor's memory has been taken from it, as FSDP does to a gathered weight. To read it would crash."""
+    if not is_readable(tensor) or torch_private.is_wrapper(tensor):
+        return False
+    return tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
 def sizes(tensors: Sequence[Tensor | None]) -> list[float | None]:
     """Return the sum of the magnitudes in each tensor: 0 for None, and None if it cannot be read.
 
-    A device is waited for once.
+    Of a sharded one it is that of this rank's part. A device is waited for once.
     """
     found: list[float | None] = [0.0 if tensor is None else None for tensor in tensors]
     by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
-    for index, tensor in enumerate(tensors):
-        if tensor is None or is_foreign(tensor):
-            continue  # it may be sharded, and then to read it is a collective op
+    for index, whole in enumerate(tensors):
+        if whole is None or is_foreign(tensor := local_shard(whole)):
+            continue  # to read it may be a collective op
         values = tensor.detach().coalesce().values() if tensor.layout == torch.sparse_coo else tensor.detach()
-        if is_readable(values) and values.element_size() > 1:
+        if is_readable(values) and values.element_size() > 1 and not is_freed(values):
             wide = torch.promote_types(values.dtype, torch.float32)
             by_device[values.device][index] = torch.linalg.vector_norm(values, 1, dtype=wide)
     for norms in by_device.values():

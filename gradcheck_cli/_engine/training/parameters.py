@@ -6,6 +6,8 @@ import weakref
 from torch import Tensor
 from torch.optim.optimizer import Optimizer
 
+from ..hooks.distributed import is_dtensor
+
 ANY_LEAF = 1  # the bit of everything that requires grad and is in no optimiser
 
 
@@ -30,6 +32,11 @@ class Parameters:
             bit = self._free.pop() if self._free else next(self._fresh)
             self._live[key] = weakref.ref(tensor, lambda _: self._free.append(self._live.pop(key)[1])), bit
         return self.bit(tensor)
+
+    def sharded(self) -> list[Tensor]:
+        """Return the DTensors. FSDP gives them gradients although its gathered copies are the graph's leaves."""
+        tensors = (reference() for reference, _ in list(self._live.values()))
+        return [tensor for tensor in tensors if tensor is not None and is_dtensor(tensor)]
 
     def bit(self, leaf: Tensor) -> int:
         return self._live[id(leaf)][1] if leaf in self else ANY_LEAF

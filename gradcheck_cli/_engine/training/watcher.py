@@ -163,7 +163,8 @@ class Watcher(EventEmitter):
         self, call: BackwardCall, running: RunningPass, nonfinite: tuple[Tensor, NonFiniteOrigin] | None
     ) -> None:
         if running.deposit:
-            self.gradients.add_rest(running, call.graph.all_leaves())
+            leaves = {id(leaf): leaf for leaf in (*call.graph.all_leaves(), *self.parameters.sharded())}
+            self.gradients.add_rest(running, list(leaves.values()))
         self.emit(events.AfterBackward, call, running.scaler, nonfinite, running.returned, bool(running.stepped))
 
     def next_round(self) -> None:

@@ -1,4 +1,4 @@
-"""Loops that scale their loss, step from hooks, or catch the errors of backward."""
+"""Loops that scale their loss, step from hooks, shard their gradients, or catch the errors of backward."""
 
 import threading
 
@@ -11,14 +11,14 @@ from gradcheck_cli._engine.training.gradients import RunningPass
 from gradcheck_cli._engine.training.watcher import Watcher
 from gradcheck_cli._model.settings import Monitor
 from tests.programs.training.common import batches, classifier, network
-from tests.programs.training.faults import caught_errors, hooked_steps, loss_scaling
+from tests.programs.training.faults import caught_errors, hooked_steps, loss_scaling, sharded
 from tests.programs.training.idioms import caught_on_purpose
 from tests.support.gallery import assert_clean, summary
 from tests.support.training_scripts import assert_at_mark, programs_in
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-FAULTS = programs_in(caught_errors, hooked_steps, loss_scaling)
+FAULTS = programs_in(caught_errors, hooked_steps, loss_scaling, sharded)
 IDIOMS = programs_in(caught_on_purpose)
 
 

@@ -20,7 +20,7 @@ from ...trace.flow import sources_of
 from ...trace.live import BackwardCall
 from ...util.source import Site
 from ..events import AfterBackward, Event, GradientsTaken, OptimiserSeen, ParameterMade, RequiresGradSet
-from ..gradients import Accumulation, are_empty, sizes
+from ..gradients import Accumulation, are_empty, is_freed, sizes
 from ..homes import Home, find_homes
 from ..parameters import parameters_of
 from ..watcher import Watcher
@@ -122,6 +122,8 @@ class LeftOut(OptimiserRule):
         for leaf, use in _leaves_with_uses(call):
             if id(leaf) in trained:
                 self._reached[leaf] = True
+            elif is_freed(leaf):  # it is a gathered copy of parameters that are trained in shards
+                continue
             elif self.watcher.gradients.of(leaf) and not (leaf in self._suspects and self._suspects[leaf].cleared):
                 found.append((leaf, use))
         for (leaf, use), value in zip(found, _values([leaf for leaf, _ in found]), strict=True):
