@@ -53,14 +53,14 @@ def stepped_on_overflow(overflow: Finding, step: Site | None) -> Finding:
 
 def caught_error(finding: Finding, what: str, times: int, call: Site | None, *, is_rare: bool = False) -> Finding:
     """Say of an error's finding that the script caught it. One that costs only some of the calls is a warning."""
-    message = f"{what}() raised {count(times, 'time')}, and the script went on: {finding.message}"
-    places = source.locations([*labels_of(finding), (call, f"{what}() is called here")])
+    message = f"{what} raised {count(times, 'time')}, and the script went on: {finding.message}"
+    places = source.locations([*labels_of(finding), (call, f"{what} raises here")])
     return replace(finding, message=message, locations=places, severity="warning" if is_rare else finding.severity)
 
 
 def caught_error_note(error: str, what: str, times: int, call: Site | None) -> str:
     where = f" (line {call.line})" if call else ""
-    return f"{what}(){where} raised {count(times, 'time')}, and the script went on: {error.splitlines()[0]}"
+    return f"{what}{where} raised {count(times, 'time')}, and the script went on: {error.splitlines()[0]}"
 
 
 def _function_of(cut: Cut) -> tuple[str, ...]:

@@ -115,6 +115,7 @@ class LiveTracer(Tracer):
             with OWN_CODE, torch_private.untraced():
                 self._tape.read()
                 self.failure = Failure(self.new_op(name, tensors_in(args, kwargs)), func, args, kwargs, error)
+                self.op_raised(self.failure)
             raise
         if not written and (result is None or (args and result is args[0]) or is_jit_tracing()):
             return result
@@ -134,6 +135,18 @@ class LiveTracer(Tracer):
             with OWN_CODE:
                 raise
         return result
+
+    def _trace(self, name: str, func: Any, args: Any, kwargs: Mapping[str, Any], cls: Any) -> Any:
+        try:
+            return super()._trace(name, func, args, kwargs, cls)
+        except Exception as error:
+            if self.failure is not None and self.failure.error is error:
+                with OWN_CODE, torch_private.untraced():
+                    self.op_raised(self.failure)
+            raise
+
+    def op_raised(self, failure: Failure) -> None:
+        """Hear that an op has raised an error, which the program may yet catch."""
 
     def _release(self) -> None:
         self.monitor.alive()

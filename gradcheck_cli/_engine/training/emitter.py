@@ -23,18 +23,18 @@ class EventEmitter(LiveTracer):
         self.own_errors = OwnErrors(lambda: self.steps)
         self.parameters = Parameters()
         self.gradients = GradTracker(self.parameters)  # kept only while the pace is whole
-        self.running: RunningPass | None = None  # the script's own call of `backward` or `grad`
+        self.current_pass: RunningPass | None = None  # the script's own call of `backward` or `grad`
         self.on_step, self._on_event = on_step, on_event
         self._thread = threading.get_ident()
 
     def in_own_thread(self) -> bool:
         """Whether this is the watched thread, or one in which autograd runs that thread's pass on a device."""
-        return threading.get_ident() == self._thread or (bool(self.running) and torch_private.in_autograd_engine())
+        return threading.get_ident() == self._thread or (bool(self.current_pass) and torch_private.in_autograd_engine())
 
     @property
     def follows_gradients(self) -> bool:
         """Whether `gradients` is up to date here. It is not in a skimmed round, another thread or a backward pass."""
-        return self.pace.is_whole and self.in_own_thread() and self.running is None
+        return self.pace.is_whole and self.in_own_thread() and self.current_pass is None
 
     def emit(self, kind: Callable[..., events.Event], *fields: object) -> None:
         """Send an event of that class, with the current step and the user's line in front of its own fields."""

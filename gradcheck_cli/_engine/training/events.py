@@ -132,9 +132,9 @@ class AfterBackward(Event):
 
 @dataclass(frozen=True, eq=False)
 class Raised(Event):
-    """The script's call of this function raises. The script may yet catch the error."""
+    """An op on tensors of the graph, a backward pass or a step raises. The script may yet catch the error."""
 
-    what: Literal["backward", "grad", "step"]
+    what: Literal["forward", "backward", "grad", "step"]
     error: Exception
 
 

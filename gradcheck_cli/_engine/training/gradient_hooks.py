@@ -72,7 +72,7 @@ class GradientHooks:
             self._gradients.clearing = source.here()
             self._gradients.refresh(parameters_of(owner) if isinstance(owner, Optimizer) else None)
             self._watcher.emit(events.ZeroGrad, owner)
-        elif self._watcher.running and self._watcher.running.deposit and self._watcher.in_own_thread():
+        elif self._watcher.current_pass and self._watcher.current_pass.deposit and self._watcher.in_own_thread():
             self._gradients.clearing = source.here()
             self._gradients.drop_cleared(parameters_of(owner) if isinstance(owner, Optimizer) else owner.parameters())
 

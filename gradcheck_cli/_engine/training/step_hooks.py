@@ -106,7 +106,7 @@ class StepHooks:
         """Announce an error of a step, unless it is that of a backward pass, in its closure or around it."""
         watcher = self._watcher
         is_from_closure = watcher.passes and watcher.failure and watcher.failure.error is error
-        if not is_from_closure and not watcher.running:
+        if not is_from_closure and not watcher.current_pass:
             with self._errors:
                 watcher.emit(events.Raised, "step", error)
 
@@ -187,8 +187,8 @@ class StepHooks:
         self._taken_in, parameters = watcher.ledger.flow.round, parameters_of(optimiser)
         if watcher.follows_gradients:
             watcher.gradients.refresh(parameters)
-        elif watcher.running:
-            watcher.gradients.add_so_far(watcher.running, parameters)
+        elif watcher.current_pass:
+            watcher.gradients.add_so_far(watcher.current_pass, parameters)
         watcher.emit(events.GradientsTaken, optimiser, parameters)
         if watcher.pace.is_whole:
             watcher.gradients.take(id(optimiser), parameters, source.here())
@@ -212,8 +212,8 @@ class StepHooks:
         if is_new:
             self._counted.clear()
         self._counted.add(id(optimiser))
-        if watcher.running:  # it is counted when that pass ends
-            watcher.running.stepped.update((id(parameter), parameter) for parameter in parameters_of(optimiser))
+        if watcher.current_pass:  # it is counted when that pass ends
+            watcher.current_pass.stepped.update((id(parameter), parameter) for parameter in parameters_of(optimiser))
         elif is_new:
             self.count_step()
 

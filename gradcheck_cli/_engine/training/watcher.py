@@ -13,7 +13,7 @@ from ..._model.settings import Monitor
 from ..compat import torch_private
 from ..compat.patching import Patches
 from ..devices.kernels import KernelLog, keeping
-from ..trace.facts import Cut, NonFiniteOrigin, Op
+from ..trace.facts import Cut, Failure, NonFiniteOrigin, Op
 from ..trace.live import BackwardCall
 from ..trace.tracer import BACKWARDS
 from ..util import source
@@ -112,6 +112,13 @@ class Watcher(EventEmitter):
         if op.name in ("Parameter", "__deepcopy__") and isinstance(returned, torch.nn.Parameter):
             self._on_event(events.ParameterMade(self.steps, op.site, returned))
 
+    def op_raised(self, failure: Failure) -> None:
+        if self._running or self.current_pass or not torch.is_grad_enabled():
+            return
+        with self.own_errors:
+            if any(tensor.requires_grad for tensor in tensors_in(failure.args, failure.kwargs)):
+                self.emit(events.Raised, "forward", failure.error)
+
     def user_backward(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         if self.in_backward:
             return super().user_backward(func, args, kwargs)
@@ -123,12 +130,12 @@ class Watcher(EventEmitter):
                     self.emit(events.Raised, "grad" if func is torch.autograd.grad else "backward", error)
             raise
         finally:
-            self.running = None
+            self.current_pass = None
 
     def run_backward(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         result = super().run_backward(func, args, kwargs)
-        if self.running and not self.in_backward:
-            self.running.returned = tuple(tensors_in([result]))
+        if self.current_pass and not self.in_backward:
+            self.current_pass.returned = tuple(tensors_in([result]))
         return result
 
     def before_backward(self, call: BackwardCall) -> None:
@@ -147,10 +154,10 @@ class Watcher(EventEmitter):
             deposit = Accumulation(call.graph.site, loss, self.steps, source.route())
         scaler = self.scalers.scaler_of(call)
         self.emit(events.BeforeBackward, call, scaler)
-        self.running = RunningPass(scaler, deposit)
+        self.current_pass = RunningPass(scaler, deposit)
 
     def after_backward(self, call: BackwardCall, nonfinite: tuple[Tensor, NonFiniteOrigin] | None) -> None:
-        running, self.running = self.running or RunningPass(None, None), None
+        running, self.current_pass = self.current_pass or RunningPass(None, None), None
         with self.own_errors, torch_private.untraced():
             self._end_pass(call, running, nonfinite)
         super().after_backward(call, nonfinite)

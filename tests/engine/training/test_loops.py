@@ -86,7 +86,7 @@ def test_the_thread_in_which_autograd_runs_a_watched_pass_is_our_own():
         seen.append((torch_private.in_autograd_engine(), watcher.in_own_thread()))
         leaf.backward()
 
-    for watcher.running in (None, RunningPass(None, None)):
+    for watcher.current_pass in (None, RunningPass(None, None)):
         thread = threading.Thread(target=other_thread)
         thread.start()
         thread.join()

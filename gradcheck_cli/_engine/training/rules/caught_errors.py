@@ -1,5 +1,6 @@
-"""A backward pass or a step that raises again and again, while the script catches the error and goes on."""
+"""A forward pass, a backward pass or a step that raises again and again, while the script catches the error and goes on."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -40,7 +41,7 @@ class CaughtErrors(Rule):
     def __init__(self, watcher: Watcher) -> None:
         super().__init__(watcher)
         self._lines: dict[tuple[str, Site | None], _Line] = {}
-        self._finished: set[str] = set()  # the kinds of call of which one has finished
+        self._finished: Counter[str] = Counter()  # the calls of each kind that did not raise
         self._since_step = 0, 0  # a step, and the errors since it
 
     def on(self, event: Event) -> Iterator[Fault]:
@@ -48,11 +49,13 @@ class CaughtErrors(Rule):
             yield from self._raised(event)
         elif isinstance(event, AfterBackward):
             self._finished_call("backward" if event.call.accumulates else "grad")
+            # The script got to a backward pass, so it has dealt with the errors of forward.
+            self._lines = {key: line for key, line in self._lines.items() if line.what != "forward"}
         elif isinstance(event, AfterStep):
             self._finished_call("step")
 
     def _finished_call(self, what: str) -> None:
-        self._finished.add(what)
+        self._finished[what] += 1
         # In a skimmed round, the event's own site may be a library's line.
         if self._lines and (line := self._lines.get((what, source.here()))):
             line.finished, line.in_a_row = line.finished + 1, 0
@@ -62,35 +65,39 @@ class CaughtErrors(Rule):
             return
         line = self._lines.setdefault(key, _Line(event.what, summary(event.error)))
         line.raised, line.in_a_row = line.raised + 1, line.in_a_row + 1
-        if has_earlier_cause(event.error):
+        if has_earlier_cause(event.error) or (line.what == "forward" and not self._is_broken(line)):
             return
         line.relapses += bool(line.finished)
         if line.finding is None:  # now, while the trace still knows the pass
             with source.with_callers(event.error):
                 line.finding = error_finding(event.error, self.watcher, in_backward=False, fallback=event.site)
         step, errors = self._since_step
-        self._since_step = event.step, errors + 1 if step == event.step else 1
-        if min(line.in_a_row, self._since_step[1]) >= MAX_IN_A_ROW:
+        errors = errors + 1 if step == event.step else 1
+        self._since_step = event.step, errors
+        if min(line.in_a_row, errors) >= MAX_IN_A_ROW:
             yield Fault(caught_error(line.finding, line.what, line.raised, event.site))
 
     def _is_broken(self, line: _Line) -> bool:
         """Whether the script has lost this call for good, or loses it at least every other time."""
-        if line.in_a_row >= REPEATS or (line.relapses >= REPEATS - 1 and line.raised >= line.finished):
+        if line.what == "forward":  # a few errors after the training may be tries, as of a jitter for `cholesky`
+            is_most = line.raised >= REPEATS and line.raised > max(self._finished.values(), default=0)
+            return is_most and self.watcher.parameters.any_optimiser
+        if line.what == "grad":  # to ask for a gradient is also a way to test whether there is one
+            return not line.finished and (line.raised >= REPEATS or not self._finished)
+        if line.in_a_row >= REPEATS or not self._finished[line.what]:
             return True
-        return line.what not in self._finished and (line.what != "grad" or not self._finished)
+        return line.relapses >= REPEATS - 1 and line.raised >= line.finished
 
     def finish(self) -> CheckResult:
         faults, notes, lost = [], [], None
         for (_, site), line in self._lines.items():
-            if line.what == "grad" and line.finished:  # to ask for a gradient is a way to test whether there is one
-                notes.append(caught_error_note(line.error, line.what, line.raised, site))
-                continue
             is_broken = self._is_broken(line)
-            if line.finding and (is_broken or line.relapses >= REPEATS - 1):
+            recurs = line.what != "grad" and line.relapses >= REPEATS - 1
+            if line.finding and (is_broken or recurs):
                 faults.append(Fault(caught_error(line.finding, line.what, line.raised, site, is_rare=not is_broken)))
             elif is_broken:
                 lost = caught_error_note(line.error, line.what, line.raised, site)
-            else:
+            elif line.what != "forward" or line.raised >= REPEATS:
                 notes.append(caught_error_note(line.error, line.what, line.raised, site))
         if lost and not any(fault.finding.severity == "error" for fault in faults):
             return Inconclusive(f"{lost}; too little was left to check")

@@ -71,3 +71,12 @@ def every_step_raises(bug):
         F.cross_entropy(model(x), y).backward()
         with contextlib.suppress(RuntimeError):
             opt.step()  # <-
+
+
+@faulty("shape-mismatch")
+def every_forward_but_the_first_raises(bug):
+    model, opt = classifier()
+    for step, (x, y) in enumerate(batches()):
+        with contextlib.suppress(RuntimeError):
+            logits = model(x.T if bug and step else x)  # <-
+            update(opt, F.cross_entropy(logits, y))

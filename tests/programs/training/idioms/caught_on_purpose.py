@@ -1,4 +1,4 @@
-"""Sound loops that catch an error of a backward pass."""
+"""Sound loops that catch an error of a forward or backward pass."""
 
 import contextlib
 
@@ -42,3 +42,16 @@ def a_test_for_unused_parameters():
             with contextlib.suppress(RuntimeError):
                 torch.autograd.grad(loss, parameter, retain_graph=True)
         update(opt, loss)
+
+
+@sound
+def a_jitter_that_grows_until_it_is_enough():
+    def factor(matrix):
+        for jitter in (0, 0.01, 0.1, 100):
+            with contextlib.suppress(torch.linalg.LinAlgError):
+                return torch.linalg.cholesky(matrix + (jitter - 9) * torch.eye(3))
+
+    model, opt = classifier()
+    for x, _ in batches():
+        update(opt, factor(model(x).T @ model(x) / 5).sum())
+    factor(model[1].weight @ model[1].weight.T)
