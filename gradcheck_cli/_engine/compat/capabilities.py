@@ -215,6 +215,7 @@ TABLE: dict[Feature, list[Capability]] = {
         *node_attributes(node_names.DIVISION, "_saved_rounding_mode"),
         *node_attributes(node_names.SOFTMAX, "_saved_dim"),
         *node_attributes(node_names.LAYER_NORM, "_saved_normalized_shape"),
+        *node_attributes("Mul", "_input_metadata"),
         *node_attributes("Clamp", "_saved_min _saved_max"),
         *node_attributes("Hardtanh", "_saved_min_val _saved_max_val"),
         *attributes("torch:_C", "_current_graph_task_id"),

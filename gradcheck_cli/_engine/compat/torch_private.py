@@ -210,6 +210,11 @@ def in_autograd_engine() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+def upstream_dtypes(node: Node) -> list[torch.dtype]:
+    """Return the dtypes of the gradients that a node is given."""
+    return [metadata.dtype for metadata in node._input_metadata]
+
+
 def node_kind(node: Node) -> str:
     """Return `Mul` for a `MulBackward0`, and an empty string for the node of any Function."""
     return "" if function_of(node) else node_names.kind_of(type(node))

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
@@ -105,6 +106,12 @@ class ScalerHooks:
         if scaled_upstream and call.has_upstream:
             return self.in_use
         return next((node.metadata[_KEY] for node in call.graph.notes if _KEY in node.metadata), None)
+
+
+def has_float16(call: BackwardCall) -> bool:
+    """Whether a pass has gradients in float16, without which there is no reason to scale a loss."""
+    nodes = (node for graph in (call.graph, *call.graph.inner) for node in graph.notes)
+    return any(torch.float16 in torch_private.upstream_dtypes(node) for node in nodes)
 
 
 def constant_factors(losses: Sequence[Tensor]) -> list[Tensor]:

@@ -119,3 +119,19 @@ def test_overflows_in_skimmed_steps_are_left_alone(diagnose, monkeypatch):
 
     monkeypatch.setattr(loss_scaling, "STEPS", 100)
     assert_clean(diagnose.call(program))
+
+
+def test_a_scale_that_the_script_keeps_may_overflow_in_skimmed_steps(diagnose):
+    def program():
+        (model, opt), scale = classifier(), loss_scaling.START
+        for x, y in batches(150):
+            opt.zero_grad()
+            (loss_scaling.loss_in_half(model, x, y, bug=False) * scale).backward()
+            if all(p.grad.isfinite().all() for p in model.parameters()):
+                torch._foreach_div_([p.grad for p in model.parameters()], scale)
+                opt.step()
+                scale *= 1.2
+            else:
+                scale /= 2
+
+    assert_clean(diagnose.call(program))

@@ -14,9 +14,10 @@ from ...messages.training import stepped_on_overflow
 from ...sources.modules import parameter_name
 from ...trace.facts import NonFiniteOrigin
 from ...trace.finite import all_finite, is_bad
+from ...util import source
 from ...util.source import Site
 from ..events import AfterBackward, BeforeBackward, BeforeScale, Event, GradientsTaken
-from ..scalers import constant_factors
+from ..scalers import constant_factors, has_float16
 from ..watcher import Watcher
 from .protocol import NO_BACKWARD, REPEATS, Rule
 
@@ -33,6 +34,7 @@ class _Overflow(NamedTuple):
     finding: Finding  # to report if it turns out to be no overflow
     scale: float
     scaler: GradScaler | None  # None if the program scales the loss itself
+    route: int  # the same for passes that the program came to in the same way
     updates: int  # that the scalers had had
     was_returned: bool  # by `torch.autograd.grad`, so a later loss may be made from it
 
@@ -48,7 +50,9 @@ class NonFiniteRule(Rule):
         super().__init__(watcher)
         self._any_finite = False  # whether a pass or a step has had only finite gradients
         self._is_checked = False  # the gradients that the next step takes have been looked at
+        self._in_grad: NonFiniteOrigin | None = None  # where a NaN or Inf began in the latest call of `grad`
         self._factors: list[Tensor] = []  # of the loss of the running pass
+        self._route = 0  # by which the program came to that pass, if it has any
         self._min_own_scale = MIN_OWN_SCALE
         self._overflow: _Overflow | None = None  # the latest
         self._unanswered: list[_Overflow] = []  # those that only a lower scale would show to be overflows
@@ -60,7 +64,9 @@ class NonFiniteRule(Rule):
             if not ((overflow := self._current_overflow()) and overflow.was_returned):
                 yield from self._in_losses(event.losses)
         elif isinstance(event, BeforeBackward):
-            self._is_checked, self._factors = False, constant_factors(event.call.roots)
+            self._is_checked, self._in_grad = False, None
+            self._factors = constant_factors(event.call.roots)
+            self._route = source.route() if self._factors else 0
             if event.call.accumulates and event.scaler is None and not self._current_overflow():
                 yield from self._in_losses(event.call.roots)
         elif isinstance(event, AfterBackward):
@@ -77,26 +83,29 @@ class NonFiniteRule(Rule):
     def _in_losses(self, losses: Sequence[Tensor]) -> Iterator[Fault]:
         ledger = self.watcher.ledger
         for loss in filter(is_bad, losses):
+            if self._unanswered:  # that came first, and an update by hand may have applied it
+                yield Fault(self._unanswered[0].finding)
+                return
             origin = ledger.taints.of(loss)
             finding = nonfinite_finding(origin, "the loss", fallback=ledger.fact(loss).provenance.site)
             yield Fault(from_kernel(finding, origin, self.watcher.kernel_log))
 
     def _after_backward(self, event: AfterBackward) -> Iterator[Fault]:
         self._is_checked = True
-        if event.nonfinite is not None:
+        if event.nonfinite is None:
+            self._any_finite = True
+            if not self.watcher.parameters.any_optimiser:
+                self._stepped()
+        elif (overflow := self._current_overflow()) is None or overflow.scaler is not event.scaler:
             yield from self._judge(self._in_gradient(*event.nonfinite, event.site), event)
-            return
-        self._any_finite = True
-        if not self.watcher.parameters.any_optimiser:
-            self._stepped()
 
     def _after_grad(self, event: AfterBackward) -> Iterator[Fault]:
         """Look at what `torch.autograd.grad` returns if it is scaled. Otherwise the program may yet mask a NaN."""
+        self._in_grad = next(iter(event.call.graph.incoming.values()), None)
         if event.scaler is None or all_finite(event.returned):
             self._any_finite = True
             return
-        origin = next(iter(event.call.graph.incoming.values()), None)
-        finding = nonfinite_finding(origin, "a gradient that grad() returns", fallback=event.site)
+        finding = nonfinite_finding(self._in_grad, "a gradient that grad() returns", fallback=event.site)
         yield from self._judge(finding, event)
 
     def _in_gradient(self, leaf: Tensor, origin: NonFiniteOrigin | None, fallback: Site | None) -> Finding:
@@ -109,10 +118,12 @@ class NonFiniteRule(Rule):
         # A pass may carry on from a scaled one, as the second stage of a pipeline does.
         scaler = event.scaler or self.watcher.scalers.in_use
         scale = self._scale_of(scaler)
-        if scale < (MIN_LOSS_SCALE if scaler else self._min_own_scale):
+        may_overflow = scale >= MIN_LOSS_SCALE if scaler else scale >= self._min_own_scale and has_float16(event.call)
+        if not may_overflow:
             yield Fault(finding)
             return
-        overflow = _Overflow(finding, scale, scaler, self.watcher.scalers.updates, not event.call.accumulates)
+        updates = self.watcher.scalers.updates
+        overflow = _Overflow(finding, scale, scaler, self._route, updates, was_returned=not event.call.accumulates)
         self._overflow = self._current_overflow() or overflow
         self._skipped.add(scale)
         if event.scaler is None:
@@ -126,10 +137,15 @@ class NonFiniteRule(Rule):
 
     def _drop_answered(self) -> None:
         """Forget the overflows to which the program has answered with a lower scale."""
-        waiting = [one for one in self._unanswered if not 0 < self._scale_of(one.scaler) <= MAX_BACKOFF * one.scale]
+        waiting = [overflow for overflow in self._unanswered if not self._is_answered(overflow)]
         if len(waiting) < len(self._unanswered):
             self._min_own_scale = MIN_LOSS_SCALE
         self._unanswered = waiting
+
+    def _is_answered(self, overflow: _Overflow) -> bool:
+        if overflow.scaler is None and overflow.route != self._route:  # the latest loss is another one
+            return False
+        return 0 < self._scale_of(overflow.scaler) <= MAX_BACKOFF * overflow.scale
 
     def _at_step(self, event: GradientsTaken) -> Iterator[Fault]:
         """Look at the gradients of a step if they may have overflowed, or if no finished pass has made them."""
@@ -143,11 +159,12 @@ class NonFiniteRule(Rule):
 
     def _in_step(self, leaf: Tensor, step: Site | None) -> Finding:
         """Return the finding for a step that is about to take a gradient that is not finite."""
+        if self._unanswered:
+            return self._unanswered[-1].finding
         if self._skipped and (overflow := self._overflow):
-            is_scaled = overflow.scaler is not None and overflow not in self._unanswered
-            return stepped_on_overflow(overflow.finding, step) if is_scaled else overflow.finding
+            return stepped_on_overflow(overflow.finding, step) if overflow.scaler else overflow.finding
         assert leaf.grad is not None
-        origin = self.watcher.ledger.taints.of(leaf.grad)
+        origin = self._in_grad or self.watcher.ledger.taints.of(leaf.grad)
         for graph in self.watcher.passes:  # the step is taken from a hook
             origin = next((found for reached, found in graph.nonfinite_leaves if reached is leaf), origin)
         return self._in_gradient(leaf, origin, step)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.programs.training.common import batches, classifier, faulty, network
+from tests.programs.training.common import batches, classifier, faulty, network, update
 
 STEPS = 36  # enough for the scale to fall from START to where a NaN is no overflow
 START = 2.0**20
@@ -89,7 +89,7 @@ def a_gradient_penalty(bug):
 
 
 @faulty("non-finite")
-def a_scale_that_the_script_keeps(bug, backoff=0.5):
+def a_scale_that_the_script_keeps(bug):
     (model, opt), scale = classifier(), START
     for x, y in batches(STEPS):
         opt.zero_grad()
@@ -98,7 +98,7 @@ def a_scale_that_the_script_keeps(bug, backoff=0.5):
             torch._foreach_div_([p.grad for p in model.parameters()], scale)
             opt.step()
         else:
-            scale *= backoff
+            scale /= 2
 
 
 @faulty("non-finite")
@@ -137,6 +137,28 @@ def one_nan_in_a_second_loss(bug):
         scaler.scale((model(x).exp() - (9 if bug and step == 0 else 0)).log().mean()).backward()  # <-
         scaler.step(opt)
         scaler.update()
+
+
+@faulty("non-finite")
+def a_nan_in_a_network_beside_the_scaled_one(bug):
+    (model, opt), (other, other_opt) = classifier(), classifier()
+    scaler = torch.amp.GradScaler("cpu", init_scale=START)
+    for x, y in batches(12):
+        opt.zero_grad()
+        scaler.scale(loss_in_half(model, x, y, False)).backward()
+        update(other_opt, (other(x) * 0 + (0 if bug else 1)).sqrt().sum())  # <-
+        scaler.step(opt)
+        scaler.update()
+
+
+@faulty("non-finite")
+def a_falling_weight_in_float32(bug):
+    model, opt = classifier()
+    for step, (x, _) in enumerate(batches()):
+        opt.zero_grad()
+        ((model(x) * 0 + (0 if bug and step == 0 else 1)).sqrt().sum() * 2.0 ** (10 - step)).backward()  # <-
+        if model[1].bias.grad.isfinite().all():
+            opt.step()
 
 
 @faulty("misplaced-clip")

@@ -81,8 +81,8 @@ def nan_made_by_the_optimiser(bug):
 @faulty("non-finite")
 def nan_in_gradients_that_the_script_assigns(bug):
     model, opt = classifier()
-    loss = (model(torch.randn(4)) * 0 + (0 if bug else 1)).sqrt().sum()
-    gradients = torch.autograd.grad(loss, list(model.parameters()))  # <-
+    loss = (model(torch.randn(4)) * 0 + (0 if bug else 1)).sqrt().sum()  # <-
+    gradients = torch.autograd.grad(loss, list(model.parameters()))
     for parameter, gradient in zip(model.parameters(), gradients, strict=True):
         parameter.grad = gradient
     opt.step()
