@@ -144,7 +144,9 @@ class Inventory:
             self._visit("self", fn, None, depth)
 
     def _class_attributes(self, cls: type, depth: int) -> None:
-        for name, value in list(vars(cls).items()) if self._pin_variables else ():
+        if not self._pin_variables:
+            return
+        for name, value in list(vars(cls).items()):
             if not name.startswith("_") and not isinstance(value, staticmethod | classmethod):
                 self._visit(name, value, functools.partial(setattr, cls, name), depth + 1)
 

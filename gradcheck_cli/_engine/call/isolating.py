@@ -50,9 +50,7 @@ def isolate(
     if not subject.inputs or not all(is_dense(value) and value.element_size() > 1 for value in subject.inputs):
         return Unrepeatable.RAISES
     unused = frozenset(i for i, given in enumerate(sample.upstream) if given is None)
-    real = {i: given for i, given in enumerate(sample.upstream) if given is not None and is_dense(given)}
-    zeroed = frozenset(i for i, given in real.items() if not given.any())
-    is_usable = len(zeroed) < len(real) and not any(map(is_bad, real.values()))
+    is_usable, zeroed = _look_at_upstream(sample)
     run = observe(replace(subject, left_out=unused), rng, upstream=sample.upstream if is_usable else None)
     if run.raised and (sample.upstream or not run.raised.in_backward):
         return Unrepeatable.RAISES
@@ -60,8 +58,16 @@ def isolate(
         run = observe(replace(subject, left_out=unused), rng)
     if (changes := _unexpected_changes(sample, run, is_buffer)) is None:
         return Unrepeatable.IN_STAGES
-    usage = replace(usage_of(sample, run.subject), unused=unused, zeroed=zeroed if is_usable else frozenset())
+    usage = replace(usage_of(sample, run.subject), unused=unused, zeroed=zeroed)
     return Target(replace(run, changes=changes), sample.call, usage)
+
+
+def _look_at_upstream(sample: Sample) -> tuple[bool, frozenset[int]]:
+    """Tell whether the program's upstream gradients can lead a check, and if so which of them are all zeros."""
+    real = {i: given for i, given in enumerate(sample.upstream) if given is not None and is_dense(given)}
+    zeroed = frozenset(i for i, given in real.items() if not given.any())
+    is_usable = len(zeroed) < len(real) and not any(map(is_bad, real.values()))
+    return is_usable, zeroed if is_usable else frozenset()
 
 
 def usage_of(sample: Sample, subject: RepeatableCall) -> CallUsage:

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from .repeatable import RepeatableCall
+from collections.abc import Sequence
+from torch import Tensor
+from .inventory import Slot
 
 
 @dataclass(frozen=True)
@@ -19,9 +22,7 @@ class Pairing:
 def pair_slots(subject: RepeatableCall) -> Pairing:
     """Pair by name and values, then by values alone, then by name alone, and last by order if all shapes agree."""
     slots, values = subject.slots, subject.values
-    held = [i for i, slot in enumerate(slots) if slot.kind != "argument" and (slot.paths or slot.tensor.requires_grad)]
-    ours = [i for i in held if not slots[i].is_of_helper]
-    theirs = [i for i in held if slots[i].is_of_helper and slots[i].setters]
+    theirs, ours = _candidates(slots)
 
     def is_equal(their: int, our: int) -> bool:
         return values[their].shape == values[our].shape and values[their].to(values[our]).equal(values[our])
@@ -32,12 +33,26 @@ def pair_slots(subject: RepeatableCall) -> Pairing:
     pairs: dict[int, int] = {}
     for matches in (lambda *both: is_namesake(*both) and is_equal(*both), is_equal, is_namesake):
         pairs |= dict(_unique_matches(theirs, ours, pairs, matches))
-    their_rest, our_rest = [i for i in theirs if i not in pairs], [i for i in ours if i not in pairs.values()]
-    if [values[i].shape for i in their_rest] == [values[i].shape for i in our_rest]:
-        pairs |= dict(zip(their_rest, our_rest, strict=True))
-    equal = {their: our for their, our in pairs.items() if is_equal(their, our)}
-    trained = {their for their, our in pairs.items() if any(slots[i].tensor.requires_grad for i in (their, our))}
-    return Pairing(equal, {their: our for their, our in pairs.items() if their in trained - equal.keys()})
+    pairs |= _in_order(values, theirs, ours, pairs)
+    pairing = Pairing({}, {})
+    for their, our in pairs.items():
+        if is_equal(their, our):
+            pairing.equal[their] = our
+        elif slots[their].tensor.requires_grad or slots[our].tensor.requires_grad:
+            pairing.unequal[their] = our
+    return pairing
+
+
+def _candidates(slots: Sequence[Slot]) -> tuple[list[int], list[int]]:
+    """Return the weights and buffers of the reference that can be replaced, and those of the model."""
+    held = [i for i, slot in enumerate(slots) if slot.kind != "argument" and (slot.paths or slot.tensor.requires_grad)]
+    return [i for i in held if slots[i].is_of_helper and slots[i].setters], [i for i in held if not slots[i].is_of_helper]
+
+
+def _in_order(values: Sequence[Tensor], theirs: list[int], ours: list[int], known: dict[int, int]) -> dict[int, int]:
+    their_rest, our_rest = [i for i in theirs if i not in known], [i for i in ours if i not in known.values()]
+    is_alike = [values[i].shape for i in their_rest] == [values[i].shape for i in our_rest]
+    return dict(zip(their_rest, our_rest, strict=True)) if is_alike else {}
 
 
 def _unique_matches(

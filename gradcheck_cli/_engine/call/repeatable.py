@@ -21,8 +21,8 @@ from ..util.randomness import RandomState
 from ..util.tensors import cloned, duplicate, is_dense, is_inexact, laid_out_like, of_class, plain
 from ..util.trees import map_tensors, reachable_tensors
 from .inventory import STAYING, Inventory, Slot
+from ..util.scopes import Scope
 
-Scope = Callable[[], contextlib.AbstractContextManager[Any]]
 Transform = Callable[[Any, Sequence[Tensor]], Any]  # from what the function returned, and the differentiable leaves
 
 

@@ -213,8 +213,8 @@ def _written_parameters(run: TracedRun, invocation: Invocation, changes: Sequenc
 
 def _graph_keepers(run: TracedRun, invocation: Invocation) -> Iterator[str]:
     live = set(map(id, invocation.live))
-    for holder in run.subject.inventory.containers:
-        for name, value in holder.items() if isinstance(holder, dict) else ():
+    for holder in (holder for holder in run.subject.inventory.containers if isinstance(holder, dict)):
+        for name, value in holder.items():
             ops = (op_of(node_of(tensor)) for tensor in tensors_in([value]) if id(tensor) not in live)
             if any(op and op.serial > run.trace.first_serial for op in ops):
                 yield name

@@ -132,10 +132,7 @@ def reference_output(target: Target, context: Context) -> CheckResult:
     )
     if [t.shape for t in ours] != [t.shape for t in theirs] or not same_shapes(run.evaluation, answer.evaluation):
         return Found.of(other_structure(target, ours, theirs))
-    named = list(zip(_as_tensors(run.forward.returned), answer.tensors, strict=False))
-    exact = [(own, other) for own, other in named if is_dense(own[1]) and not is_inexact(own[1])]
-    integers = [own for own, _ in exact], [other for _, other in exact]
-    if (difference := _difference(run, answer, of_gradients=False) or exact_difference(*integers)) is None:
+    if (difference := _difference(run, answer, of_gradients=False) or _integer_difference(run, answer)) is None:
         was_given_values = answer.subject.stand_ins != pair_slots(run.subject).equal
         return Passed(notes=(GIVEN_THE_VALUES,) if was_given_values else ())
     if tie := tied_on_one_side(run.subject):
@@ -143,6 +140,12 @@ def reference_output(target: Target, context: Context) -> CheckResult:
     pairs = (pair for pair in output_pairs(run, run.evaluation, answer.evaluation) if pair.name == difference.name)
     finding = other_output(target, difference, reordered=any(map(_is_reordered, pairs)))
     return Found.of(at_its_store(finding, run, difference))
+
+
+def _integer_difference(run: TracedRun, answer: _Answer) -> Difference | None:
+    named = zip(_as_tensors(run.forward.returned), answer.tensors, strict=False)
+    exact = [(own, other) for own, other in named if is_dense(own[1]) and not is_inexact(own[1])]
+    return exact_difference([own for own, _ in exact], [other for _, other in exact])
 
 
 def _is_reordered(pair: TensorPair) -> bool:

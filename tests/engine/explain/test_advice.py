@@ -488,3 +488,17 @@ def test_dropout_that_backward_does_not_replay():
     found = finding_of(recomputing(False), leaf(40), code="wrong-gradient")
     assert found.hint.startswith("backward draws random numbers")
     assert_clean(examine(lambda: (recomputing(True), (leaf(40),))))
+
+
+def test_a_remedy_is_not_verified_while_the_case_fails_in_another_way():
+    doubled = op(torch.sin, lambda grad, x: 2 * grad * x.cos())
+    result = examine(lambda: (lambda x: doubled(x) + x.detach().exp(), (leaf(4),)))
+    assert [finding.code for finding in result.findings] == ["wrong-gradient", "graph-cut"], summary(result)
+    assert not any("the case passes" in finding.hint for finding in result.findings), summary(result)
+
+
+def test_a_remedy_is_not_verified_if_the_gradient_is_then_nan():
+    def with_a_root(x):
+        return x + (x + (x - x).sqrt()).detach()
+
+    says(finding_of(with_a_root, leaf(4), code="graph-cut"), never=["passes"])
