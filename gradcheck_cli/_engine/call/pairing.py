@@ -1,14 +1,13 @@
 """Pairing the tensors of a model with those of a reference that has its own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-
-from .repeatable import RepeatableCall
-from collections.abc import Sequence
 from torch import Tensor
+
 from .inventory import Slot
+from .repeatable import RepeatableCall
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,9 @@ def pair_slots(subject: RepeatableCall) -> Pairing:
 def _candidates(slots: Sequence[Slot]) -> tuple[list[int], list[int]]:
     """Return the weights and buffers of the reference that can be replaced, and those of the model."""
     held = [i for i, slot in enumerate(slots) if slot.kind != "argument" and (slot.paths or slot.tensor.requires_grad)]
-    return [i for i in held if slots[i].is_of_helper and slots[i].setters], [i for i in held if not slots[i].is_of_helper]
+    return [i for i in held if slots[i].is_of_helper and slots[i].setters], [
+        i for i in held if not slots[i].is_of_helper
+    ]
 
 
 def _in_order(values: Sequence[Tensor], theirs: list[int], ours: list[int], known: dict[int, int]) -> dict[int, int]:

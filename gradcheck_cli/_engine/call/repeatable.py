@@ -18,10 +18,10 @@ from ..devices.kernels import Conditions, KernelLog, keeping
 from ..util import source
 from ..util.precision import matching
 from ..util.randomness import RandomState
+from ..util.scopes import Scope
 from ..util.tensors import cloned, duplicate, is_dense, is_inexact, laid_out_like, of_class, plain
 from ..util.trees import map_tensors, reachable_tensors
 from .inventory import STAYING, Inventory, Slot
-from ..util.scopes import Scope
 
 Transform = Callable[[Any, Sequence[Tensor]], Any]  # from what the function returned, and the differentiable leaves
 

@@ -35,8 +35,8 @@ _OBSTACLES = {
     ),
     Obstacle.ROUNDED_AWAY: "the change of the output is lost in rounding; use better scaled inputs",
     Obstacle.OFF_ALONG_A_PATH: (
-        "the gradient of {} is lost in the output's rounding at these values, and along a longer path it does not add "
-        "up to the output's change; look at that gradient, or let the code compute and return float64"
+        "differences cannot resolve the gradient of {} at these values, and along a longer path it does not add up to "
+        "the output's change; look at that gradient, or let the code compute more precisely"
     ),
     Obstacle.SMALL_BUDGET: "a quick look did not settle it",
 }
@@ -45,7 +45,7 @@ _CAVEATS = {
     "nearby": "the output is not smooth here, as at a kink or a tie, so the gradient was checked at nearby points",
     "other steps": "the forward pass is irregular at other scales, so steps near {} were used",
     "faint input": "the gradient of {} is vanishingly small, and was checked only against the others",
-    "along a path": "the output's rounding hides the gradient of {} here, so it was summed along a path from here",
+    "along a path": "differences cannot resolve some of the gradient here, so it was summed along paths from here",
     "by autograd": "finite differences cannot resolve {}, so it was checked against autograd's derivative of forward",
 }
 

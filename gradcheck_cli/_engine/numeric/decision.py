@@ -6,7 +6,7 @@ Finite differences speak first. Each row of `OVERRULINGS` may then put a better 
 import contextlib
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,11 +23,11 @@ from ..util.precision import HARMLESS, SIXTEEN_BITS, epsilon
 from ..util.tensors import laid_out_like
 from .differences import Differences, take_differences
 from .glance import glance
-from .judgements import Agreement, Caveat, Mismatch, Obstacle, Unresolved
+from .judgements import Agreement, Caveat, Mismatch, Obstacle, Unmeasured, Unresolved
 from .kinks import Outside, outside_the_slopes
 from .locate import find_input, locate, relative_gap
 from .oracle import Disagreement, Oracle, consult, find_oracle, is_unbroken
-from .paths import fit_along_a_path, is_constant_in
+from .paths import closes_along_a_path, fit_along_a_path, is_constant_in
 from .probe import StepSizes, probe
 from .tolerances import HARMLESS_FOR_SOLVERS, HARMLESS_ROUNDINGS, MARGIN, SENSITIVITY_MARGIN
 from .vector import VectorFunction
@@ -35,6 +35,8 @@ from .verify import combined, lies_in_flat_outputs
 from .widening import find_precision_gap
 
 MAX_SOLVER_CALLS = 300  # each runs a whole solve, and its noise would draw the search out for thousands
+# An adaptive solver's steps shift with its inputs, which has made its slope differ by 1% at a tolerance of 1e-5.
+SOLVER_SLOPE_ERROR = 0.03
 MAX_PATHS = 12  # each takes about a hundred calls
 OTHER_SCALES = (2.0**-6, 3.0)  # of the inputs, at which a loop that its data controls runs for another number of rounds
 # A gap in one direction scatters around the relative error of the gradient, by up to this factor.
@@ -121,6 +123,24 @@ def _a_solver_has_a_tolerance(question: _Question, measurement: Measurement) -> 
     return None
 
 
+def _a_solver_is_right_only_on_the_whole(question: _Question, measurement: Measurement) -> Measurement | None:
+    """Sum backward along paths if a solver is a little off. Its tolerance bounds its values, and not their slope."""
+    mismatch = measurement.judgement
+    if not isinstance(mismatch, Mismatch) or not measurement.solver_gap or mismatch.probe.share > SOLVER_SLOPE_ERROR:
+        return None
+    function, dtype = mismatch.function, measurement.differences.lowest_precision
+    culprit, _ = find_input(mismatch)
+    inputs = [culprit, *(i for i in function.movable if i != culprit)]
+    unmeasured = [Unmeasured(function, i, dtype, SOLVER_SLOPE_ERROR, measurement.solver_gap) for i in inputs]
+    first = _along_paths(unmeasured[:1], question.rng)
+    if not isinstance(first, Agreement):
+        return None
+    can_afford = len(inputs) <= MAX_PATHS and len(function.outputs) == 1
+    rest = _along_paths(unmeasured[1:], question.rng) if can_afford and closes_along_a_path(mismatch, dtype) else None
+    judgement = combined([first, rest]) if isinstance(rest, Agreement) else rest or Unresolved(Obstacle.LOOSE_SOLVER)
+    return replace(measurement, judgement=judgement)
+
+
 def _long_steps_prove_nothing(question: _Question, measurement: Measurement) -> Measurement | None:
     """Give up on a mismatch in 16 bits, if the same formulas in float64 have another slope and backward gives that."""
     mismatch = measurement.judgement
@@ -201,25 +221,34 @@ def _a_path_sees_through_rounding(question: _Question, measurement: Measurement)
         return None
     if target.call is None and is_unbroken(target.run):  # its calls are judged alone, and the rest is torch's
         return None
-    agreements = [replace(doubt.rest, exact=False)]
-    for function, index, dtype, goal in doubt.unmeasured:
-        name = function.subject.names[index]
+    judgement = _along_paths(doubt.unmeasured, question.rng)
+    if isinstance(judgement, Agreement):
+        judgement = combined([doubt.rest, judgement])
+    return replace(measurement, judgement=judgement) if judgement else None
+
+
+def _along_paths(inputs: Sequence[Unmeasured], rng: np.random.Generator) -> Agreement | Unresolved | None:
+    """Judge each of these inputs along a path. None if that too is not sharp enough."""
+    agreements = [Agreement(None)]
+    for one in inputs:
+        name = one.function.subject.names[one.input]
         try:
-            if is_constant_in(function, index, dtype, question.rng):
+            if is_constant_in(one, rng):
                 continue
-            fit = fit_along_a_path(function, index, dtype, question.rng, goal)
+            fit = fit_along_a_path(one, rng)
         except Raised:
             return None
         if fit is not None and fit.disagrees:
-            return replace(measurement, judgement=Unresolved(Obstacle.OFF_ALONG_A_PATH, name))
-        if fit is None or not fit.sensitivity <= goal:
+            return Unresolved(Obstacle.OFF_ALONG_A_PATH, name)
+        if fit is None or not fit.sensitivity <= one.goal:
             return None
-        agreements.append(Agreement(fit.sensitivity, (Caveat("along a path", name),)))
-    return replace(measurement, judgement=combined(agreements))
+        agreements.append(Agreement(fit.sensitivity, (Caveat("along a path"),)))
+    return combined(agreements)
 
 
 OVERRULINGS = (
     _a_solver_has_a_tolerance,
+    _a_solver_is_right_only_on_the_whole,
     _long_steps_prove_nothing,
     _own_dtype_cannot_hold_the_gap,
     _autograd_in_float64_overrules,

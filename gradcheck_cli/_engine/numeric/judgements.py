@@ -38,12 +38,13 @@ class Mismatch:
 
 
 class Unmeasured(NamedTuple):
-    """An input whose gradient is lost in the rounding of the function's outputs."""
+    """An input whose gradient differences cannot measure, as when it is lost in the rounding of the outputs."""
 
     function: VectorFunction
     input: int
     dtype: torch.dtype  # whose rounding that is
     goal: float  # the relative error that a pass has to rule out
+    floor: float = 0.0  # a relative gap that is harmless
 
 
 class Obstacle(enum.Enum):

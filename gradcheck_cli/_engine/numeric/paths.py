@@ -14,6 +14,7 @@ import torch
 
 from ..call.repeatable import Raised
 from ..util.precision import Array, dot, epsilon, norm, smallest
+from .judgements import Mismatch, Unmeasured
 from .tolerances import MARGIN
 from .vector import VectorFunction, flatten
 
@@ -44,26 +45,33 @@ class PathFit:
         return abs(self.ratio - 1) > MARGIN * self.bound
 
 
-def fit_along_a_path(
-    function: VectorFunction, index: int, dtype: torch.dtype, rng: np.random.Generator, goal: float
-) -> PathFit | None:
-    """Move one input along its gradient, ever further until a wrong factor of `goal` would show.
-
-    `dtype` is the one whose rounding the outputs carry. Returns None if no path moves them.
-    """
+def fit_along_a_path(unmeasured: Unmeasured, rng: np.random.Generator) -> PathFit | None:
+    """Move the input along its gradient, ever further until the fit is sharp. None if no path moves the outputs."""
+    function, index, dtype, goal, floor = unmeasured
     upstream = function.random_upstream(rng)
     direction = function.direction(rng, [index], along=function.gradient(upstream))
     fits = []
     for length in _lengths(function, index, direction, dtype)[:MAX_LENGTHS]:
         with contextlib.suppress(Raised):
-            fits.append(fit := _Path(function, direction, length, dtype).fit(goal))
+            upstream = _sharpest_upstream(function, direction, length, dtype)
+            fits.append(fit := _Path(function, direction * length, upstream, dtype).fit(goal, floor))
             if fit.sensitivity <= goal or fit.disagrees:
                 return fit
     return min(fits, key=lambda fit: fit.sensitivity, default=None)
 
 
-def is_constant_in(function: VectorFunction, index: int, dtype: torch.dtype, rng: np.random.Generator) -> bool:
+def closes_along_a_path(mismatch: Mismatch, dtype: torch.dtype) -> bool:
+    """Tell whether the gap of a failed probe is mostly gone over a long move in the same direction."""
+    failed = mismatch.probe
+    with contextlib.suppress(Raised):
+        fit = _Path(mismatch.function, failed.direction * SHORTEST, failed.upstream, dtype).fit(math.inf, 0.0)
+        return math.isfinite(fit.bound) and abs(fit.ratio - 1) * abs(failed.analytic) < failed.gap / 2
+    return False
+
+
+def is_constant_in(unmeasured: Unmeasured, rng: np.random.Generator) -> bool:
     """Tell whether backward gives this input zero, and long moves of it change no output by more than a rounding."""
+    function, index, dtype, *_ = unmeasured
     upstream, reach = function.random_upstream(rng), max(function.usual(index), 1.0)
     span, level = function.spans[index], max(norm(function.centre[function.live]), reach)
     if norm(function.gradient(upstream)[span]) * reach > NO_GRADIENT * level * norm(upstream):
@@ -100,24 +108,27 @@ def _lengths(function: VectorFunction, index: int, direction: Array, dtype: torc
     return sorted((length for length, change in changes.items() if change >= enough > 0), key=abs)
 
 
+def _sharpest_upstream(function: VectorFunction, direction: Array, length: float, dtype: torch.dtype) -> Array:
+    """Weight each output by how far it moves beside its own rounding, and lift the gradient clear of underflow."""
+    change = np.where(function.live, function.change(direction, length), 0)
+    centre = np.where(function.live, function.centre, 1)
+    weights = change / _roundings(np.maximum(abs(centre), abs(centre + change)), dtype) ** 2
+    weights /= np.abs(weights).max()
+    largest = np.abs(function.gradient(function.rounded(weights))[direction != 0]).max()
+    return function.rounded(weights * 2.0 ** -np.frexp(np.clip(largest, 1 / MAX_UPSTREAM, 1))[1])
+
+
 class _Path:
     """A straight path from the function's point. Its points are rounded to the inputs' dtypes, and used as they are."""
 
-    def __init__(self, function: VectorFunction, direction: Array, length: float, dtype: torch.dtype) -> None:
-        self._function, self._step, self._dtype = function, direction * length, dtype
-        change = np.where(function.live, function.change(direction, length), 0)
-        centre = np.where(function.live, function.centre, 1)
-        # Each output counts by how far it moves beside its own rounding.
-        weights = change / _roundings(np.maximum(abs(centre), abs(centre + change)), dtype) ** 2
-        weights /= np.abs(weights).max()
-        largest = np.abs(function.gradient(function.rounded(weights))[direction != 0]).max()
-        self._upstream = function.rounded(weights * 2.0 ** -np.frexp(np.clip(largest, 1 / MAX_UPSTREAM, 1))[1])
+    def __init__(self, function: VectorFunction, step: Array, upstream: Array, dtype: torch.dtype) -> None:
+        self._function, self._step, self._upstream, self._dtype = function, step, upstream, dtype
         self._visited: dict[float, tuple[Array, Array, Array]] = {}
 
-    def fit(self, goal: float) -> PathFit:
+    def fit(self, goal: float, floor: float) -> PathFit:
         """Take ever more points, until the fit is sharp enough or more of them could not make it so."""
         for segments in SEGMENTS:
-            fit = self._fit(segments)
+            fit = self._fit(segments, floor)
             if fit.sensitivity <= goal / 2 or MARGIN * fit.bound > goal * SEGMENTS[-1] / segments:
                 break
         return fit
@@ -133,7 +144,7 @@ class _Path:
             self._visited[share] = moved, np.where(function.live, there.centre, 0), there.gradient(self._upstream)
         return self._visited[share]
 
-    def _fit(self, segments: int) -> PathFit:
+    def _fit(self, segments: int, floor: float) -> PathFit:
         visits = [self._visit(k / segments) for k in range(segments + 1)]
         values = np.array([dot(outputs - visits[0][1], self._upstream) for _, outputs, _ in visits])
         sums, coarse = _summed(visits), _summed(visits[::2])
@@ -147,7 +158,7 @@ class _Path:
         noise = SIGMAS * max(rounding, jitter) / (spread * independent**0.5)
         # With half the segments, the sum of slopes is off at least twice as much, so this gap covers its error.
         summing = float((sums[::2] - coarse).std()) / spread
-        own = self._function.precision.floor + self._function.underflow(self._step) / np.ptp(sums)
+        own = max(floor, self._function.precision.floor) + self._function.underflow(self._step) / np.ptp(sums)
         return PathFit(ratio, float(noise + summing + own))
 
 

@@ -68,6 +68,10 @@ class Ledger:
         infos[key] = (weakref.ref(tensor, lambda _: infos.pop(key, None)), info)
         return info
 
+    def next_serial(self) -> int:
+        """Return a number above the serial of every tensor so far, and below those to come."""
+        return next(self._info_serials)
+
     def stored(self, tensor: Tensor, attribute: str) -> None:
         """Note that a module keeps the tensor as an attribute, and so may hand it to a later step."""
         if note := note_of(node_of(tensor)):

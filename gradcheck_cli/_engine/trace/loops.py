@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..compat import op_names
+from ..util import source
 from ..util.source import Site
 from .facts import Op, TensorInfo
 
@@ -27,7 +28,7 @@ class Loops:
         if depth:
             self._depths.update(dict.fromkeys(op.results, depth + 1))
         if op.name in op_names.SCALAR_READS:
-            self._tests[op.site].append(_Test(returned, depth))
+            self._tests[source.library_caller() or op.site].append(_Test(returned, depth))
 
     @property
     def counts(self) -> dict[Site | None, int]:

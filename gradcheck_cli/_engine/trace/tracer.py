@@ -1,6 +1,7 @@
 """The op-level trace. It sees ops as the user's code calls them, and ties each to its line."""
 
 import contextlib
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -38,6 +39,7 @@ class _Running:
     sample: Sample | None = None
     backward: Callable[..., Any] | None = None  # of a custom op, which shows only as it runs
     tracked: Sequence[Tensor] = ()  # the operands that autograd connects it to
+    first_made: float = math.inf  # the serial from which tensors are the work of a Function's forward
     captured: int = 0  # the inputs behind the other tensors of the graph that a Function's forward used
 
 
@@ -155,7 +157,7 @@ class Tracer(TorchFunctionMode):
         attached = [operand.requires_grad for operand in operands]
         running = _Running(op, operands, attached, list(map(torch_private.version, operands)), callee, tracked=tracked)
         if callee:
-            running.op = replace(op, callee=callee)
+            running.op, running.first_made = replace(op, callee=callee), self.ledger.next_serial()
             if name == FUNCTION or not cls:  # and not one of torch's own Functions
                 self._start_call(running, callee, args, kwargs, cls)
         if op.in_function and self._running and any(attached):
@@ -182,7 +184,10 @@ class Tracer(TorchFunctionMode):
         function = self._running[0]
         own = set(map(torch_private.storage_key, function.tracked))
         pairs = zip(inner.op.operands, inner.attached, strict=True)
-        function.captured |= sources_of(info for info, is_attached in pairs if is_attached and info.key not in own)
+        for info, is_attached in pairs:
+            is_made_inside = info.serial > function.first_made and info.provenance.site is not None
+            if is_attached and not is_made_inside and info.key not in own:
+                function.captured |= info.lineage.sources
 
     def _check_index(self, op: Op, args: Any, kwargs: Mapping[str, Any]) -> IndexError | None:
         """The error to raise before an index out of range reaches a device, and note a doubtful index.

@@ -28,7 +28,7 @@ def test_only_the_right_backward_passes(backward, seed):
     assert (result.verdict == "pass") == (backward == "right"), summary(result)
     if backward == "right":
         (sensitivity,) = (check.sensitivity for check in result.checks if check.name == "gradient")
-        assert sensitivity < 0.2 and any("along a path" in note for note in result.notes)
+        assert sensitivity < 0.2 and any("along paths" in note for note in result.notes)
 
 
 def test_an_output_that_does_not_depend_on_its_input(seed):

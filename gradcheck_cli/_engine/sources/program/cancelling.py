@@ -132,7 +132,9 @@ class Cancellations:
     def _pass_on(self, node: Node, carried: _Carried, outputs: int, through: Callable[[Gradients], Gradients]) -> None:
         if len(carried.noise) > MAX_SOURCES:
             raise NoDerivative
-        for source, gradients in ((None, carried.error), *carried.noise.items()) if carried.noise else ():
+        if not carried.noise:
+            return
+        for source, gradients in ((None, carried.error), *carried.noise.items()):
             results = through([gradients.get(number) for number in range(outputs)])
             for (child, number), result in zip(node.next_functions, results, strict=True):
                 if child is not None and result is not None:
