@@ -1,4 +1,4 @@
-"""A forward pass, a backward pass or a step that raises again and again, while the script catches the error and goes on."""
+"""A forward pass, a backward pass or a step that keeps raising, while the script catches the error and goes on."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -50,6 +50,7 @@ def a_jitter_that_grows_until_it_is_enough():
         for jitter in (0, 0.01, 0.1, 100):
             with contextlib.suppress(torch.linalg.LinAlgError):
                 return torch.linalg.cholesky(matrix + (jitter - 9) * torch.eye(3))
+        return None
 
     model, opt = classifier()
     for x, _ in batches():
