@@ -122,7 +122,7 @@ def _happens_to_be_symmetric(target: Target) -> Iterator[int]:
             yield i
 
 
-def _twin_of(subject: RepeatableCall, index: int) -> int | None:
+def twin_of(subject: RepeatableCall, index: int) -> int | None:
     """Return the first other input that holds the same values."""
     value = subject.inputs[index]
     alike = (
@@ -135,7 +135,7 @@ def _twin_of(subject: RepeatableCall, index: int) -> int | None:
 
 def _twinned_inputs(target: Target) -> list[int]:
     subject = target.run.subject
-    return [i for i in range(len(subject.inputs)) if _twin_of(subject, i) is not None]
+    return [i for i in range(len(subject.inputs)) if twin_of(subject, i) is not None]
 
 
 def _stands_in_for_its_twin(target: Target) -> Iterator[int]:
@@ -144,7 +144,7 @@ def _stands_in_for_its_twin(target: Target) -> Iterator[int]:
     if target.call is None:
         return
     for i in _twinned_inputs(target):
-        value, twin = run.subject.inputs[i], _twin_of(run.subject, i)
+        value, twin = run.subject.inputs[i], twin_of(run.subject, i)
         assert twin is not None
         if not _changes_the_outputs(run, i, value / 2) and _changes_the_outputs(run, twin, value / 2):
             yield i
@@ -314,7 +314,7 @@ def _with_twins_tied(subject: RepeatableCall, inputs: Collection[int]) -> Repeat
     slots = [i for i, slot in enumerate(subject.slots) if slot.differentiable]
     twins: dict[int, int] = {}
     for index in sorted(inputs, reverse=True):
-        if (twin := _twin_of(subject, index)) is not None and slots[twin] not in twins:
+        if (twin := twin_of(subject, index)) is not None and slots[twin] not in twins:
             twins[slots[index]] = slots[twin]
     return replace(subject, twins=twins)
 

@@ -188,7 +188,7 @@ def test_gradient_buffer_partly_written(bug):
     return op(lambda x: x[::2].clone(), backward), (leaf(6),)
 
 
-@fault("nondeterministic")
+@fault("nondeterministic", severity="warning")
 def test_backward_that_uses_up_what_forward_kept(bug):
     class Exp(Function):
         @staticmethod

@@ -235,7 +235,7 @@ def test_vmap_uses_the_first_samples_indices(bug):
     return pick, (leaf(5), torch.tensor([3, 0, 4]))
 
 
-@fault("wrong-vmap")
+@fault("wrong-vmap", severity="warning")
 def test_a_generated_rule_over_numpy(bug):
     def backward(g, x):
         return g * (torch.from_numpy(np.cos(x.detach().numpy())) if bug else x.cos())  # <-

@@ -48,8 +48,8 @@ def departure(name, way, judged):
     return None if (judged.verdict, judged.codes) == (entry.verdict, {entry.code} - {None}) else judged
 
 
-def assert_all_conform(way, cases):
-    departures = {name: departure(name, way, Judged.of_json(cases[name])) for name in ENTRIES}
+def assert_all_conform(way, cases, names=ENTRIES):
+    departures = {name: departure(name, way, Judged.of_json(cases[name])) for name in names}
     assert {name: judged for name, judged in departures.items() if judged} == {}
 
 
@@ -60,14 +60,29 @@ def importing(project):
     return project
 
 
-@pytest.mark.parametrize("ranks", [None, 2], ids=["run", "two ranks"])
-def test_the_command(importing, ranks):
+# Ranks take twenty times as long as one process, so the gate sends only these through them.
+ON_RANKS = [
+    "off_by_a_little",
+    "no_transpose_at_the_identity",
+    "five_at_a_kink",
+    "ignores_strides",
+    "symmetric_by_chance",
+]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "names"),
+    [(None, ENTRIES), (2, ON_RANKS), pytest.param(2, ENTRIES.keys() - ON_RANKS, marks=pytest.mark.thorough)],
+    ids=["run", "two ranks", "the rest on two ranks"],
+)
+def test_the_command(importing, ranks, names):
     if ranks and not torch.distributed.is_available():
         pytest.skip("this torch has no process groups")
     importing.write("all_cases.py", "from conformance_cases import *\n" + (f"RANKS = {ranks}\n" if ranks else ""))
-    finished = importing.run("run", "all_cases.py", "--format", "json")
+    targets = [f"all_cases.py::case_{name}" for name in (*names, "beside_its_reference")]
+    finished = importing.run("run", *targets, "--format", "json")
     cases = {name.removeprefix("case_"): case for name, case in finished.cases.items()}
-    assert_all_conform("ranks" if ranks else "run", cases)
+    assert_all_conform("ranks" if ranks else "run", cases, names)
     assert Judged.of_json(cases["beside_its_reference"]).codes == {"wrong-output"}
 
 

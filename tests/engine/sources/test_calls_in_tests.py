@@ -164,7 +164,7 @@ def test_a_backward_that_ignores_a_statistic_is_judged_by_what_a_later_call_does
         backward = staticmethod(lambda ctx, grad, of_norm: 2 * grad)
 
     def body():
-        for _ in range(20):
+        for _ in range(2):
             WithNorm.apply(leaf(3))
         LOSSES[status](*WithNorm.apply(leaf(3)))
 

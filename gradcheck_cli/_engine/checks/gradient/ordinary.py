@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from ...call.assumptions import Assumption, Basis, assumptions_of, constraints_of
+from ...call.assumptions import Assumption, Basis, assumptions_of, constraints_of, twin_of
 from ...call.repeatable import RepeatableCall
 from ...call.targets import Target
 from ...messages.assumptions import declarations_for, needs_declaring
@@ -48,7 +48,8 @@ def _faults_within(
     def indices(*kinds: str) -> set[int]:
         return {one.index for one in assumptions if one.kind in kinds and one.index is not None}
 
-    staying = target.usage.computed | indices("constrained", "equal")
+    twins = {twin for index in indices("equal") if (twin := twin_of(target.run.subject, index)) is not None}
+    staying = target.usage.computed | indices("constrained", "equal") | twins
     if any(one.index is None for one in assumptions):  # which inputs make up the symmetric matrix is not known
         return ()
     for shorter in SHORTER_MOVES:
