@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 @sendable
 @dataclass(frozen=True)
-class _Step:
+class _NextPass:
     """The pass that the leader is about to run."""
 
     is_backward: bool
@@ -38,13 +38,13 @@ class _Announcing(Followers):
     @contextlib.contextmanager
     def forward(self, subject: RepeatableCall, earlier: int) -> Iterator[None]:
         dtype = dtype_name(subject.default_dtype) if subject.default_dtype else None
-        self.link.send(self.link.others, _Step(False, earlier, subject.fn is self.reference, dtype))
+        self.link.send(self.link.others, _NextPass(False, earlier, subject.fn is self.reference, dtype))
         with in_step(self.link):
             yield
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
-        self.link.send(self.link.others, _Step(True))
+        self.link.send(self.link.others, _NextPass(True))
         with in_step(self.link):
             yield
 
@@ -80,7 +80,7 @@ def _follow(link: Link, leader: int, run: TracedRun, reference: Callable[..., An
                     invocation.forward()
 
 
-def _as_in(step: _Step, subject: RepeatableCall, reference: Callable[..., Any] | None) -> RepeatableCall:
+def _as_in(step: _NextPass, subject: RepeatableCall, reference: Callable[..., Any] | None) -> RepeatableCall:
     """Return this rank's share of the function that the leader calls, in the same dtype."""
     if step.is_reference and reference is not None:
         subject = subject.calling(reference)

@@ -14,7 +14,7 @@ from ..._model.frames import Owner, owner_of
 from ..devices import backend_of
 from ..trace.facts import Call, Sample
 from ..util.trees import map_tensors, named_leaves, tensors_in
-from .case_files import CaseFile, import_root, importing, looked_up, on_the_path, running, write_case
+from .case_files import SavedCase, import_root, importing, looked_up, on_the_path, running, write_case
 from .scripts import Script
 
 _PLAIN = (Tensor, bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
@@ -36,7 +36,7 @@ def save_case(sample: Sample, script: Script, folder: str, assume: Sequence[str]
         arguments = _arguments(sample)
         preamble, fn = _recipe(call, script, folder)
         body = ["args, kwargs = stored", f"return Case({fn}, args, kwargs=kwargs, order={1 + sample.twice}{declared})"]
-        path = write_case(CaseFile(call.name, title, preamble, body, arguments), folder)
+        path = write_case(SavedCase(call.name, title, preamble, body, arguments), folder)
     except (_Unsavable, OSError) as error:
         return f"the call of {call.name} cannot be saved: {error}"
     return f"the call of {call.name} is saved as {path}" + (how and f"; {how}")

@@ -32,7 +32,7 @@ def case_{stem}():
 
 
 @dataclass(frozen=True)
-class CaseFile:
+class SavedCase:
     name: str
     title: str
     preamble: str  # makes the user's code available
@@ -40,7 +40,7 @@ class CaseFile:
     stored: Any
 
 
-def write_case(case: CaseFile, folder: str) -> Path:
+def write_case(case: SavedCase, folder: str) -> Path:
     """Write the case and its tensors. No file is overwritten, not even one that another worker is writing."""
     stem = re.sub(r"\W+", "_", case.name, flags=re.ASCII).strip("_").lower() or "call"
     body = textwrap.indent("\n".join(case.body), "    ")

@@ -29,19 +29,21 @@ class SearchBudget:
     def timing(self, variant: Variant) -> Iterator[None]:
         began = time.process_time()
         yield
-        for edit in variant:
-            if edit.size and edit.size < self.too_slow.get(edit.knob, math.inf):
-                self._seconds[edit.knob].setdefault(edit.size, time.process_time() - began)
+        for mutation in variant:
+            if mutation.size and mutation.size < self.too_slow.get(mutation.dimension, math.inf):
+                self._seconds[mutation.dimension].setdefault(mutation.size, time.process_time() - began)
 
     def affords(self, variant: Variant) -> bool:
         """By the growth between the longest length so far and one of at most half that."""
-        for edit in variant:
-            known = self._seconds[edit.knob]
-            if edit.size is None or not known or edit.size <= (last := max(known)):
+        for mutation in variant:
+            known = self._seconds[mutation.dimension]
+            if mutation.size is None or not known or mutation.size <= (last := max(known)):
                 continue
             before = max((length for length in known if 1.9 * length <= last), default=0)
             growth = math.log(max(known[last] / max(known[before], 1e-4), 1), last / before) if before else 1
-            if known[last] * (edit.size / last) ** min(max(growth, 1), MAX_EXPONENT) > self._allowed:
-                self.too_slow[edit.knob] = min(edit.size, self.too_slow.get(edit.knob, edit.size))
+            if known[last] * (mutation.size / last) ** min(max(growth, 1), MAX_EXPONENT) > self._allowed:
+                self.too_slow[mutation.dimension] = min(
+                    mutation.size, self.too_slow.get(mutation.dimension, mutation.size)
+                )
                 return False
         return True

@@ -18,12 +18,12 @@ _SPREADS: dict[str, Spread] = {
 }
 
 
-def group_knobs(bench: VariantRunner, sizes: Sequence[Size]) -> Iterator[Dimension]:
+def group_dimensions(runner: VariantRunner, sizes: Sequence[Size]) -> Iterator[Dimension]:
     """A size that equals another in the example is left out, if forward lets the two part anyway."""
-    for size in () if bench.is_wary else sizes:
+    for size in () if runner.is_wary else sizes:
         is_split = any(set(other.members) < set(size.members) for other in sizes)
         if size.value > 1 and not is_split and len(size.members) > 1 and all(map(_may_group, size.members)):
-            yield Dimension(f"groups along {size.name}", list(_grouped(bench, size)))
+            yield Dimension(f"groups along {size.name}", list(_grouped(runner, size)))
 
 
 def _may_group(member: Member) -> bool:
@@ -33,7 +33,7 @@ def _may_group(member: Member) -> bool:
     return bool(place.value.dim() >= LEAST_RANK and axis < place.value.dim() - 1)
 
 
-def _grouped(bench: VariantRunner, size: Size) -> Iterator[Mutation]:
+def _grouped(runner: VariantRunner, size: Size) -> Iterator[Mutation]:
     """Forward must treat the shorter tensors as if each of their slices were there twice."""
     members = size.members
     for short in dict.fromkeys((members[1:], members[:-1], members[-2:], members[-1:])):
@@ -42,13 +42,13 @@ def _grouped(bench: VariantRunner, size: Size) -> Iterator[Mutation]:
         grown = replace(size, members=long).to(2 * size.value)
         axes = (f"axis {member.axis} of {member.place.name}" for member in (long[0], short[0]))
         text = " is twice ".join(axes) + "".join(f" and of {member.place.name}" for member in short[1:])
-        edit = Mutation("broadcast", f"groups along {size.name}", text, _alone(grown, members))
-        if (outputs := bench.forward(edit)) is None:
+        mutation = Mutation("broadcast", f"groups along {size.name}", text, _alone(grown, members))
+        if (outputs := runner.forward(mutation)) is None:
             continue
         for name, spread in _SPREADS.items():
-            control = replace(edit, text=f"{text}, {name}", apply=_spreading(edit, short, spread))
-            if bench.alike(outputs, bench.forward(control)):
-                yield replace(edit, control=control)
+            control = replace(mutation, text=f"{text}, {name}", apply=_spreading(mutation, short, spread))
+            if runner.alike(outputs, runner.forward(control)):
+                yield replace(mutation, control=control)
                 break
 
 
@@ -63,9 +63,9 @@ def _alone(resizing: Mutation, members: Sequence[Member]) -> Callable[[Draft], N
     return apply
 
 
-def _spreading(edit: Mutation, short: Sequence[Member], spread: Spread) -> Callable[[Draft], None]:
+def _spreading(mutation: Mutation, short: Sequence[Member], spread: Spread) -> Callable[[Draft], None]:
     def apply(draft: Draft) -> None:
-        edit.apply(draft)
+        mutation.apply(draft)
         for member in short:
             draft.reserve(member.place.value.numel())
             draft[member.place] = tensor_like(member.place.value, spread(draft.values(member.place), member.axis or 0))

@@ -34,35 +34,42 @@ def is_mask(values: Values) -> bool:
     return bool(values.size and ((values == 0) | (values == 1)).all())
 
 
-def hold(facts: list[Invariant], values: Values) -> bool:
+def hold(invariants: list[Invariant], values: Values) -> bool:
     try:
-        return not values.size or all(np.all(fact.holds(values)) for fact in facts)
-    except (ValueError, IndexError):  # the fact is about an axis that is gone, or a matrix that is no longer square
+        return not values.size or all(np.all(invariant.holds(values)) for invariant in invariants)
+    except (
+        ValueError,
+        IndexError,
+    ):  # the invariant is about an axis that is gone, or a matrix that is no longer square
         return False
 
 
-def repaired(facts: list[Invariant], values: Values) -> Values | None:
-    """None if the facts cannot all be restored."""
-    for fact in facts:
-        if not hold([fact], values):
+def repaired(invariants: list[Invariant], values: Values) -> Values | None:
+    """None if the invariants cannot all be restored."""
+    for invariant in invariants:
+        if not hold([invariant], values):
             try:
-                values = fact.repair(values)
+                values = invariant.repair(values)
             except (ValueError, IndexError):
                 return None
-    return values if hold(facts, values) else None
+    return values if hold(invariants, values) else None
 
 
-def facts_of(tensor: Tensor) -> list[Invariant]:
+def invariants_of(tensor: Tensor) -> list[Invariant]:
     """In the order in which to repair them."""
     values = values_of(tensor)
     tolerance = 8 * torch.finfo(tensor.dtype).eps if is_inexact(tensor) else 0.0
     # Values that were worked out in float32 and then widened keep its rounding.
     tolerance = tolerance and min(max(tolerance, 1e-5), 0.02)
-    candidates = [*_matrix_facts(values, tolerance), *_line_facts(values, tolerance), *_range_facts(values)]
-    return [fact for fact in candidates if values.size and hold([fact], values)]
+    candidates = [
+        *_matrix_invariants(values, tolerance),
+        *_line_invariants(values, tolerance),
+        *_range_invariants(values),
+    ]
+    return [invariant for invariant in candidates if values.size and hold([invariant], values)]
 
 
-def _range_facts(example: Values) -> Iterator[Invariant]:
+def _range_invariants(example: Values) -> Iterator[Invariant]:
     if example.dtype.kind == "i":  # a label of 0 is no sign that 0 is barred, but a length of 0 may be
         yield from (Invariant(lambda v: v >= 0), *[Invariant(lambda v: v > 0)] * (not is_mask(example)))
     elif example.dtype.kind == "f":
@@ -77,14 +84,14 @@ def _range_facts(example: Values) -> Iterator[Invariant]:
         yield Invariant(lambda v: abs(v) <= 1)
 
 
-def _line_facts(example: Values, tolerance: float) -> Iterator[Invariant]:
+def _line_invariants(example: Values, tolerance: float) -> Iterator[Invariant]:
     if example.ndim and example.shape[-1] in (2, 4) and example.size > 2 and example.dtype.kind != "c":
         yield Invariant(lambda v: np.less(*np.split(v, 2, -1)), _corners_in_order, -1)
     for axis in range(-1, -example.ndim - 1, -1):
         if example.shape[axis] > 1 and np.ptp(abs(example), axis).any() | np.ptp(example.real, axis).any():
-            yield from _order_facts(example, axis)
+            yield from _order_invariants(example, axis)
         if example.shape[axis] > 1:
-            yield from _sum_facts(example, axis, tolerance)
+            yield from _sum_invariants(example, axis, tolerance)
         if example.shape[axis] > 2 and tolerance and np.ptp(example.real, axis).any() and not is_mask(example):
             yield _palindrome(axis, tolerance)
         if example.shape[axis] > 3 and tolerance and np.ptp(example.real, axis).any() and not is_mask(example):
@@ -138,7 +145,7 @@ def _corners_in_order(values: Values) -> Values:
     return np.concatenate([np.minimum(low, high), np.maximum(low, high)], -1)
 
 
-def _order_facts(example: Values, axis: int) -> Iterator[Invariant]:
+def _order_invariants(example: Values, axis: int) -> Iterator[Invariant]:
     is_integer = example.dtype.kind == "i"
     if is_integer and not (is_mask(example) and example.ndim > 1):
         yield Invariant(
@@ -171,7 +178,7 @@ def resampled(line: Values, count: int) -> Values:
     return values.round().astype(line.dtype) if line.dtype.kind == "i" else values
 
 
-def _sum_facts(example: Values, axis: int, tolerance: float) -> Iterator[Invariant]:
+def _sum_invariants(example: Values, axis: int, tolerance: float) -> Iterator[Invariant]:
     def total(values: Values) -> Values:
         return np.asarray(values.sum(axis, keepdims=True))
 
@@ -188,10 +195,10 @@ def _sum_facts(example: Values, axis: int, tolerance: float) -> Iterator[Invaria
     yield Invariant(lambda v: abs(total(abs(v) ** 2) - 1) <= tolerance, lambda v: v / total(abs(v) ** 2) ** 0.5, axis)
 
 
-def _matrix_facts(example: Values, tolerance: float) -> Iterator[Invariant]:
+def _matrix_invariants(example: Values, tolerance: float) -> Iterator[Invariant]:
     if example.ndim < 2 or min(example.shape[-2:]) < 2 or not example.size or (example == example.flat[0]).all():
         return
-    parts = [fact for side in (np.less, np.equal, np.greater) for fact in _constant_part(example, side)]
+    parts = [invariant for side in (np.less, np.equal, np.greater) for invariant in _constant_part(example, side)]
     if not is_mask(example) or hold(parts, example):  # a part of a mask is often constant by chance
         yield from parts
     if example.shape[-1] == example.shape[-2]:

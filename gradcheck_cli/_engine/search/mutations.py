@@ -1,4 +1,4 @@
-"""A variant is the example with a few edits."""
+"""A variant is the example with a few mutations."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from ..util.randomness import probe_generator
-from .invariants import Invariant, Values, facts_of, hold, repaired, tensor_like, values_of
+from .invariants import Invariant, Values, hold, invariants_of, repaired, tensor_like, values_of
 from .places import Place
 
 # In the order in which they are applied.
@@ -24,7 +24,7 @@ GROWTH = 4  # times the example's, if that is more
 
 
 class Invalid(Exception):
-    """The edits make no input that the code can be held to."""
+    """The mutations make no input that the code can be held to."""
 
 
 class Example:
@@ -40,7 +40,7 @@ class Example:
             lambda purpose: (rng := probe_generator(seed, purpose), rng.bit_generator.state)
         )
         self.values = functools.cache(lambda place: values_of(place.value))
-        self.facts: Callable[[Place], list[Invariant]] = functools.cache(lambda place: facts_of(place.value))
+        self.invariants: Callable[[Place], list[Invariant]] = functools.cache(lambda place: invariants_of(place.value))
 
     def rng(self, purpose: str) -> np.random.Generator:
         """The same stream for the same purpose. To rewind a generator is much quicker than to make one."""
@@ -62,7 +62,7 @@ class Example:
 
 
 class Draft:
-    """The values that the edits so far have changed."""
+    """The values that the mutations so far have changed."""
 
     def __init__(self, example: Example) -> None:
         self.example = example
@@ -78,7 +78,7 @@ class Draft:
 
     @property
     def tensors(self) -> list[Place]:
-        """The example's, but for the optional ones that an edit has left out."""
+        """The example's, but for the optional ones that a mutation has left out."""
         return [place for place in self.example.tensors if self[place] is not None]
 
     def tensor(self, place: Place) -> Tensor:
@@ -90,8 +90,8 @@ class Draft:
         return values_of(self.tensor(place))
 
     def put(self, place: Place, values: Values, *, repairs: bool = False) -> None:
-        facts = self.example.facts(place)
-        kept = repaired(facts, values) if repairs else values if hold(facts, values) else None
+        invariants = self.example.invariants(place)
+        kept = repaired(invariants, values) if repairs else values if hold(invariants, values) else None
         if kept is None:
             raise Invalid
         self[place] = tensor_like(self.tensor(place), kept)
@@ -118,31 +118,31 @@ class Draft:
 @dataclass(frozen=True, eq=False)
 class Mutation:
     kind: MutationKind
-    knob: str  # what is varied, in words
-    text: str  # the edit as a clause: "stride is 2". No other edit has the same
+    dimension: str  # what is varied, in words
+    text: str  # the mutation as a clause: "stride is 2". No other mutation has the same
     apply: Callable[[Draft], None]
-    control: "Mutation | None" = None  # the same input without this edit's point, which has to pass
+    control: "Mutation | None" = None  # the same input without this mutation's point, which has to pass
     doubt: str = ""  # why the code may never have been meant for this, so that a mismatch is only a warning
     size: int | None = None  # what a size is set to
     value: Any = None  # what an option is set to
     enables_grad: Place | None = None  # what it makes require grad
     may_raise: bool = False  # backward need not take it at all, so long as it says so
     may_crash: bool = False  # no caller would pass it, so native code may leave it unchecked
-    pins: str = ""  # the knob that has to stay as it is
+    pins: str = ""  # the dimension that has to stay as it is
 
 
 Variant = tuple[Mutation, ...]
 
 
 def key_of(variant: Variant) -> str:
-    return " and ".join(edit.text for edit in variant)
+    return " and ".join(mutation.text for mutation in variant)
 
 
 def drafted(example: Example, variant: Variant) -> Draft:
     draft = Draft(example)
-    for edit in sorted(variant, key=lambda edit: _ORDER.index(edit.kind)):
-        edit.apply(draft)
-        draft.keep_order(repairs=edit.kind in ("size", "rank"))
+    for mutation in sorted(variant, key=lambda mutation: _ORDER.index(mutation.kind)):
+        mutation.apply(draft)
+        draft.keep_order(repairs=mutation.kind in ("size", "rank"))
     return draft
 
 
@@ -155,8 +155,8 @@ def setting(place: Place, value: Any) -> Mutation:
 
 @dataclass(frozen=True)
 class Dimension:
-    """One thing to vary, and its edits, the likeliest to find a fault first."""
+    """One thing to vary, and its mutations, the likeliest to find a fault first."""
 
     name: str
-    edits: Sequence[Mutation]
+    mutations: Sequence[Mutation]
     branches: bool = False  # it chooses among paths through the code, so it is worth pairing with the others

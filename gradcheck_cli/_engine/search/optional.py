@@ -21,26 +21,28 @@ _BINARY = "it passes with a tensor of zeros and ones, which may be all that the 
 Axes = tuple[tuple[Place, int], ...]  # a shape, as the axes of other tensors, so that it follows their sizes
 
 
-def optional_knobs(bench: VariantRunner, screen: Screen) -> Iterator[Dimension]:
-    for place in bench.example.places:
+def optional_dimensions(runner: VariantRunner, screen: Screen) -> Iterator[Dimension]:
+    for place in runner.example.places:
         if place.is_kept or place.role not in ("argument", "default"):
             continue
         offers_none = place.parameter.default is None or type(None) in typing.get_args(place.parameter.annotation)
         if place.is_tensor and offers_none:
             yield Dimension(place.name, [setting(place, None)], branches=True)
-        elif place.value is None and not bench.is_wary and (edits := list(_supplies(place, bench, screen))):
-            yield Dimension(place.name, edits, branches=True)
+        elif place.value is None and not runner.is_wary and (mutations := list(_supplies(place, runner, screen))):
+            yield Dimension(place.name, mutations, branches=True)
 
 
-def _supplies(place: Place, bench: VariantRunner, screen: Screen) -> Iterator[Mutation]:
+def _supplies(place: Place, runner: VariantRunner, screen: Screen) -> Iterator[Mutation]:
     """Forward takes many things that were never meant, so one that passes speaks for all of them."""
     annotation = place.parameter.annotation
     kinds = {annotation, *typing.get_args(annotation)} & {torch.Tensor, float, int, bool}
     numbers = [value for value in (0.5, 2, 1, 0, True, False) if type(value) in (kinds or {float, int})]
-    shapes = list(itertools.islice(_shapes(bench), MAX_SHAPES)) if not kinds or torch.Tensor in kinds else []
+    shapes = list(itertools.islice(_shapes(runner), MAX_SHAPES)) if not kinds or torch.Tensor in kinds else []
 
-    def accepted(edits: Iterator[Mutation]) -> list[Mutation]:
-        return list(itertools.islice((edit for edit in edits if _has_effect(bench, edit)), MAX_ACCEPTED))
+    def accepted(mutations: Iterator[Mutation]) -> list[Mutation]:
+        return list(
+            itertools.islice((mutation for mutation in mutations if _has_effect(runner, mutation)), MAX_ACCEPTED)
+        )
 
     scalars = accepted(replace(setting(place, number), kind="supply") for number in numbers)
     floats = accepted(_tensor(place, axes, "floats") for axes in shapes)
@@ -50,26 +52,26 @@ def _supplies(place: Place, bench: VariantRunner, screen: Screen) -> Iterator[Mu
     chosen = _best(screen, candidates)
     if chosen in floats and screen.of((chosen,)) != "sound":
         binary = (_tensor(place, axes, "zeros and ones") for axes in shapes)
-        if any(screen.of((edit,)) == "sound" for edit in accepted(binary)):
+        if any(screen.of((mutation,)) == "sound" for mutation in accepted(binary)):
             chosen = replace(chosen, doubt=_BINARY)
     yield chosen
-    if floats and (learned := [e for e in (_tensor(place, a, "learned") for a in shapes) if _has_effect(bench, e)]):
+    if floats and (learned := [e for e in (_tensor(place, a, "learned") for a in shapes) if _has_effect(runner, e)]):
         yield _best(screen, learned[:MAX_ACCEPTED])
 
 
-def _has_effect(bench: VariantRunner, edit: Mutation) -> bool:
-    return bench.forward(edit) is not None and not bench.ignores(edit)
+def _has_effect(runner: VariantRunner, mutation: Mutation) -> bool:
+    return runner.forward(mutation) is not None and not runner.ignores(mutation)
 
 
-def _best(screen: Screen, edits: list[Mutation]) -> Mutation:
+def _best(screen: Screen, mutations: list[Mutation]) -> Mutation:
     """One that passes, or else one that gets through backward."""
     order = {"sound": 0, "raises": 2, "invalid": 3}
-    return min(edits, key=lambda edit: order.get(screen.of((edit,)), 1))
+    return min(mutations, key=lambda mutation: order.get(screen.of((mutation,)), 1))
 
 
-def _shapes(bench: VariantRunner) -> Iterator[Axes]:
+def _shapes(runner: VariantRunner) -> Iterator[Axes]:
     """The arguments' shapes with axes left out, and their rows against each other's, as scores of attention have."""
-    tensors = [place for place in bench.example.tensors if place.role == "argument"]
+    tensors = [place for place in runner.example.tensors if place.role == "argument"]
     owned = [tuple((place, axis) for axis in range(place.value.dim())) for place in tensors]
     found = [
         part for axes in owned for count in range(len(axes), 0, -1) for part in itertools.combinations(axes, count)

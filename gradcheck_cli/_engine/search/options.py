@@ -16,23 +16,23 @@ from .variants import VariantRunner
 REDUCTIONS = ("none", "sum", "mean")
 
 
-def option_knobs(bench: VariantRunner, ties: Ties, hints: Hints) -> Iterator[Dimension]:
-    for place in bench.example.places:
+def option_dimensions(runner: VariantRunner, ties: Ties, hints: Hints) -> Iterator[Dimension]:
+    for place in runner.example.places:
         if place.is_kept or place.is_tensor or place.is_constant:
             continue
         if place.role == "mode":
-            yield Dimension((edit := _mode(place)).knob, [edit], branches=not bench.ignores(edit))
-        elif values := [v for v in dict.fromkeys(_others(place, bench, ties, hints)) if v != place.value or v is None]:
+            yield Dimension((mutation := _mode(place)).dimension, [mutation], branches=not runner.ignores(mutation))
+        elif values := [v for v in dict.fromkeys(_others(place, runner, ties, hints)) if v != place.value or v is None]:
             yield Dimension(place.name, [setting(place, value) for value in values], branches=True)
 
 
 def _mode(place: Place) -> Mutation:
     owner = place.name.removesuffix("'").removesuffix("training").rstrip(".") or "the module"
     text = f"{owner} is in {'eval' if place.value else 'training'} mode"
-    return replace(setting(place, not place.value), knob=f"the mode of {owner}", text=text)
+    return replace(setting(place, not place.value), dimension=f"the mode of {owner}", text=text)
 
 
-def _others(place: Place, bench: VariantRunner, ties: Ties, hints: Hints) -> Iterator[Any]:
+def _others(place: Place, runner: VariantRunner, ties: Ties, hints: Hints) -> Iterator[Any]:
     value, annotation = place.value, place.parameter.annotation
     yield from _members(annotation)
     if isinstance(value, bool):
@@ -43,7 +43,7 @@ def _others(place: Place, bench: VariantRunner, ties: Ties, hints: Hints) -> Ite
         yield from REDUCTIONS if value in REDUCTIONS else ()
         yield from hints.strings(place.name, value)
     elif place in ties.dims:
-        yield from _dims(place, bench)
+        yield from _dims(place, runner)
     elif place in ties.options and isinstance(value, int):
         # A negative number is mostly a marker, and one that is above 0 may have to be.
         yield from (n for n in (value + 1, value - 1, 2 * value, value + 2) if value >= 0 and n >= min(value, 1))
@@ -68,15 +68,15 @@ def _members(annotation: Any) -> Iterator[Any]:
             yield from _members(part)
 
 
-def _dims(place: Place, bench: VariantRunner) -> Iterator[int]:
+def _dims(place: Place, runner: VariantRunner) -> Iterator[int]:
     """Where values sum to 1 or are sorted along the dim, it may only be written the other way."""
-    tensors, dim = bench.example.tensors, place.value
+    tensors, dim = runner.example.tensors, place.value
     rank = max(tensor.value.dim() for tensor in tensors)
     is_bound = any(
-        fact.axis is not None and fact.axis in (dim, dim - tensor.value.dim())
+        invariant.axis is not None and invariant.axis in (dim, dim - tensor.value.dim())
         for tensor in tensors
         if tensor.value.dim() > 1
-        for fact in bench.example.facts(tensor)
+        for invariant in runner.example.invariants(tensor)
     )
     others = [*range(rank), *range(-1, -rank - 1, -1)]
     yield from (other for other in others if not is_bound or (other - dim) % rank == 0)

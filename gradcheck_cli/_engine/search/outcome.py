@@ -30,20 +30,20 @@ def searched(examiner: Examiner, first: Examined) -> Outcome:
             raise Unusable(words.unknown_keep(name, [place.name for place in places]))
     examiner = replace(examiner, settings=replace(settings, avoid=()))
     examiner.meter.avoid = ()
-    bench = VariantRunner(examiner, first, Example(places, settings.seed))
+    runner = VariantRunner(examiner, first, Example(places, settings.seed))
     with warnings.catch_warnings(), threads_for(first.run):
         warnings.simplefilter("ignore")
-        report = search(bench)
-    return replace(_merged(bench, report), fatal_check="search" if report.ending is SearchEnding.NO_DEVICE else None)
+        report = search(runner)
+    return replace(_merged(runner, report), fatal_check="search" if report.ending is SearchEnding.NO_DEVICE else None)
 
 
-def _merged(bench: VariantRunner, report: SearchReport) -> Outcome:
-    outcome, settings = bench.first.outcome, bench.examiner.settings
+def _merged(runner: VariantRunner, report: SearchReport) -> Outcome:
+    outcome, settings = runner.first.outcome, runner.examiner.settings
     findings = [finding for find in report.finds for finding in find.findings]
     failures = [find for find in report.finds if any(finding.severity == "error" for finding in find.findings)]
-    saved, covered = [], _coverage(bench, report)
+    saved, covered = [], _coverage(runner, report)
     if settings.save:
-        saved = [save_variant(bench, find) for find in failures or filter(_is_open, report.finds) if find.variant]
+        saved = [save_variant(runner, find) for find in failures or filter(_is_open, report.finds) if find.variant]
     status = CheckStatus("search", "fail" if failures else "pass", count(len(report.valid), "variant"))
     if not (failures or report.valid):
         status = CheckStatus("search", "skipped", "no variant was valid")
@@ -59,17 +59,17 @@ def _merged(bench: VariantRunner, report: SearchReport) -> Outcome:
     )
 
 
-def _coverage(bench: VariantRunner, report: SearchReport) -> tuple[str, ...]:
+def _coverage(runner: VariantRunner, report: SearchReport) -> tuple[str, ...]:
     """Return the notes on what the search checked, and on what it left out."""
     varied: dict[str, list[int]] = {}
-    for edit in itertools.chain.from_iterable(report.valid):
-        varied.setdefault(edit.knob, []).extend([] if edit.size is None else [edit.size])
+    for mutation in itertools.chain.from_iterable(report.valid):
+        varied.setdefault(mutation.dimension, []).extend([] if mutation.size is None else [mutation.size])
     notes = [words.coverage(len(report.valid), len(report.tried), varied, report.ending)]
-    notes += words.undecided(report.unsure) + words.too_slow(bench.pace.too_slow)
-    if bench.is_wary:
+    notes += words.undecided(report.unsure) + words.too_slow(runner.search_budget.too_slow)
+    if runner.is_wary:
         notes.append(words.WARY)
     if not report.ending:
-        notes += words.not_varied(dict(_fixed(bench, report, set(varied))))
+        notes += words.not_varied(dict(_fixed(runner, report, set(varied))))
     return tuple(notes)
 
 
@@ -77,23 +77,23 @@ def _is_open(find: Find) -> bool:
     return any(finding.severity != "waived" for finding in find.findings)
 
 
-def _fixed(bench: VariantRunner, report: SearchReport, varied: set[str]) -> Iterator[tuple[str, str]]:
+def _fixed(runner: VariantRunner, report: SearchReport, varied: set[str]) -> Iterator[tuple[str, str]]:
     """What was not varied, and why."""
     plan = report.plan
     assert plan is not None
-    tried = {edit.knob for variant in report.tried for edit in variant}
-    has_budget = len(report.tried) < bench.examiner.settings.search
-    yield from ((name, words.KEPT) for name in bench.first.case.keep)
+    tried = {mutation.dimension for variant in report.tried for mutation in variant}
+    has_budget = len(report.tried) < runner.examiner.settings.search
+    yield from ((name, words.KEPT) for name in runner.first.case.keep)
     yield from ((name, words.ONE_LENGTH) for name in plan.fixed_axes)
-    for knob in plan.knobs:
-        if knob.name not in varied:
+    for dimension in plan.dimensions:
+        if dimension.name not in varied:
             yield (
-                knob.name,
-                words.REFUSED if knob.name in tried else words.BREAKS_FACTS if has_budget else words.NO_BUDGET,
+                dimension.name,
+                words.REFUSED if dimension.name in tried else words.BREAKS_FACTS if has_budget else words.NO_BUDGET,
             )
     tied = {member.place for size in plan.sizes for member in size.members} | {r.place for r in plan.ties.riders}
-    knobs = {knob.name for knob in plan.knobs}
-    for place in bench.example.places:
-        if place.role in ("argument", "default") and not (place.is_tensor or place.is_kept or place.name in knobs):
+    dimensions = {dimension.name for dimension in plan.dimensions}
+    for place in runner.example.places:
+        if place.role in ("argument", "default") and not (place.is_tensor or place.is_kept or place.name in dimensions):
             is_idle = place in (*plan.ties.idle, *plan.ties.derived)
             yield place.name, words.TIED if place in tied else words.IDLE if is_idle else words.NO_OTHER

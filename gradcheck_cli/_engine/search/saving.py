@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..._model.frames import Owner, owner_of
 from ..._model.settings import CaseOrigin, Settings
 from ..repro.calls import save_case
-from ..repro.case_files import CaseFile, import_root, importing, looked_up, on_the_path, running, write_case
+from ..repro.case_files import SavedCase, import_root, importing, looked_up, on_the_path, running, write_case
 from ..repro.scripts import Script
 from ..sources.case.examiner import Examined
 from ..util.tensors import is_dense, plain
@@ -36,12 +36,12 @@ def save_calls(first: Examined, settings: Settings) -> list[str]:
     return [save_case(sample, script, settings.save, assume, "by itself") for sample in samples]
 
 
-def save_variant(bench: VariantRunner, find: Find) -> str:
+def save_variant(runner: VariantRunner, find: Find) -> str:
     """Save a variant as a case. Returns a note that says where it went, or why it could not be saved."""
-    settings, label = bench.examiner.settings, f"the variant where {key_of(find.variant)}"
+    settings, label = runner.examiner.settings, f"the variant where {key_of(find.variant)}"
     origin, folder = settings.origin, settings.save
     assert origin is not None and folder is not None
-    writer = _VariantWriter(bench, find)
+    writer = _VariantWriter(runner, find)
     flags = [
         f"--{key} {value}"
         for key in ("device", "dtype", "order", "seed")
@@ -53,7 +53,7 @@ def save_variant(bench: VariantRunner, find: Find) -> str:
     built = f"{original}()" if origin.is_case else f"Case({original}{'()' if origin.is_class else ''})"
     name, body = origin.name.removeprefix("case_") + "_variant", list(writer.lines(built))
     try:
-        path = write_case(CaseFile(name, title, _loading(origin, folder), body, writer.tensors), folder)
+        path = write_case(SavedCase(name, title, _loading(origin, folder), body, writer.tensors), folder)
     except OSError as error:
         return f"{label} cannot be saved: {error}"
     return f"{label} is saved as {path}" + (how and f"; {how}")
@@ -73,8 +73,8 @@ def _loading(origin: CaseOrigin, folder: str) -> str:
 class _VariantWriter:
     """Every tensor is stored, so that the file does not depend on the seed that drew the example."""
 
-    def __init__(self, bench: VariantRunner, find: Find) -> None:
-        self._bench, self._changed = bench, drafted(bench.example, find.variant).changed
+    def __init__(self, runner: VariantRunner, find: Find) -> None:
+        self._runner, self._changed = runner, drafted(runner.example, find.variant).changed
         self._names: dict[int, tuple[str, Tensor]] = {}
         self.tensors: dict[str, Tensor] = {}
 
@@ -84,9 +84,9 @@ class _VariantWriter:
         yield "case = case if isinstance(case, Case) else Case(*case)"
         yield "fn, kwargs = case.fn, case.kwargs"
         yield "args = case.args if type(case.args) in (tuple, list) else (case.args,)"
-        first = self._bench.first.case
+        first = self._runner.first.case
         with installed(first, self._changed) as case:
-            places = (p for p in self._bench.example.places if p.is_tensor or p in self._changed)
+            places = (p for p in self._runner.example.places if p.is_tensor or p in self._changed)
             held = {
                 (id(s.holder.owner), s.holder.attribute): (p, s.holder) for p in places for s in p.spots if s.holder
             }
@@ -96,7 +96,7 @@ class _VariantWriter:
                     yield f"{holder.expression}.train({value})"
                 else:
                     yield f"{target} = {self._text(value, target, place.name)}"
-            names = {s.keys: p.name for p in self._bench.example.places for s in p.spots if s.holder is None}
+            names = {s.keys: p.name for p in self._runner.example.places for s in p.spots if s.holder is None}
             args = [self._text(v, f"args[{i}]", names.get((0, i), f"args[{i}]")) for i, v in enumerate(case.args)]
             kwargs = [f"{key!r}: {self._text(v, f'kwargs[{key!r}]', key)}" for key, v in case.kwargs.items()]
             reference = "case.reference" if case.reference is not None else "None"
@@ -130,7 +130,7 @@ class _VariantWriter:
         return f"type({original})([{items}])" if isinstance(value, tuple | list) else f"type({original})({{{pairs}}})"
 
     def _class(self, kind: type, original: str) -> str:
-        origin = self._bench.examiner.settings.origin
+        origin = self._runner.examiner.settings.origin
         if "<locals>" in kind.__qualname__:
             return f"type({original})"
         if origin and kind.__module__ == origin.module:

@@ -19,8 +19,8 @@ from .values import new_repeats
 from .variants import PROBE, TooManyLost, VariantRunner
 
 MAX_THOROUGH = 8  # variants that take another path through the code, and get the full check whatever the screen says
-MAX_REPEATS = 2  # of one warning or waived finding along one knob
-# Each other check that the example passed is run on every small single edit too.
+MAX_REPEATS = 2  # of one warning or waived finding along one dimension
+# Each other check that the example passed is run on every small single mutation too.
 _COSTLY = ("reference-gradient", "autotune", "device", "compile", "precision")
 MAX_EXTRA_SIZE = 33
 
@@ -42,62 +42,62 @@ class SearchReport:
     plan: SearchPlan | None = None
 
 
-def search(bench: VariantRunner) -> SearchReport:
+def search(runner: VariantRunner) -> SearchReport:
     report = SearchReport()
     try:
-        screen = Screen(bench)
-        report.plan = make_plan(bench, screen)
-        _Searcher(bench, screen, report.plan, report).run()
+        screen = Screen(runner)
+        report.plan = make_plan(runner, screen)
+        _Searcher(runner, screen, report.plan, report).run()
     except DeviceLost:
         report.ending = SearchEnding.NO_DEVICE
         return report
     except OutOfTime as stop:
         report.ending = SearchEnding.TOO_MANY_LOST if isinstance(stop, TooManyLost) else SearchEnding.NO_TIME
-    bench.examiner.meter.monitor.trying(None)
-    report.finds += _lost(bench)
+    runner.examiner.meter.monitor.trying(None)
+    report.finds += _lost(runner)
     return report
 
 
-def _lost(bench: VariantRunner) -> Iterator[Find]:
+def _lost(runner: VariantRunner) -> Iterator[Find]:
     """Yield the variants that ended an earlier process."""
-    for key, finding in bench.examiner.settings.lost:
+    for key, finding in runner.examiner.settings.lost:
         if not key.startswith(PROBE):
-            variant = bench.lost.get(key, ())
-            texts = [edit.text for edit in variant] or [key]
+            variant = runner.lost.get(key, ())
+            texts = [mutation.text for mutation in variant] or [key]
             if finding.code == "out-of-memory":
                 finding = words.doubted(finding, words.TOO_LARGE)
-            elif any(edit.may_crash for edit in variant):
+            elif any(mutation.may_crash for mutation in variant):
                 finding = words.doubted(finding, words.NEW_FORM)
-            yield Find(variant, (bench.examiner.waived(words.of_variant(finding, texts, texts), bench.first.case),))
+            yield Find(variant, (runner.examiner.waived(words.of_variant(finding, texts, texts), runner.first.case),))
 
 
 def _find(variant: Variant, clauses: list[str], judged: CheckedVariant, known: set[object]) -> Find:
     fresh = (finding for finding in judged.findings if (finding.key, finding.severity) not in known)
-    texts = [edit.text for edit in variant]
+    texts = [mutation.text for mutation in variant]
     return Find(variant, tuple(words.of_variant(finding, clauses, texts) for finding in fresh), judged.examined)
 
 
 class _Searcher:
-    def __init__(self, bench: VariantRunner, screen: Screen, plan: SearchPlan, report: SearchReport) -> None:
-        self._bench, self._screen, self._plan, self._report = bench, screen, plan, report
-        self._judge = Judge(bench, screen, plan)
+    def __init__(self, runner: VariantRunner, screen: Screen, plan: SearchPlan, report: SearchReport) -> None:
+        self._runner, self._screen, self._plan, self._report = runner, screen, plan, report
+        self._judge = Judge(runner, screen, plan)
         self._passed: set[Mutation] = set()
         self._repeats: list[frozenset[str]] = []
         self._thorough = 0
-        passed = (check.name for check in bench.first.outcome.checks if check.status == "pass")
+        passed = (check.name for check in runner.first.outcome.checks if check.status == "pass")
         self._extra = [name for name in passed if name not in (*SCREENED, *_COSTLY)]
 
     def run(self) -> None:
-        bench, report, budget = self._bench, self._report, self._bench.examiner.settings.search
-        for variant in climb(self._plan.knobs, self._passed, budget):
-            if bench.tried >= budget:
+        runner, report, max_variants = self._runner, self._report, self._runner.examiner.settings.search
+        for variant in climb(self._plan.dimensions, self._passed, max_variants):
+            if runner.tried >= max_variants:
                 return
-            if bench.pace.is_short_of_time():
+            if runner.search_budget.is_short_of_time():
                 raise OutOfTime
-            knobs = frozenset(edit.knob for edit in variant)
-            if sum(earlier <= knobs for earlier in self._repeats) >= MAX_REPEATS or not bench.can_build(variant):
+            dimensions = frozenset(mutation.dimension for mutation in variant)
+            if sum(earlier <= dimensions for earlier in self._repeats) >= MAX_REPEATS or not runner.can_build(variant):
                 continue
-            bench.tried += 1
+            runner.tried += 1
             report.tried.append(variant)
             if self._try(variant):
                 report.ending = SearchEnding.FOUND
@@ -128,17 +128,17 @@ class _Searcher:
         if fresh := [finding for finding in judged.findings if (finding.key, finding.severity) not in known]:
             self._record(variant, min(fresh, key=lambda finding: finding.severity != "error"), judged)
         else:
-            self._repeats.append(frozenset(edit.knob for edit in variant))
+            self._repeats.append(frozenset(mutation.dimension for mutation in variant))
         return any(finding.severity == "error" for find in self._report.finds for finding in find.findings)
 
     def _deserves_full_check(self, variant: Variant) -> bool:
         if len(variant) > 1 or self._thorough >= MAX_THOROUGH or variant[0].kind not in ("option", "supply", "mask"):
             return False
-        edit = variant[0]
+        mutation = variant[0]
         if (
-            edit.kind == "option"
-            and type(edit.value) in (int, float)
-            and any(e.knob == edit.knob for e in self._passed)
+            mutation.kind == "option"
+            and type(mutation.value) in (int, float)
+            and any(e.dimension == mutation.dimension for e in self._passed)
         ):
             return False
         self._thorough += 1
@@ -146,7 +146,7 @@ class _Searcher:
 
     def _record(self, variant: Variant, finding: Finding, judged: CheckedVariant) -> None:
         """Add a find, and then shrink and explain it. Running out of time only leaves less to say about it."""
-        finds, texts = self._report.finds, [edit.text for edit in variant]
+        finds, texts = self._report.finds, [mutation.text for mutation in variant]
         known = self._known()
         finds.append(_find(variant, texts, judged, known))
         if finding.severity == "waived":
@@ -158,7 +158,7 @@ class _Searcher:
                 only = ("runs", *failed) if failed else None
                 fails = functools.partial(self._draws, finding.key, only, self._screen.of(variant) != "sound")
                 smallest, clauses = shrink(variant, self._plan.sizes, fails)
-                clauses = [*clauses, *filter(self._may_matter, new_repeats(self._bench.example, smallest))]
+                clauses = [*clauses, *filter(self._may_matter, new_repeats(self._runner.example, smallest))]
             for candidate in (smallest, variant):
                 again = self._judge.check(candidate, explains=True)
                 if again and any(other.severity == finding.severity for other in again.findings):
@@ -166,9 +166,11 @@ class _Searcher:
                     return
 
     def _may_matter(self, text: str) -> bool:
-        """Tell whether the edit that reads so is not known to pass by itself."""
-        edits = (edit for knob in self._plan.knobs for edit in knob.edits if edit.text == text)
-        return not any(edit in self._passed or self._screen.of((edit,)) == "sound" for edit in edits)
+        """Tell whether the mutation that reads so is not known to pass by itself."""
+        mutations = (
+            mutation for dimension in self._plan.dimensions for mutation in dimension.mutations if mutation.text == text
+        )
+        return not any(mutation in self._passed or self._screen.of((mutation,)) == "sound" for mutation in mutations)
 
     def _known(self) -> set[object]:
         return {(finding.key, finding.severity) for find in self._report.finds for finding in find.findings}

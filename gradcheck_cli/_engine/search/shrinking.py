@@ -13,19 +13,19 @@ MAX_MULTIPLIED = 2  # of the shortest lengths that pass, to see whether their mu
 
 
 def shrink(variant: Variant, sizes: Sequence[Size], fails: Fails) -> tuple[Variant, list[str]]:
-    """The smaller variant, and a clause for each of its edits."""
-    for edit in variant if len(variant) > 1 else ():
-        if len(variant) > 1 and fails(without := tuple(other for other in variant if other is not edit)):
+    """The smaller variant, and a clause for each of its mutations."""
+    for mutation in variant if len(variant) > 1 else ():
+        if len(variant) > 1 and fails(without := tuple(other for other in variant if other is not mutation)):
             variant = without
-    clauses = [edit.text for edit in variant]
-    for position, edit in enumerate(variant):
-        if edit.size:
-            size = next(size for size in sizes if size.name == edit.knob)
+    clauses = [mutation.text for mutation in variant]
+    for position, mutation in enumerate(variant):
+        if mutation.size:
+            size = next(size for size in sizes if size.name == mutation.dimension)
 
             def at(length: int, size: Size = size, position: int = position, variant: Variant = variant) -> Variant:
                 return (*variant[:position], size.to(length), *variant[position + 1 :])
 
-            results = _sweep(size, edit.size, lambda length: fails(at(length)))
+            results = _sweep(size, mutation.size, lambda length: fails(at(length)))
             variant = at(min(length for length, failed in results.items() if failed))
             clauses[position] = f"{size.name} {condition(results, size.value, size.twin)}"
     return variant, clauses

@@ -22,7 +22,7 @@ LARGE = (33, 65, 129, 257)  # just past the usual blocks
 Group = tuple[Member, ...]
 
 
-def size_knob(size: Size, hints: Hints) -> Dimension:
+def size_dimension(size: Size, hints: Hints) -> Dimension:
     n = size.value
     beyond = [2 * block + 1 for block in hints.blocks if 2 * block + 1 > LARGE[-1]]
     wanted = (n + 1, 1, 2, 0, 2 * n, *LARGE, *beyond, n - 1, *(block + 1 for block in hints.blocks), 3, n + 3, 64)
@@ -33,11 +33,11 @@ def size_knob(size: Size, hints: Hints) -> Dimension:
 class Sizes:
     """`found` can be varied, and `fixed` names the axes that cannot."""
 
-    def __init__(self, bench: VariantRunner, ties: Ties, hints: Hints) -> None:
-        self._bench, self._riders, self._hints = bench, tuple(ties.riders), hints
+    def __init__(self, runner: VariantRunner, ties: Ties, hints: Hints) -> None:
+        self._runner, self._riders, self._hints = runner, tuple(ties.riders), hints
         self.found: list[Size] = []
         equal: dict[int, list[Member]] = defaultdict(list)
-        for place in bench.example.tensors:
+        for place in runner.example.tensors:
             for axis, length in enumerate(place.value.shape):
                 equal[length].append(Member(place, axis))
         for place in ties.sizes:
@@ -50,14 +50,14 @@ class Sizes:
     def _divide(self, n: int, members: Group) -> Group:
         """Finds the sizes among axes of one length, and returns the members that are left over."""
         whole, parts, left = self._stepped(n, members, is_probe=False), [], members
-        lost = len(self._bench.lost)
+        lost = len(self._runner.lost)
         for group in itertools.islice(_subsets(sorted(members, key=_bulk)), MAX_SUBSETS):
-            if len(self._bench.lost) > lost:  # code that crashes on one mismatch will crash on the next
+            if len(self._runner.lost) > lost:  # code that crashes on one mismatch will crash on the next
                 break
             if not set(group) < set(left):
                 continue
             is_partial = {member.place for member in group} != {member.place for member in members}
-            if is_partial and (self._bench.is_wary or self._is_unread(n, group)):
+            if is_partial and (self._runner.is_wary or self._is_unread(n, group)):
                 break
             if target := self._part(n, group, whole):
                 parts.append(target)
@@ -76,7 +76,7 @@ class Sizes:
 
     def _is_unread(self, n: int, group: Group) -> bool:
         """Whether forward ignores the end of a longer tensor. It may then not check for a shorter one either."""
-        return self._bench.ignores(self._probe(self._size(n, group), n + 1))
+        return self._runner.ignores(self._probe(self._size(n, group), n + 1))
 
     def _part(self, n: int, group: Group, whole: Size | None) -> Size | None:
         """Axes are free of their equals only if forward takes them both larger and smaller."""
@@ -103,8 +103,8 @@ class Sizes:
         places = [member.place for member in size.members if member.axis is not None]
         if not all(place.role == "state" and place.value.is_floating_point() for place in places):
             return False
-        outputs = self._bench.forward(self._probe(size, size.at_least(size.value + 1)), _ending_in_nan(places))
-        return outputs is not None and [t.shape for t in outputs] == [t.shape for t in self._bench.outputs]
+        outputs = self._runner.forward(self._probe(size, size.at_least(size.value + 1)), _ending_in_nan(places))
+        return outputs is not None and [t.shape for t in outputs] == [t.shape for t in self._runner.outputs]
 
     def _with_step(self, size: Size, is_probe: bool) -> Size | None:
         """The step that forward keeps to. One length that it takes may be an accident, so several must."""
@@ -141,7 +141,7 @@ class Sizes:
 
     def _takes(self, size: Size, length: int, *, is_probe: bool = True) -> bool:
         return (
-            self._bench.forward(self._probe(size, length) if is_probe else size.to(length), is_probe=is_probe)
+            self._runner.forward(self._probe(size, length) if is_probe else size.to(length), is_probe=is_probe)
             is not None
         )
 

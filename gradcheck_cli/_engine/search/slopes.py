@@ -21,11 +21,11 @@ STEEPER = 3.0
 SAME_SLOPE = 1e-3  # between the two sides, with room for the curvature
 
 
-def is_stepped(bench: VariantRunner, variant: Variant) -> bool:
+def is_stepped(runner: VariantRunner, variant: Variant) -> bool:
     """Tell whether forward depends on some input, and yet is flat around its value."""
-    with contextlib.suppress(Invalid, Raised), bench.staged(variant) as staged:
+    with contextlib.suppress(Invalid, Raised), runner.staged(variant) as staged:
         subject = staged.subject
-        directions = _directions(subject, bench.example.rng("steps"))
+        directions = _directions(subject, runner.example.rng("steps"))
         step = max(8 * torch.finfo(subject.dtype).eps, 10 * LONG_STEP)
         for moving in directions:
             alone = [direction if direction is moving else np.zeros_like(direction) for direction in directions]
@@ -35,11 +35,11 @@ def is_stepped(bench: VariantRunner, variant: Variant) -> bool:
     return False
 
 
-def slope_at(bench: VariantRunner, variant: Variant) -> Slope:
+def slope_at(runner: VariantRunner, variant: Variant) -> Slope:
     """Tell how forward behaves around a variant whose gradient is not finite."""
-    with contextlib.suppress(Invalid, Raised), bench.staged(variant) as staged:
+    with contextlib.suppress(Invalid, Raised), runner.staged(variant) as staged:
         subject = staged.subject.upcast_inputs(torch.float64)
-        directions = _directions(subject, bench.example.rng("slope"))
+        directions = _directions(subject, runner.example.rng("slope"))
         centre, steps = _outputs_at(subject, directions, 0), (LONG_STEP, SHORT_STEP, -SHORT_STEP)
         quotients = [(_outputs_at(subject, directions, step) - centre) / step for step in steps]
         if any(quotient.shape != centre.shape for quotient in quotients):

@@ -21,16 +21,16 @@ MAX_TENSORS = 6
 RANK, GRAD = "the rank", "which inputs require grad"
 
 
-def structure_knobs(bench: VariantRunner, ties: Ties) -> Iterator[Dimension]:
-    tensors = [place for place in bench.example.tensors if not place.is_kept and place.value.numel()]
+def structure_dimensions(runner: VariantRunner, ties: Ties) -> Iterator[Dimension]:
+    tensors = [place for place in runner.example.tensors if not place.is_kept and place.value.numel()]
     arguments = [place for place in tensors if place.role == "argument"][:MAX_TENSORS]
     yield Dimension(GRAD, list(_gradients(tensors)))
-    yield Dimension("one tensor passed twice", list(_twice(arguments, bench)))
-    if bench.is_wary or ties.riders:  # a number that stands for some axes would no longer do so
+    yield Dimension("one tensor passed twice", list(_twice(arguments, runner)))
+    if runner.is_wary or ties.riders:  # a number that stands for some axes would no longer do so
         return
-    yield Dimension(RANK, [*_batched(arguments, bench), *_unbatched(arguments, bench)])
-    for place in arguments if len(bench.example.tensors) > 1 else ():
-        yield Dimension(f"the broadcasting of {place.name}", list(_broadcast(place, bench)))
+    yield Dimension(RANK, [*_batched(arguments, runner), *_unbatched(arguments, runner)])
+    for place in arguments if len(runner.example.tensors) > 1 else ():
+        yield Dimension(f"the broadcasting of {place.name}", list(_broadcast(place, runner)))
 
 
 def _names(places: Sequence[Place], one: str, several: str) -> str:
@@ -55,7 +55,7 @@ def _gradients(tensors: Sequence[Place]) -> Iterator[Mutation]:
         yield flag([place], f"{place.name} requires grad", to=True)
 
 
-def _twice(arguments: Sequence[Place], bench: VariantRunner) -> Iterator[Mutation]:
+def _twice(arguments: Sequence[Place], runner: VariantRunner) -> Iterator[Mutation]:
     def shared(first: Place, second: Place, text: str, make: Callable[[Tensor], Tensor]) -> Mutation:
         def apply(draft: Draft) -> None:
             if draft.tensor(first).shape != draft.tensor(second).shape:
@@ -68,15 +68,21 @@ def _twice(arguments: Sequence[Place], bench: VariantRunner) -> Iterator[Mutatio
 
     for pair in itertools.combinations([place for place in arguments if place.is_differentiated], 2):
         if pair[0].value.shape == pair[1].value.shape and pair[0].value.dtype == pair[1].value.dtype:
-            first, second = pair if hold(bench.example.facts(pair[1]), bench.example.values(pair[0])) else pair[::-1]
+            first, second = (
+                pair if hold(runner.example.invariants(pair[1]), runner.example.values(pair[0])) else pair[::-1]
+            )
             equal = shared(first, second, "equal", lambda tensor: tensor.detach().clone().requires_grad_())
             yield replace(shared(first, second, "the same tensor", lambda tensor: tensor), control=equal)
 
 
 def _reshaping(
-    kind: MutationKind, knob: str, places: Sequence[Place], text: str, change: Callable[[Draft, Place, Values], Values]
+    kind: MutationKind,
+    dimension: str,
+    places: Sequence[Place],
+    text: str,
+    change: Callable[[Draft, Place, Values], Values],
 ) -> Mutation:
-    """The facts need no second look: whole rows are taken or stacked, and forward has to read them as such."""
+    """The invariants need no second look: whole rows are taken or stacked, and forward has to read them as such."""
 
     def apply(draft: Draft) -> None:
         for place in places:
@@ -85,7 +91,7 @@ def _reshaping(
             draft.reserve(draft[place].numel())
             draft[place] = tensor_like(place.value, change(draft, place, draft.values(place)))
 
-    return Mutation(kind, knob, text, apply)
+    return Mutation(kind, dimension, text, apply)
 
 
 def _groups(arguments: Sequence[Place]) -> list[tuple[Place, ...]]:
@@ -102,35 +108,42 @@ def _groups(arguments: Sequence[Place]) -> list[tuple[Place, ...]]:
 def _another(draft: Draft, place: Place, values: Values) -> Values:
     if not place.is_differentiated:
         return values
-    other = repaired(draft.example.facts(place), jittered(values, values, draft.example.rng(place.name)))
+    other = repaired(draft.example.invariants(place), jittered(values, values, draft.example.rng(place.name)))
     return values if other is None else other
 
 
-def _batched(arguments: Sequence[Place], bench: VariantRunner) -> Iterator[Mutation]:
+def _batched(arguments: Sequence[Place], runner: VariantRunner) -> Iterator[Mutation]:
     """Forward must give each member of the batch its own result, or their sum or mean."""
     for group in _groups(arguments):
         text = _names(group, "has", "have") + " one more axis in front"
-        edit = _reshaping("rank", RANK, group, text, lambda d, p, values: np.stack([values, _another(d, p, values)]))
-        outputs = bench.forward(edit)
-        second = outputs and bench.forward(_reshaping("rank", RANK, group, f"{text}, second member", _another))
-        if outputs and second and [t.shape for t in second] == [t.shape for t in bench.outputs]:
-            stacked = [torch.stack(pair) for pair in zip(bench.outputs, second, strict=True)]
+        mutation = _reshaping(
+            "rank", RANK, group, text, lambda d, p, values: np.stack([values, _another(d, p, values)])
+        )
+        outputs = runner.forward(mutation)
+        second = outputs and runner.forward(_reshaping("rank", RANK, group, f"{text}, second member", _another))
+        if outputs and second and [t.shape for t in second] == [t.shape for t in runner.outputs]:
+            stacked = [torch.stack(pair) for pair in zip(runner.outputs, second, strict=True)]
             if len(outputs) == len(stacked) and all(
-                any(bench.alike([output], [way]) for way in (both, both.sum(0), both.mean(0), both.flatten()))
+                any(runner.alike([output], [way]) for way in (both, both.sum(0), both.mean(0), both.flatten()))
                 for output, both in zip(outputs, stacked, strict=True)
             ):
-                yield edit
+                yield mutation
 
 
-def _unbatched(arguments: Sequence[Place], bench: VariantRunner) -> Iterator[Mutation]:
+def _unbatched(arguments: Sequence[Place], runner: VariantRunner) -> Iterator[Mutation]:
     for group in _groups(arguments):
         text = _names(group, "lacks its", "lack their") + " first axis"
-        edit = _reshaping("rank", RANK, group, text, lambda d, p, values: values[0])
-        outputs = bench.forward(edit)
-        single = outputs and bench.forward(_reshaping("rank", RANK, group, f"{text}, kept", lambda d, p, v: v[:1]))
-        keeps_facts = all(hold(bench.example.facts(p), bench.example.values(p)[:1]) for p in group)
-        if outputs and single and keeps_facts and bench.alike(*([t.squeeze() for t in ts] for ts in (outputs, single))):
-            yield replace(edit, may_raise=True, doubt=words.NEW_FORM)
+        mutation = _reshaping("rank", RANK, group, text, lambda d, p, values: values[0])
+        outputs = runner.forward(mutation)
+        single = outputs and runner.forward(_reshaping("rank", RANK, group, f"{text}, kept", lambda d, p, v: v[:1]))
+        keeps_invariants = all(hold(runner.example.invariants(p), runner.example.values(p)[:1]) for p in group)
+        if (
+            outputs
+            and single
+            and keeps_invariants
+            and runner.alike(*([t.squeeze() for t in ts] for ts in (outputs, single)))
+        ):
+            yield replace(mutation, may_raise=True, doubt=words.NEW_FORM)
 
 
 def _has_axis(other: Sequence[int], shape: Sequence[int], axis: int) -> bool:
@@ -142,10 +155,10 @@ def _shared_axes(shape: Sequence[int], others: Sequence[Sequence[int]]) -> list[
     return [axis for axis, n in enumerate(shape) if n > 1 and any(_has_axis(other, shape, axis) for other in others)]
 
 
-def _broadcast(place: Place, bench: VariantRunner) -> Iterator[Mutation]:
+def _broadcast(place: Place, runner: VariantRunner) -> Iterator[Mutation]:
     """Forward must treat the smaller tensor as its expansion."""
-    shape, knob = place.value.shape, f"the broadcasting of {place.name}"
-    others = [other.value.shape for other in bench.example.tensors if other is not place]
+    shape, dimension = place.value.shape, f"the broadcasting of {place.name}"
+    others = [other.value.shape for other in runner.example.tensors if other is not place]
     shared = _shared_axes(shape, others)
     # A tensor is broadcast to one of its own rank or more. Nobody gives a norm one feature and 16 gains.
     peers = _shared_axes(shape, [other for other in others if len(other) >= len(shape)])
@@ -156,14 +169,14 @@ def _broadcast(place: Place, bench: VariantRunner) -> Iterator[Mutation]:
     for text, index in (cuts | drops).items():
 
         def smaller(draft: Draft, _: Place, values: Values, index: tuple[int | slice, ...] = index) -> Values:
-            if not hold(draft.example.facts(place), np.broadcast_to(values[index], values.shape)):
+            if not hold(draft.example.invariants(place), np.broadcast_to(values[index], values.shape)):
                 raise Invalid
             return np.asarray(values[index])
 
         def expanded(draft: Draft, _: Place, values: Values, cut: Callable[..., Values] = smaller) -> Values:
             return np.broadcast_to(cut(draft, place, values), values.shape)
 
-        edit = _reshaping("broadcast", knob, [place], f"{place.name} {text}", smaller)
-        control = _reshaping("broadcast", knob, [place], f"{place.name} {text}, and is expanded", expanded)
-        if (outputs := bench.forward(edit)) is not None and bench.alike(outputs, bench.forward(control)):
-            yield replace(edit, control=control)
+        mutation = _reshaping("broadcast", dimension, [place], f"{place.name} {text}", smaller)
+        control = _reshaping("broadcast", dimension, [place], f"{place.name} {text}, and is expanded", expanded)
+        if (outputs := runner.forward(mutation)) is not None and runner.alike(outputs, runner.forward(control)):
+            yield replace(mutation, control=control)

@@ -43,15 +43,15 @@ class _Poison:
     __hash__ = object.__hash__
 
 
-def find_ties(bench: VariantRunner) -> Ties:
-    ties, example = Ties(), bench.example
+def find_ties(runner: VariantRunner) -> Ties:
+    ties, example = Ties(), runner.example
     numbers = [p for p in example.places if type(p.value) in (int, float) and math.isfinite(p.value)]
     numbers = [p for p in numbers if not p.is_constant or (type(p.value) is int and p.value > 1)]
     for place in numbers[:MAX_NUMBERS]:
-        _sort(bench, place, ties)
+        _sort(runner, place, ties)
     constants = [p for p in example.tensors if not p.is_differentiated and not p.is_kept and p.value.numel()]
     for place in constants[:MAX_CONSTANTS]:
-        if bench.ignores(edit := _stirred(place)) and _moves_gradient(bench, edit):
+        if runner.ignores(mutation := _stirred(place)) and _moves_gradient(runner, mutation):
             ties.derived.append(place)
     ties.options = [
         p for p in ties.options if not p.is_constant and not any(_are_related(p, other) for other in ties.derived)
@@ -59,28 +59,30 @@ def find_ties(bench: VariantRunner) -> Ties:
     return ties
 
 
-def _sort(bench: VariantRunner, place: Place, ties: Ties) -> None:
+def _sort(runner: VariantRunner, place: Place, ties: Ties) -> None:
     value, is_int = place.value, isinstance(place.value, int)
-    readings = list(_readings(bench, place))
+    readings = list(_readings(runner, place))
     if place.is_kept:  # it cannot be probed, so it holds every size that it may stand for
         ties.riders += [rider for rider in readings if is_int and len(rider.axes) == 1 and value > 1]
         return
-    if is_int and _is_dim(bench, place):
+    if is_int and _is_dim(runner, place):
         ties.dims.append(place)
         return
     above, below = (setting(place, v) for v in ((value + 1, value - 1) if is_int else (value * 2 or 0.5, value / 2)))
-    if bench.forward(above) is None and is_int and value > 0 and (readings or value - 1 in bench.example.sizes):
+    if runner.forward(above) is None and is_int and value > 0 and (readings or value - 1 in runner.example.sizes):
         ties.sizes.append(place)
-    elif not bench.ignores(above):
+    elif not runner.ignores(above):
         ties.options.append(place)
-    elif readings and value != 1 and (not bench.ignores(below) or _moves_gradient(bench, below)):
+    elif readings and value != 1 and (not runner.ignores(below) or _moves_gradient(runner, below)):
         ties.riders += readings
     elif (
-        is_int and bench.forward(setting(place, _Poison())) is None and not (readings and _moves_gradient(bench, above))
+        is_int
+        and runner.forward(setting(place, _Poison())) is None
+        and not (readings and _moves_gradient(runner, above))
     ):
         ties.options.append(place)
         ties.idle.append(place)
-    elif not _moves_gradient(bench, above):
+    elif not _moves_gradient(runner, above):
         ties.idle.append(place)
     elif readings:
         ties.riders += readings
@@ -88,27 +90,27 @@ def _sort(bench: VariantRunner, place: Place, ties: Ties) -> None:
         ties.derived.append(place)
 
 
-def _moves_gradient(bench: VariantRunner, edit: Mutation) -> bool:
-    return not bench.alike(bench.gradients(edit), bench.gradients())
+def _moves_gradient(runner: VariantRunner, mutation: Mutation) -> bool:
+    return not runner.alike(runner.gradients(mutation), runner.gradients())
 
 
-def _is_dim(bench: VariantRunner, place: Place) -> bool:
+def _is_dim(runner: VariantRunner, place: Place) -> bool:
     """A dim means the same when it is counted from the other end, and is refused far beyond both."""
-    ranks = sorted({len(t.shape) for t in (*(p.value for p in bench.example.tensors), *bench.outputs)})
+    ranks = sorted({len(t.shape) for t in (*(p.value for p in runner.example.tensors), *runner.outputs)})
     if (
         not ranks
         or not -ranks[-1] <= place.value < ranks[-1]
-        or bench.forward(setting(place, ranks[-1] + 7)) is not None
+        or runner.forward(setting(place, ranks[-1] + 7)) is not None
     ):
         return False
     mirrored = (place.value + (rank if place.value < 0 else -rank) for rank in ranks if -rank <= place.value < rank)
-    return place.value < 0 or any(bench.alike(bench.forward(setting(place, dim)), bench.outputs) for dim in mirrored)
+    return place.value < 0 or any(runner.alike(runner.forward(setting(place, dim)), runner.outputs) for dim in mirrored)
 
 
-def _readings(bench: VariantRunner, place: Place) -> Iterator[Rider]:
+def _readings(runner: VariantRunner, place: Place) -> Iterator[Rider]:
     """The ways to read a number as a product of axes, or as its root or reciprocal."""
     is_int = isinstance(place.value, int)
-    for tensor in bench.example.tensors if is_int or place.value != 1 else ():
+    for tensor in runner.example.tensors if is_int or place.value != 1 else ():
         shape = tensor.value.shape
         axes = [axis for axis, length in enumerate(shape) if length > 1 or length == place.value]
         for chosen in (c for count in range(1, min(len(axes), 5) + 1) for c in itertools.combinations(axes, count)):
@@ -119,7 +121,7 @@ def _readings(bench: VariantRunner, place: Place) -> Iterator[Rider]:
 
 
 def _stirred(place: Place) -> Mutation:
-    """Other values of the same kind, whatever the facts."""
+    """Other values of the same kind, whatever the invariants."""
 
     def apply(draft: Draft) -> None:
         values = draft.values(place)

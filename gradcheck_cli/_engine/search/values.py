@@ -22,8 +22,8 @@ _DEGENERATE = "code often leaves such a degenerate point out of its domain"
 ValueChange = Callable[[Values, int], object]  # writes to the values, at or near a position along their first axes
 
 
-def value_knobs(bench: VariantRunner, ties: Ties) -> Iterator[Dimension]:
-    example = bench.example
+def value_dimensions(runner: VariantRunner, ties: Ties) -> Iterator[Dimension]:
+    example = runner.example
     tensors = [place for place in example.tensors if not place.is_kept and place.value.numel()]
     for place in [place for place in tensors if place.is_differentiated][:MAX_TENSORS]:
         yield Dimension(f"the values of {place.name}", list(_floats(place)))
@@ -33,27 +33,27 @@ def value_knobs(bench: VariantRunner, ties: Ties) -> Iterator[Dimension]:
         is_integer = values.dtype.kind == "i"
         if partition(values, example.sizes) is not None:
             continue
-        edits: list[Mutation] = []
+        mutations: list[Mutation] = []
         if is_mask(values) or (set(levels) <= {-1, 0, 1} and values.size > MAX_LEVELS):
-            edits += _masks(place, [1, 0] if is_mask(values) else [int(level) for level in levels[::-1]])
+            mutations += _masks(place, [1, 0] if is_mask(values) else [int(level) for level in levels[::-1]])
         if is_integer and not is_mask(values):
-            edits += [*_markers(place, bench, ties), *_indices(place)]
-        if edits:
-            yield Dimension(f"the values of {place.name}", edits)
+            mutations += [*_markers(place, runner, ties), *_indices(place)]
+        if mutations:
+            yield Dimension(f"the values of {place.name}", mutations)
 
 
-def _edit(kind: MutationKind, place: Place, text: str, change: ValueChange, doubt: str = "") -> Mutation:
-    """The change is made at the first position where it keeps the facts."""
+def _mutation(kind: MutationKind, place: Place, text: str, change: ValueChange, doubt: str = "") -> Mutation:
+    """The change is made at the first position where it keeps the invariants."""
 
     def apply(draft: Draft) -> None:
         if not (before := draft.values(place)).size:
             raise Invalid
-        facts = draft.example.facts(place)
+        invariants = draft.example.invariants(place)
         for position in (-1, 0, 1):
             values = before.reshape(before.shape or 1).copy()
             change(values, position if len(values) > 1 else 0)
             values = values.reshape(before.shape)
-            kept = values if hold(facts, values) else repaired(facts, values) if kind == "mask" else None
+            kept = values if hold(invariants, values) else repaired(invariants, values) if kind == "mask" else None
             if kept is not None and kept.sum() == values.sum() and not np.array_equal(kept, before):
                 return draft.put(place, kept)
         raise Invalid
@@ -78,13 +78,13 @@ def _row(value: Callable[[Values], object]) -> ValueChange:
 
 
 def _floats(place: Place) -> Iterator[Mutation]:
-    yield _edit("value", place, "holds a zero", _element(0))
+    yield _mutation("value", place, "holds a zero", _element(0))
     for value in (EXTREME, -EXTREME):
-        yield _edit("extreme", place, f"holds {value:g}", _element(value), _BEYOND)
-    yield _edit("value", place, "is negated", lambda values, _: np.negative(values, out=values))
+        yield _mutation("extreme", place, f"holds {value:g}", _element(value), _BEYOND)
+    yield _mutation("value", place, "is negated", lambda values, _: np.negative(values, out=values))
     if place.value.dim() and place.role == "argument":
-        yield _edit("value", place, "has a row of zeros", _row(lambda row: 0), _DEGENERATE)
-        yield _edit("value", place, "has a row of equal values", _row(lambda row: row[0]), _DEGENERATE)
+        yield _mutation("value", place, "has a row of zeros", _row(lambda row: 0), _DEGENERATE)
+        yield _mutation("value", place, "has a row of equal values", _row(lambda row: row[0]), _DEGENERATE)
 
 
 def _masks(place: Place, levels: list[int]) -> Iterator[Mutation]:
@@ -101,13 +101,13 @@ def _masks(place: Place, levels: list[int]) -> Iterator[Mutation]:
         return change
 
     if place.value.dim() > 1:
-        yield _edit("mask", place, f"has a row that is all {shown(0)}", _row(lambda row: 0))
+        yield _mutation("mask", place, f"has a row that is all {shown(0)}", _row(lambda row: 0))
     for level in levels:
-        yield _edit("mask", place, f"holds exactly one {shown(level)}", alone(level))
+        yield _mutation("mask", place, f"holds exactly one {shown(level)}", alone(level))
     if place.value.dim() > 1:
-        yield _edit("mask", place, f"has a row that is all {shown(1)}", _row(lambda row: 1))
+        yield _mutation("mask", place, f"has a row that is all {shown(1)}", _row(lambda row: 1))
     for level in levels[::-1]:
-        yield _edit("mask", place, f"is all {shown(level)}", lambda values, _, level=level: values.fill(level))  # type: ignore[misc]
+        yield _mutation("mask", place, f"is all {shown(level)}", lambda values, _, level=level: values.fill(level))  # type: ignore[misc]
 
 
 def _indices(place: Place) -> Iterator[Mutation]:
@@ -115,13 +115,13 @@ def _indices(place: Place) -> Iterator[Mutation]:
         row = _rows(values)[0]
         row[position % len(row)] = row[(position - 1 if position else 1) % len(row)]
 
-    yield _edit("index", place, _REPEATS, repeat)
-    yield _edit("index", place, "holds one value throughout", lambda values, _: values.fill(values.max()))
+    yield _mutation("index", place, _REPEATS, repeat)
+    yield _mutation("index", place, "holds one value throughout", lambda values, _: values.fill(values.max()))
 
 
 def new_repeats(example: Example, variant: Variant) -> Iterator[str]:
     """A clause for each tensor of indices that has come to repeat a value by growing."""
-    known = {edit.text for edit in variant}
+    known = {mutation.text for mutation in variant}
     for place, tensor in drafted(example, variant).changed.items():
         if not place.is_tensor or tensor is None or (text := f"{place.name} {_REPEATS}") in known:
             continue
@@ -136,13 +136,13 @@ def _has_repeats(values: Values, axis: int) -> bool:
     return bool((np.diff(np.sort(values, axis), axis=axis) == 0).any())
 
 
-def _markers(place: Place, bench: VariantRunner, ties: Ties) -> Iterator[Mutation]:
+def _markers(place: Place, runner: VariantRunner, ties: Ties) -> Iterator[Mutation]:
     """An int that forward ignores until it turns up among the indices, as `ignore_index` does."""
     for marker in (p for p in ties.idle if isinstance(p.value, int)):
         one, every = (_planted(place, marker, everywhere) for everywhere in (False, True))
-        if (outputs := bench.forward(one)) is None:
+        if (outputs := runner.forward(one)) is None:
             continue
-        if not bench.alike(bench.forward(one, setting(marker, marker.value + 1)), outputs):
+        if not runner.alike(runner.forward(one, setting(marker, marker.value + 1)), outputs):
             yield from (one, replace(every, doubt=_DEGENERATE))
 
 

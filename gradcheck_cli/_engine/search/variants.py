@@ -41,7 +41,7 @@ class VariantRunner:
         self.outputs = first.run.evaluation.outputs
         self.is_wary = examiner.settings.is_wary
         self.tried = 0
-        self.pace = SearchBudget(examiner.meter.deadline, examiner.settings.timeout)
+        self.search_budget = SearchBudget(examiner.meter.deadline, examiner.settings.timeout)
         self.lost: dict[str, Variant] = {}  # those that the search has come to again
         self._fatal = {key for key, _ in examiner.settings.lost}
         self._answers: dict[tuple[str, bool], list[Tensor] | None] = {}
@@ -67,7 +67,7 @@ class VariantRunner:
         self.examiner.meter.monitor.trying(key, self.tried)
         with installed(self.first.case, draft.changed) as case:
             # Only the code itself was seen to take another rank as a batch, or to give that gradient.
-            if any(edit.kind in ("rank", "broadcast") or edit.enables_grad for edit in variant):
+            if any(mutation.kind in ("rank", "broadcast") or mutation.enables_grad for mutation in variant):
                 case = replace(case, reference=None)
             try:
                 subject, on_cpu = self.examiner.subjects(case)
@@ -122,18 +122,18 @@ class VariantRunner:
         return self._last[1]
 
     def can_build(self, variant: Variant) -> bool:
-        """Whether it keeps the facts of the example, and is neither too large nor too slow."""
+        """Whether it keeps the invariants of the example, and is neither too large nor too slow."""
         try:
             self._draft(variant)
         except Invalid:
             return False
-        return self.pace.affords(variant)
+        return self.search_budget.affords(variant)
 
-    def forward(self, *edits: Mutation, is_probe: bool = True) -> list[Tensor] | None:
+    def forward(self, *mutations: Mutation, is_probe: bool = True) -> list[Tensor] | None:
         """The outputs, or None if the variant is refused. A kernel refuses a probe by straying out of bounds."""
-        if (key := (key_of(edits), is_probe)) not in self._answers:
+        if (key := (key_of(mutations), is_probe)) not in self._answers:
             self._answers[key] = None
-            with contextlib.suppress(Invalid, Raised), self.staged(edits, is_probe=is_probe) as staged:
+            with contextlib.suppress(Invalid, Raised), self.staged(mutations, is_probe=is_probe) as staged:
                 with staged.subject.entered() as invocation:
                     invocation.kernel_log.watches = is_probe
                     outputs = [plain(output).clone() for output in invocation.forward()]
@@ -145,9 +145,9 @@ class VariantRunner:
     def forget(self) -> None:
         self._answers.clear()
 
-    def gradients(self, *edits: Mutation) -> list[Tensor] | None:
+    def gradients(self, *mutations: Mutation) -> list[Tensor] | None:
         """For the example's upstream gradients, of a variant that keeps its shapes."""
-        with contextlib.suppress(Invalid, Raised), self.staged(edits, is_probe=True) as staged:
+        with contextlib.suppress(Invalid, Raised), self.staged(mutations, is_probe=True) as staged:
             return [g for g in staged.subject.evaluate(self.first.run.upstream).gradients if g is not None]
         return None
 
@@ -168,9 +168,9 @@ class VariantRunner:
                 return False
         return True
 
-    def ignores(self, edit: Mutation) -> bool:
+    def ignores(self, mutation: Mutation) -> bool:
         """Whether forward gives the example's very bits."""
-        outputs = self.forward(edit)
+        outputs = self.forward(mutation)
         return (
             outputs is not None and len(outputs) == len(self.outputs) and all(map(torch.equal, outputs, self.outputs))
         )
@@ -185,8 +185,11 @@ def _runs(subject: RepeatableCall) -> bool:
 
 
 def _is_beyond(variant: Variant, lost: Variant) -> bool:
-    """Whether it has the lost variant's edits, a size above 1 standing for every larger one."""
+    """Whether it has the lost variant's mutations, a size above 1 standing for every larger one."""
     return all(
-        any(e.text == gone.text or (e.knob == gone.knob and 1 < (gone.size or 0) <= (e.size or 0)) for e in variant)
+        any(
+            e.text == gone.text or (e.dimension == gone.dimension and 1 < (gone.size or 0) <= (e.size or 0))
+            for e in variant
+        )
         for gone in lost
     )

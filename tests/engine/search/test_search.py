@@ -11,9 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from gradcheck_cli import Case, check
-from gradcheck_cli._engine.search import invariants as facts
-from gradcheck_cli._engine.search import mutations as edits
-from gradcheck_cli._engine.search import resizing, searcher, shrinking
+from gradcheck_cli._engine.search import invariants, mutations, resizing, searcher, shrinking
 from gradcheck_cli._engine.search.budget import SearchBudget
 from tests.support.gallery import leaf, statuses, summary
 from tests.support.search_gallery import coverage, errors, op, searched
@@ -84,7 +82,7 @@ def test_no_variant_is_larger_than_the_cap():
         return 2 * x
 
     searched(lambda: (fn, (leaf(3, 3, 3, 3),)), search=100)
-    assert 81 < max(sizes) <= edits.MIN_CAP
+    assert 81 < max(sizes) <= mutations.MIN_CAP
 
 
 def test_a_waiver_covers_a_find_and_is_not_called_unused():
@@ -125,13 +123,13 @@ def test_running_out_of_time_ends_the_search_with_what_it_covered(monkeypatch):
 
 
 def test_a_size_that_would_take_too_long_is_left_out(monkeypatch):
-    pace, size = SearchBudget(None, 100), resizing.Size("n", 4, ())
+    search_budget, size = SearchBudget(None, 100), resizing.Size("n", 4, ())
     for length, seconds in ((33, 0.05), (65, 0.8)):
         monkeypatch.setattr("time.process_time", iter([0, seconds]).__next__)
-        with pace.timing((size.to(length),)):
+        with search_budget.timing((size.to(length),)):
             pass
-    assert pace.affords((size.to(80),)) and not pace.affords((size.to(129),))
-    assert pace.too_slow == {"n": 129}
+    assert search_budget.affords((size.to(80),)) and not search_budget.affords((size.to(129),))
+    assert search_budget.too_slow == {"n": 129}
 
 
 CONDITIONS = {
@@ -151,9 +149,9 @@ CONDITIONS = {
 def test_a_condition_is_put_in_words_and_the_least_size_kept(phrase):
     holds, size = CONDITIONS[phrase], resizing.Size("n", 8, ())
     found = max(n for n in (1, 3, 129) if holds(n))
-    (edit,), clauses = shrinking.shrink((size.to(found),), [size], lambda variant: holds(variant[0].size))
+    (mutation,), clauses = shrinking.shrink((size.to(found),), [size], lambda variant: holds(variant[0].size))
     assert clauses == [f"n {phrase}"]
-    assert edit.size == next(n for n in range(1, 300) if holds(n))
+    assert mutation.size == next(n for n in range(1, 300) if holds(n))
 
 
 MAKERS = {
@@ -174,7 +172,9 @@ def test_resizing_keeps_what_the_example_shows_or_gives_up(name, length, seed):
     make, holds = MAKERS[name]
     example = make(torch.randn(5, 5, generator=torch.Generator().manual_seed(seed)))
     rng = np.random.default_rng(seed) if example.is_floating_point() else None
-    values = facts.repaired(facts.facts_of(example), resizing.resized(facts.values_of(example), (length, length), rng))
+    values = invariants.repaired(
+        invariants.invariants_of(example), resizing.resized(invariants.values_of(example), (length, length), rng)
+    )
     assert values is None or (values.shape == (length, length) and holds(values))
 
 
@@ -205,14 +205,14 @@ def test_every_edit_goes_with_a_tensor_that_is_left_out_or_is_invalid(monkeypatc
         search=True,
         search_budget=1,
     )
-    ((bench, plan),) = plans
-    few = [edit for knob in plan.knobs for edit in knob.edits if (edit.size or 0) < 5]
-    assert {"option", "size", "rank", "supply", "index", "twice"} <= {edit.kind for edit in few}
-    left_out = [edit for edit in few if edit.text.endswith("is None")]
+    ((runner, plan),) = plans
+    few = [mutation for dimension in plan.dimensions for mutation in dimension.mutations if (mutation.size or 0) < 5]
+    assert {"option", "size", "rank", "supply", "index", "twice"} <= {mutation.kind for mutation in few}
+    left_out = [mutation for mutation in few if mutation.text.endswith("is None")]
     built = 0
-    for variant in itertools.chain(itertools.product(left_out, few), ((*left_out, edit) for edit in few)):
-        with contextlib.suppress(edits.Invalid):
-            draft = edits.drafted(bench.example, variant)
-            assert draft.changed[next(p for p in bench.example.places if p.name == variant[0].knob)] is None
+    for variant in itertools.chain(itertools.product(left_out, few), ((*left_out, mutation) for mutation in few)):
+        with contextlib.suppress(mutations.Invalid):
+            draft = mutations.drafted(runner.example, variant)
+            assert draft.changed[next(p for p in runner.example.places if p.name == variant[0].dimension)] is None
             built += 1
     assert built > len(few)
