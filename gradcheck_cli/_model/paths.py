@@ -6,7 +6,9 @@ import os
 def shown(path: str) -> str:
     """Relative to the working folder if it lies below it, and otherwise as it is."""
     folder = os.path.join(os.getcwd(), "")
-    for form in (path, os.path.realpath(path)) if os.path.isabs(path) else ():
+    if not os.path.isabs(path):
+        return path
+    for form in (path, os.path.realpath(path)):
         if form.startswith(folder):
             return form[len(folder) :]
     return path

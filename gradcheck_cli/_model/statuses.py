@@ -19,11 +19,7 @@ class Among(enum.Enum):
 
 def merge(statuses: Iterable[CheckStatus], among: Among) -> CheckStatus:
     """Return the status that stands for all: a failure, else a doubt, else a skip, else the least sensitive pass."""
-    kept = list(statuses)
-    if among is Among.PLACES:
-        kept = [status for status in kept if status.status != "skipped"] or kept
-    if among is Among.REPEATS and any(status.status == "pass" and status.sensitivity for status in kept):
-        kept = [status for status in kept if status.status != "inconclusive" or status.assume]
+    kept = _those_that_count(list(statuses), among)
     worst = max(kept, key=_weight)
     if worst.status != "inconclusive":
         return worst
@@ -41,6 +37,14 @@ def merge_by_name(statuses: Iterable[CheckStatus], among: Among) -> tuple[CheckS
     for status in statuses:
         by_name.setdefault(status.name, []).append(status)
     return tuple(merge(group, among) for group in by_name.values())
+
+
+def _those_that_count(statuses: list[CheckStatus], among: Among) -> list[CheckStatus]:
+    if among is Among.PLACES:
+        return [status for status in statuses if status.status != "skipped"] or statuses
+    if among is Among.REPEATS and any(status.status == "pass" and status.sensitivity for status in statuses):
+        return [status for status in statuses if status.status != "inconclusive" or status.assume]
+    return statuses
 
 
 def _weight(status: CheckStatus) -> tuple[int, bool, float]:

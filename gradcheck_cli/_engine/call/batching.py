@@ -20,6 +20,8 @@ from .targets import Target
 
 SAMPLES = 3
 MAX_APART = 4
+MIN_SPREAD = 2.0**-5  # the share by which the elements of a sample are varied...
+SPREAD_ROUNDINGS = 32  # ...or this many times the dtype's epsilon, if that is more
 Variety = Literal["elements", "scale", "none"]  # what differs between the samples
 
 
@@ -42,9 +44,12 @@ def batchings(subject: RepeatableCall, written: Sequence[int], *, apart: bool) -
     every = mappable(subject)
     moving = [i for i in every if subject.slots[i].differentiable] or every[:1]
     last = {i: subject.values[i].dim() for i in every}
-    choices = [moving, *([i] for i in moving[:MAX_APART]), every, *([i] for i in every[:MAX_APART])]
+    if apart:
+        choices = [moving, *([i] for i in moving[:MAX_APART]), every, *([i] for i in every[:MAX_APART])]
+    else:
+        choices = [moving, every]
     done = []
-    for chosen in choices if apart else (moving, every):
+    for chosen in choices:
         slots = sorted({*chosen, *written})
         for dims in (
             dict.fromkeys(slots, 0),
@@ -77,7 +82,7 @@ def _varied(subject: RepeatableCall, slot: int, n: int, rng: np.random.Generator
         is_mask = bool(((value == 0) | (value == 1)).all())
         is_labels = value.dim() == 1 and not is_inexact(value) and not bool((value[1:] >= value[:-1]).all())
         return value.roll(n, -1) if elements and value.dim() and (is_mask or is_labels) else value
-    spread = max(2.0**-5, 32 * epsilon(value.dtype)) * elements
+    spread = max(MIN_SPREAD, SPREAD_ROUNDINGS * epsilon(value.dtype)) if elements else 0.0
     factors = torch.from_numpy(np.asarray(1 - spread * rng.uniform(0, 1, tuple(value.shape))))
     if is_symmetric(value):
         factors = (factors + factors.mT) / 2

@@ -89,7 +89,10 @@ class Hold(PlainMode):
         return func(*args, **kwargs)
 
     def function_forward(self, apply: Callable[..., Any], cls: type, args: tuple[Any, ...], kwargs: Any) -> Any:
-        for name in (callee_of(cls).identity, *[cls.__name__] * (not torch_private.is_hand_written(cls))):
+        names: list[Hashable] = [callee_of(cls).identity]
+        if not torch_private.is_hand_written(cls):
+            names.append(cls.__name__)
+        for name in names:
             args, kwargs = self._held(name, args, kwargs)
         return apply(*args, **kwargs)
 

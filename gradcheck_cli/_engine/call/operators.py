@@ -135,8 +135,10 @@ def _writes(given: Sequence[Declared], copies: Sequence[Declared]) -> Iterator[W
     """By the values, since a kernel need not move the version counter."""
     written = [one.tensor for one in given if one.written]
     for one, copy in zip(given, copies, strict=True):
-        if not one.written and has_changed(one.tensor, copy.tensor):
-            yield from [Write(one.name)] * (not any(_share_memory(one.tensor, other) for other in written))
+        if one.written or not has_changed(one.tensor, copy.tensor):
+            continue
+        if not any(_share_memory(one.tensor, other) for other in written):
+            yield Write(one.name)
 
 
 def _aliases(given: Sequence[Declared], results: Sequence[Declared]) -> Iterator[Alias]:

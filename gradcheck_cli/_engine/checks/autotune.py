@@ -45,8 +45,9 @@ def autotune(target: Target, context: Context) -> CheckResult:
         return Inconclusive(
             f"the simulated device cannot run one of the autotune configs ({error}); check it on a real one"
         )
-    note = f"{len(tuned) + MAX_CONFIGS} of {len(tuned) + len(choices)} autotune configs were tried"
-    return Passed(notes=(note,) * (len(choices) > MAX_CONFIGS))
+    if len(choices) <= MAX_CONFIGS:
+        return Passed()
+    return Passed(notes=(f"{len(tuned) + MAX_CONFIGS} of {len(tuned) + len(choices)} autotune configs were tried",))
 
 
 def _choices(tuned: dict[Site, KernelLaunch]) -> Iterator[tuple[Site, int]]:

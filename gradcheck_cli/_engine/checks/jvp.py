@@ -139,7 +139,8 @@ def _floor(run: TracedRun, wide: TracedRun) -> float:
     """Return the gap that is no fault: what the dtype cannot hold, a solver's tolerance, or the code's rounding."""
     kept = narrowest([wide.lowest_precision, wide.subject.dtype])
     rounding = HARMLESS_ROUNDINGS * epsilon(kept) / 4 if kept != torch.float64 else 0.0
-    return max(HARMLESS[run.lowest_precision], HARMLESS_FOR_SOLVERS * run.trace.loops.has_solver, rounding)
+    solver_gap = HARMLESS_FOR_SOLVERS if run.trace.loops.has_solver else 0.0
+    return max(HARMLESS[run.lowest_precision], solver_gap, rounding)
 
 
 def _has_checked_backward(target: Target, context: Context) -> bool:

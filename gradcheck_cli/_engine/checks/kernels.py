@@ -56,7 +56,8 @@ def rejections(launches: Iterable[KernelLaunch], assembled: int, alive: Callable
 def hazards(kernel_log: KernelLog) -> list[Finding]:
     """A stray access comes first, since it can be what races."""
     found = [(launch, hazard) for launch in kernel_log.launches.values() for hazard in launch.hazards.values()]
-    return [hazard_finding(*pair) for pair in [pair for pair in found if pair[1].other is None] or found]
+    strays = [(launch, hazard) for launch, hazard in found if hazard.other is None]
+    return [hazard_finding(launch, hazard) for launch, hazard in strays or found]
 
 
 def memory_findings(run: TracedRun) -> list[Finding]:

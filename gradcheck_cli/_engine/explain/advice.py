@@ -30,6 +30,8 @@ from .protocol import Remedy, Trials
 ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", *op_names.STRAIGHT_THROUGH}
 CLAMPS = {"clamp", "clamp_min", "clamp_max", "clip", "hardtanh"}
 _COPIES = {"clone", "contiguous", "view", "view_as", "expand_as", "detach", "data"}
+LEAST_OPERAND = 1e-12  # what a guarded operand is clamped to
+LEAST_FLOAT16_OPERAND = 1e-4  # just above the smallest normal float16, 6.1e-5
 
 
 def forward_ops(run: TracedRun, call: Call) -> set[str] | None:
@@ -64,10 +66,8 @@ def try_without_cuts(finding: Finding, target: Target, context: Trials, cuts: Se
         for cut in cuts
     ):
         return finding
-    if any(
-        cut.usage.escape in op_names.TO_NUMPY or cut.cause.via in BY_ENTRY_POINT for cut in cuts
-    ):  # the hint is not about removing it
-        return finding
+    if any(cut.usage.escape in op_names.TO_NUMPY or cut.cause.via in BY_ENTRY_POINT for cut in cuts):
+        return finding  # the hint is not about removing it
     return after_removing(finding, context.trial(target, finding, lambda subject: uncut(subject, cuts)))
 
 
@@ -86,10 +86,12 @@ def try_for_nan(
         return finding
     if not clamp_suits(origin, in_output=in_output):
         return try_float32(finding, target, context, origin.op, origin.site) if origin.value != "NaN" else finding
-    least = 1e-4 if origin.operand.dtype == torch.float16 else 1e-12
+    least = LEAST_FLOAT16_OPERAND if origin.operand.dtype == torch.float16 else LEAST_OPERAND
+    bounds: list[float | None] = [least]
+    if origin.op in op_names.DIVISIONS:
+        bounds.insert(0, None)  # first replace only its zeros: a clamp makes a negative divisor a tiny positive one
     tried = []
-    # A clamp would turn a negative divisor into a tiny positive one.
-    for bound in (None, least) if origin.op in op_names.DIVISIONS else (least,):
+    for bound in bounds:
         remedy = functools.partial(with_operand_guarded, label=origin.op, site=origin.site, least=bound)
         if _keeps_outputs(target.run, remedy, slack=2 * math.sqrt(least)):
             tried.append(trial := context.trial(target, finding, remedy))

@@ -33,6 +33,9 @@ from ..util.tensors import duplicate
 from .advice import CLAMPS, ROUNDINGS, forward_ops, try_autograd, try_without_cuts
 from .protocol import Trials
 
+SAME_RATIO = 1e-4  # the relative spread within which the elements of two gradients have one ratio
+NEXT_TO_THE_POINT = 2.0**-10  # the relative distance at which comparisons are made again
+
 
 def explained(
     finding: Finding,
@@ -48,11 +51,8 @@ def explained(
     if isinstance(wrong, Outside):
         return outside_kink(finding, target, wrong)
     if isinstance(wrong, Disagreement):
-        found, cause, flat = (
-            from_oracle(wrong),
-            find_oracle_cause(wrong, context.rng("cause")),
-            not wrong.expected[wrong.function.spans[index]].any(),
-        )
+        found, cause = from_oracle(wrong), find_oracle_cause(wrong, context.rng("cause"))
+        flat = not wrong.expected[wrong.function.spans[index]].any()
     else:
         assert along_it is not None
         found, cause = _by_differences(finding, target, context, measurement, wrong, index, along_it)
@@ -61,24 +61,33 @@ def explained(
     if flat and finding.code in ("wrong-gradient", "graph-cut"):
         return surrogate(finding, target, found)
     if finding.code == "wrong-gradient":
-        if cause is None and found.wrong.any() and not found.analytic[found.wrong].any():
+        if cause is None and _is_zero_where_wrong(found):
             cause = Cause("zero", wholly=False)
         finding = worked_out(finding, target, found, cause, None if cause else _relation(found), apart=wrong.apart)
-        if target.run.kernel_log.launches and found.name in (names := target.run.subject.names):
-            finding = with_writer(
-                finding, writer_of_element(target.run, names.index(found.name), finding.evidence["index"])
-            )
+        finding = _with_kernel_store(finding, target.run, found.name)
         if not target.call and not finding.names[:-1]:
             return _without_a_backward(finding, target, context, wrong)
         if not wrong.apart and _backward_draws(target.run):
             return redrawn(finding)
         if cause and cause.name in ("sign", "scaled") and _is_identity(target):
             return reweighting(finding, target, cause)
-    if target.call and (reason := _why_meant(target, target.call, index)):
+    if not target.call:
+        return try_without_cuts(finding, target, context, cuts)
+    if reason := _why_meant(target, target.call, index):
         return probably_meant(finding, target, reason)
-    if target.call:
-        return try_autograd(finding, target, context, target.call)
-    return try_without_cuts(finding, target, context, cuts)
+    return try_autograd(finding, target, context, target.call)
+
+
+def _is_zero_where_wrong(found: Discrepancy) -> bool:
+    return bool(found.wrong.any() and not found.analytic[found.wrong].any())
+
+
+def _with_kernel_store(finding: Finding, run: TracedRun, name: str) -> Finding:
+    """Add the kernel's store that wrote the worst element of the named input's gradient, if a kernel ran."""
+    names = run.subject.names
+    if not run.kernel_log.launches or name not in names:
+        return finding
+    return with_writer(finding, writer_of_element(run, names.index(name), finding.evidence["index"]))
 
 
 def _is_identity(target: Target) -> bool:
@@ -92,7 +101,7 @@ def _relation(found: Discrepancy) -> Relation | None:
     """A constant multiple that was not confirmed as one would fit any input that has one value throughout."""
     used = np.isfinite(found.expected) & (found.expected != 0)
     ratios = found.analytic[used] / found.expected[used]
-    is_multiple = ratios.size > 1 and np.allclose(ratios, ratios[0], rtol=1e-4, atol=0)
+    is_multiple = ratios.size > 1 and np.allclose(ratios, ratios[0], rtol=SAME_RATIO, atol=0)
     return None if is_multiple else find_relation(found)
 
 
@@ -139,7 +148,7 @@ def _without_a_backward(finding: Finding, target: Target, context: Trials, wrong
 def _flipping_tests(run: TracedRun, mismatch: Mismatch, context: Trials) -> list[Op]:
     """The comparisons that come out otherwise right next to the point."""
     function, rng = mismatch.function, context.rng("guards")
-    if (nearby := function.perturbed(rng, 2.0**-10, mismatch.probe.direction)) is None:
+    if (nearby := function.perturbed(rng, NEXT_TO_THE_POINT, mismatch.probe.direction)) is None:
         return []
     here, there = (observe(f.source, rng, Recorder(keep_values=True, samples=False)).trace for f in (function, nearby))
     found = []

@@ -41,12 +41,13 @@ def not_a_case(built: object) -> Finding:
 
 def malformed(case: Case) -> Finding | None:
     if case.skip is not None:
-        valid = isinstance(case.skip, str) and case.skip
-        return (
-            None
-            if valid
-            else _refusal(f"skip is {case.skip!r}, and must be a reason", 'Write skip="needs a GPU", or leave it out.')
-        )
+        if isinstance(case.skip, str) and case.skip:
+            return None
+        return _refusal(f"skip is {case.skip!r}, and must be a reason", 'Write skip="needs a GPU", or leave it out.')
+    return _malformed_call(case) or _malformed_options(case)
+
+
+def _malformed_call(case: Case) -> Finding | None:
     if not callable(case.fn):
         return _refusal(f"the first item is a {type(case.fn).__name__}, which cannot be called")
     if case.reference is not None and not callable(case.reference):
@@ -56,6 +57,10 @@ def malformed(case: Case) -> Finding | None:
         )
     if not isinstance(case.kwargs, Mapping) or not all(isinstance(key, str) for key in case.kwargs):
         return _refusal("kwargs must be a dict from names to values", 'Write kwargs={"name": value}.')
+    return None
+
+
+def _malformed_options(case: Case) -> Finding | None:
     if case.order not in (1, 2):
         return _refusal(f"order is {case.order!r}, and must be 1 or 2", "Use order=2 for second derivatives.")
     if not all(isinstance(name, str) for name in case.keep):

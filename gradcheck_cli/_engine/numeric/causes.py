@@ -18,6 +18,9 @@ from .tolerances import MARGIN
 from .vector import VectorFunction
 
 UNEXPLAINED = 0.02  # the share of a gap that a cause may leave in a measurement that it was not fitted to
+UNEXPLAINED_WHERE_FITTED = 1e-3  # the same, in the measurements by which the cause is chosen
+UNMOVED = 1e-6  # the relative change below which a gradient does not follow the upstream gradient at all
+ELSEWHERE = 0.25  # the relative distance to a second point, at which a constant factor has to hold too
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,9 @@ def find_cause(
         if cause := _degenerate(function, index, whole.gradient, rng):
             return cause
         if exact is not None and np.count_nonzero(exact[span]) > 1:
-            limit = max(8 * mismatch.sizes.floor, 1e-3 * min(whole.share, 1)) * (np.abs(exact) + rms(exact[span]))
+            limit = max(8 * mismatch.sizes.floor, UNEXPLAINED_WHERE_FITTED * min(whole.share, 1)) * (
+                np.abs(exact) + rms(exact[span])
+            )
             cause = _by_elements(function, index, whole.gradient, exact, limit)
         else:
             cause = _by_probes(mismatch, culprit, rng)
@@ -74,7 +79,7 @@ def _holds_afresh(
 ) -> bool:
     """The upstream gradient that exposed a fault may be zero at most outputs, and then says nothing about those."""
     if _may_be_chance(cause, function):
-        function = function.perturbed(rng, 0.25, side=np.ones_like(function.point)) or function
+        function = function.perturbed(rng, ELSEWHERE, side=np.ones_like(function.point)) or function
     upstream, span = function.random_upstream(rng), function.spans[index]
     # With the gradient's own signs, the elements cannot cancel each other.
     direction = function.direction(rng, [index], along=function.gradient(upstream))
@@ -93,7 +98,7 @@ def _degenerate(function: VectorFunction, index: int, gradient: Array, rng: np.r
         return Cause("zero", wholly=not function.gradient(function.random_upstream(rng))[span].any())
     unmoved = function.gradient(np.zeros_like(function.centre))[span]
     if norm(unmoved) > 0:
-        return Cause("ignores-upstream", wholly=norm(gradient[span] - unmoved) <= 1e-6 * norm(unmoved))
+        return Cause("ignores-upstream", wholly=norm(gradient[span] - unmoved) <= UNMOVED * norm(unmoved))
     return None
 
 
@@ -166,14 +171,14 @@ def _fits(candidate: Array, span: slice, probes: list[Probe]) -> bool:
     gaps = [p.gap / max(norm(p.direction[span]), 1e-300) for p in probes if np.isfinite(p.bound)]
     return bool(gaps) and all(
         abs(dot(candidate, p.direction[span]) - p.numeric)
-        <= max(2 * p.bound, 1e-3 * min(p.gap, max(gaps) * norm(p.direction[span])))
+        <= max(2 * p.bound, UNEXPLAINED_WHERE_FITTED * min(p.gap, max(gaps) * norm(p.direction[span])))
         for p in probes
     )
 
 
 def _same_factor_elsewhere(mismatch: Mismatch, aligned: Probe, factor: float, rng: np.random.Generator) -> bool:
     """One number is always some multiple of another, so a single element needs a second point."""
-    other = mismatch.function.perturbed(rng, 0.25)
+    other = mismatch.function.perturbed(rng, ELSEWHERE)
     if other is None:
         return False
     result = probe(other, aligned.direction, other.random_upstream(rng), replace(mismatch.sizes))

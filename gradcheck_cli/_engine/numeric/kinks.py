@@ -17,6 +17,9 @@ from .verify import move_distance
 NEIGHBOURS = 3  # pairs of opposite points
 MAX_SUSPECTS = 3
 MAX_POOLED = 4  # inputs
+SAME_AS_TORCH = 0.02  # the relative gap within which backward gives autograd's own gradient
+MIN_SLACK = 0.02  # how far backward may lie outside the slopes, beside their size
+MIN_SUSPICIOUS = 0.01  # how far a suspect's gradient lies outside those at nearby points, beside their size
 
 
 @dataclass(frozen=True)
@@ -39,27 +42,34 @@ def outside_the_slopes(
     upstream = function.rounded(np.abs(function.random_upstream(rng)))
     gradient = function.gradient(upstream)
     own = None if exact is None else function.gradient(upstream, exact)
-    if own is not None and np.allclose(gradient, own, rtol=0.02, atol=0.02 * rms(own)):
+    if own is not None and np.allclose(gradient, own, rtol=SAME_AS_TORCH, atol=SAME_AS_TORCH * rms(own)):
         return None
     for index, offset, tied in (
         *((i, offset, None) for i, offset in _suspects(function, upstream, gradient, sizes, rng)),
         *((i, None, None) for i in function.movable[:MAX_POOLED]),
         *_ties(function),
     ):
-        span, direction = function.spans[index], np.zeros_like(gradient)
-        size = function.usual(index) if offset is None else abs(function.point[span][offset]) or function.usual(index)
-        unit = 2.0 ** np.frexp(size)[1] / 2
-        for moved in (span, *([] if tied is None else [function.spans[tied]])):
-            direction[moved][slice(None) if offset is None else offset] = unit
-        direction = function.constrained(direction)
+        direction, unit = _direction(function, index, offset, tied)
         analytic, (low, high, bound) = dot(gradient, direction), _slopes(function, direction, upstream, sizes)
-        slack = MARGIN * bound + max(0.02, 4 * sizes.floor) * max(norm(gradient * direction), abs(low), abs(high))
+        slack = MARGIN * bound + max(MIN_SLACK, 4 * sizes.floor) * max(norm(gradient * direction), abs(low), abs(high))
         torchs = own is not None and abs(dot(own, direction) - analytic) <= slack
         if not torchs and (analytic < low - slack or analytic > high + slack):
             weights = upstream[sum(np.abs(function.change(direction, way * 2.0**-sizes.best)) for way in (-1, 1)) > 0]
             scale = unit * (weights[0] if weights.size == 1 and weights[0] else 1.0)
             return Outside(function, index, offset, analytic / scale, low / scale, high / scale, tied)
     return None
+
+
+def _direction(function: VectorFunction, index: int, offset: int | None, tied: int | None) -> tuple[Array, float]:
+    """Return the direction that moves one element of an input or all of them, and how far it moves each."""
+    span, direction = function.spans[index], np.zeros_like(function.point)
+    size = function.usual(index) if offset is None else abs(function.point[span][offset]) or function.usual(index)
+    unit = 2.0 ** np.frexp(size)[1] / 2
+    elements = slice(None) if offset is None else offset
+    direction[span][elements] = unit
+    if tied is not None:
+        direction[function.spans[tied]][elements] = unit
+    return function.constrained(direction), unit
 
 
 def _ties(function: VectorFunction) -> Iterator[tuple[int, int, int]]:
@@ -86,7 +96,7 @@ def _suspects(
     beyond = np.nan_to_num(
         np.maximum(low - gradient, gradient - high) / (np.abs(gradient) + np.abs(low) + np.abs(high))
     )
-    chosen = [int(flat) for flat in np.argsort(-beyond * function.free)[:MAX_SUSPECTS] if beyond[flat] > 0.01]
+    chosen = [int(flat) for flat in np.argsort(-beyond * function.free)[:MAX_SUSPECTS] if beyond[flat] > MIN_SUSPICIOUS]
     return [
         (i, flat - span.start)
         for flat in chosen

@@ -17,6 +17,8 @@ GOOD_ENOUGH = 1e-4  # the loosest target that a search may settle for
 WIDE = 2e-3  # a bound, beside the size of a random projection
 MAX_EDGES, MAX_BLOCKS, MAX_REDRAWS, MAX_SINGLES = 8, 8, 8, 2
 USELESS = 0.05  # an output with a rough bound above this share of its slope counts as not measured
+NEGLIGIBLE = 1e-4  # unless the bound is below this share of its tensor's typical value
+LOOSE_FOR_COARSER, LOOSE_FOR_FINER = 0.2, 0.02  # the share of outputs with a loose bound that calls for such a step
 
 
 @dataclass
@@ -80,7 +82,7 @@ def unmeasured(function: VectorFunction, slopes: Slopes) -> Array:
     level = np.zeros_like(function.centre)
     for span in function.output_spans:
         level[span] = typical(np.abs(function.centre[span]))
-    return np.asarray(slopes.rough & (looseness(function, slopes) > USELESS) & (slopes.bound > 1e-4 * level))
+    return np.asarray(slopes.rough & (looseness(function, slopes) > USELESS) & (slopes.bound > NEGLIGIBLE * level))
 
 
 def measure(function: VectorFunction, direction: Array, sizes: StepSizes) -> Slopes:
@@ -91,7 +93,7 @@ def measure(function: VectorFunction, direction: Array, sizes: StepSizes) -> Slo
         for step in steps:
             still = slopes.flat[function.live].all() if coarser else False
             loose = function.live if still else looseness(function, slopes) > sizes.target
-            if loose.mean() <= (0.2 if coarser else 0.02):
+            if loose.mean() <= (LOOSE_FOR_COARSER if coarser else LOOSE_FOR_FINER):
                 break
             if still and step != steps[min(1, len(steps) - 1)] and step != steps[-min(2, len(steps))]:
                 continue  # two longer steps are enough to tell a constant from a staircase
@@ -158,8 +160,9 @@ def reweighed(function: VectorFunction, first: Probe, rng: np.random.Generator, 
     for mask in itertools.chain(_suspects(function, first), edges, _blocks(first.upstream.size)):
         upstream = coherent * mask
         yield probe_with(function, first.direction, upstream, function.gradient(upstream), first.slopes, sizes.floor)
-    for _ in range(MAX_REDRAWS if first.upstream.size > 1 else 0):
-        yield weighed(function, first.direction, function.random_upstream(rng), first.slopes, sizes.floor)
+    if first.upstream.size > 1:
+        for _ in range(MAX_REDRAWS):
+            yield weighed(function, first.direction, function.random_upstream(rng), first.slopes, sizes.floor)
 
 
 def _suspects(function: VectorFunction, first: Probe) -> Iterator[Array]:
@@ -169,7 +172,9 @@ def _suspects(function: VectorFunction, first: Probe) -> Iterator[Array]:
     if not alike:
         return
     off = np.nan_to_num(np.abs(np.sum(alike, axis=0) / first.upstream - slopes.value) / slopes.bound, posinf=0.0)
-    for output in np.argsort(-off)[:MAX_SINGLES] if np.median(off) < MARGIN else ():
+    if np.median(off) >= MARGIN:  # it is not elementwise
+        return
+    for output in np.argsort(-off)[:MAX_SINGLES]:
         if off[output] > MARGIN:
             yield np.arange(off.size) == output
 

@@ -12,6 +12,8 @@ from .discrepancy import Discrepancy
 
 MIN_ELEMENTS = 4  # fewer fit anything
 MIN_ODDS = 1000  # against a region's holding exactly the wrong elements by chance
+UNEXPLAINED = 1e-4  # the share of the gap that a relation may leave...
+ROUNDINGS = 16  # ...or this many times the dtype's epsilon, if that is more
 
 
 class Relation(NamedTuple):
@@ -24,7 +26,7 @@ def find_relation(found: Discrepancy) -> Relation | None:
     if found.upstream is None or np.count_nonzero(found.expected) + np.count_nonzero(found.analytic) < 2 * MIN_ELEMENTS:
         return None
     ours, right = (from_array(values.copy(), found.tensor).numpy() for values in (found.analytic, found.expected))
-    tolerance = max(1e-4, 16 * epsilon(found.function.subject.dtype)) * _size(ours - right)
+    tolerance = max(UNEXPLAINED, ROUNDINGS * epsilon(found.function.subject.dtype)) * _size(ours - right)
     named = dict(_tensors(found))
     candidates = _candidates(ours, right, named)
     fitting = next((relation for relation, mended in candidates if _size(mended - right) <= tolerance), None)
@@ -85,7 +87,14 @@ def _candidates(ours: Array, right: Array, named: dict[str, Array]) -> Iterator[
             Relation("reordered"),
             np.sort(ours, axis=None)[np.argsort(np.argsort(right, axis=None))].reshape(right.shape),
         )
-    for dim in range(ours.ndim) if ours.ndim > 1 and ours.size >= MIN_ELEMENTS * max(ours.shape) // 2 else ():
+    yield from _scaled_slices(ours, right)
+
+
+def _scaled_slices(ours: Array, right: Array) -> Iterator[tuple[Relation, Array]]:
+    """Yield, for each dimension, the gradient with each slice along it scaled by the factor that fits best."""
+    if ours.ndim <= 1 or ours.size < MIN_ELEMENTS * max(ours.shape) // 2:
+        return
+    for dim in range(ours.ndim):
         others = tuple(other for other in range(ours.ndim) if other != dim)
         if np.count_nonzero(right) >= 2 * ours.shape[dim]:
             factors = np.sum(np.conj(ours) * right, others, keepdims=True) / np.sum(
@@ -104,7 +113,9 @@ def _region(wrong: Array, named: dict[str, Array]) -> Relation | None:
         if hit.tolist() in ([0], [wrong.shape[dim] - 1]) and wrong.shape[dim] > 2:
             return Relation("edge", f"the {'last' if hit[0] else 'first'} index of dimension {dim}")
     for name, tensor in named.items():
-        for label, values in ((name, tensor), (f"|{name}|", np.abs(tensor))) if not np.iscomplexobj(tensor) else ():
+        if np.iscomplexobj(tensor):
+            continue
+        for label, values in ((name, tensor), (f"|{name}|", np.abs(tensor))):
             inside, outside = values[wrong], values[~wrong]
             if inside.min() > outside.max():
                 return Relation(

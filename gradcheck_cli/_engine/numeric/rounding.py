@@ -18,6 +18,7 @@ from .widening import PrecisionGap
 
 LOSS_SCALE = 2.0**12
 AMPLIFIED = 16.0  # an op's relative error, beside that of its operands
+MENDED = 8  # how many times smaller the error must get, for scaling to have mended it
 
 
 class Loss(NamedTuple):
@@ -54,7 +55,7 @@ def _scaling_mends(run: TracedRun, exact: Evaluation, gap: PrecisionGap) -> bool
     pairs = gradient_pairs(run, Evaluation(scaled.outputs, gradients), exact)
     return any(
         pair.name == gap.difference.name
-        and rms(pair.gaps) < gap.error * pair.scale / 8
+        and rms(pair.gaps) < gap.error * pair.scale / MENDED
         and np.isfinite(pair.gaps).all()
         for pair in pairs
     )

@@ -33,6 +33,8 @@ UNRESOLVED_SHARE = 0.02
 # ...unless it is this small beside the values themselves, which is a constant output computed in float32.
 NOISE_SHARE = 1e-5
 DUST_SLOPE = 1e-2
+ROUGH = 16  # a residual of this many times the rounding is not the dtype's
+ALIASED = 32  # how many times smoother than the fine samples the coarse ones may be
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ def fit(centre: Array, differences: Array, step: float, spans: Sequence[slice], 
             cancelled = overall if level < noise * overall else level
             floor = typical(bound[span][~flat[span]]) or epsilon * cancelled
             bound[span] = np.where(flat[span], np.maximum(bound[span], floor), bound[span])
-        rough[span] = ~dust & (deviation[span] > 16 * np.maximum(rounding, epsilon * level))
+        rough[span] = ~dust & (deviation[span] > ROUGH * np.maximum(rounding, epsilon * level))
         known[span] &= dust | ~erratic[span] | (deviation[span] <= noise * np.maximum(size[span], level))
     fitted /= step
     fitted[1:] *= known & (deviation > bound / (2 * COVER))
@@ -114,6 +116,6 @@ def merge(fine: Slopes, coarse: Slopes) -> Slopes:
     fine one has been aliased.
     """
     agree = np.abs(fine.value - coarse.value) <= 2 * (fine.scatter + coarse.bound)
-    agree &= np.isinf(fine.scatter) | (32 * coarse.bound * coarse.step >= fine.scatter * fine.step)
+    agree &= np.isinf(fine.scatter) | (ALIASED * coarse.bound * coarse.step >= fine.scatter * fine.step)
     unseen = fine.flat & (np.abs(coarse.value) > 4 * coarse.bound)
     return fine.where((agree & (coarse.bound < fine.bound) & ~(fine.flat & coarse.flat)) | unseen, coarse)

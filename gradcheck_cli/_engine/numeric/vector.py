@@ -131,8 +131,9 @@ class VectorFunction:
 
     def outputs_apart(self) -> Iterator["VectorFunction"]:
         """The function with one output at a time, and the others unused. Past a limit, they go in groups."""
-        groups = np.array_split(self._kept, min(len(self._kept), MAX_OUTPUTS_APART)) if len(self._kept) > 1 else []
-        for group in groups:
+        if len(self._kept) <= 1:
+            return
+        for group in np.array_split(self._kept, min(len(self._kept), MAX_OUTPUTS_APART)):
             alone = copy.copy(self)
             left_out = frozenset(range(len(self._all_outputs))) - set(group.tolist())
             alone.source, alone.subject = (replace(s, left_out=left_out) for s in (self.source, self.subject))
@@ -177,7 +178,9 @@ class VectorFunction:
         """Mirror the lower triangle of each symmetric input, and leave frozen elements alone. In place."""
         for i, mask in self.subject.frozen.items():
             direction[self.spans[i]][mask] = 0
-        for i in self.subject.symmetric if mirror else ():
+        if not mirror:
+            return direction
+        for i in self.subject.symmetric:
             matrix = from_array(direction[self.spans[i]], self.inputs[i])
             lower = matrix.tril(-1)
             diagonal = torch.diag_embed(matrix.diagonal(dim1=-2, dim2=-1).real)

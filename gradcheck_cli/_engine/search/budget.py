@@ -12,6 +12,7 @@ LADDER_SHARE = 0.7  # of the time that the example left; the rest is for shrinki
 VARIANT_SHARE = 0.03  # of the time limit, for one variant's screen. Its full check takes many times that
 UNLIMITED_SECONDS = 300.0
 MAX_EXPONENT = 5
+MIN_SECONDS = 1e-4  # a shorter time counts as this, in the ratio of two times
 
 
 class SearchBudget:
@@ -40,7 +41,7 @@ class SearchBudget:
             if mutation.size is None or not known or mutation.size <= (last := max(known)):
                 continue
             before = max((length for length in known if 1.9 * length <= last), default=0)
-            growth = math.log(max(known[last] / max(known[before], 1e-4), 1), last / before) if before else 1
+            growth = math.log(max(known[last] / max(known[before], MIN_SECONDS), 1), last / before) if before else 1
             if known[last] * (mutation.size / last) ** min(max(growth, 1), MAX_EXPONENT) > self._allowed:
                 self.too_slow[mutation.dimension] = min(
                     mutation.size, self.too_slow.get(mutation.dimension, mutation.size)

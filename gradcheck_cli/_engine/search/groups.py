@@ -19,8 +19,13 @@ _SPREADS: dict[str, Spread] = {
 
 
 def group_dimensions(runner: VariantRunner, sizes: Sequence[Size]) -> Iterator[Dimension]:
-    """A size that equals another in the example is left out, if forward lets the two part anyway."""
-    for size in () if runner.is_wary else sizes:
+    """Yield a dimension for each size along which some tensors may be shorter than the others.
+
+    A size that equals another in the example is left out, if forward lets the two part anyway.
+    """
+    if runner.is_wary:
+        return
+    for size in sizes:
         is_split = any(set(other.members) < set(size.members) for other in sizes)
         if size.value > 1 and not is_split and len(size.members) > 1 and all(map(_may_group, size.members)):
             yield Dimension(f"groups along {size.name}", list(_grouped(runner, size)))

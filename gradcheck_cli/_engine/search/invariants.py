@@ -12,6 +12,9 @@ from ..util.tensors import is_inexact, plain
 
 Values = NDArray[Any]
 MAX_FACTORED = 512  # rows of a matrix
+ROUNDINGS = 8  # times the dtype's epsilon: how closely an invariant has to hold, between the two limits below
+MIN_TOLERANCE = 1e-5  # values that were worked out in float32 and then widened keep its rounding
+MAX_TOLERANCE = 0.02
 
 
 class Invariant(NamedTuple):
@@ -58,9 +61,9 @@ def repaired(invariants: list[Invariant], values: Values) -> Values | None:
 def invariants_of(tensor: Tensor) -> list[Invariant]:
     """In the order in which to repair them."""
     values = values_of(tensor)
-    tolerance = 8 * torch.finfo(tensor.dtype).eps if is_inexact(tensor) else 0.0
-    # Values that were worked out in float32 and then widened keep its rounding.
-    tolerance = tolerance and min(max(tolerance, 1e-5), 0.02)
+    tolerance = 0.0
+    if is_inexact(tensor):
+        tolerance = min(max(ROUNDINGS * torch.finfo(tensor.dtype).eps, MIN_TOLERANCE), MAX_TOLERANCE)
     candidates = [
         *_matrix_invariants(values, tolerance),
         *_line_invariants(values, tolerance),
@@ -70,34 +73,48 @@ def invariants_of(tensor: Tensor) -> list[Invariant]:
 
 
 def _range_invariants(example: Values) -> Iterator[Invariant]:
-    if example.dtype.kind == "i":  # a label of 0 is no sign that 0 is barred, but a length of 0 may be
-        yield from (Invariant(lambda v: v >= 0), *[Invariant(lambda v: v > 0)] * (not is_mask(example)))
-    elif example.dtype.kind == "f":
-        yield from (
-            Invariant(lambda v: v > 0),
-            Invariant(lambda v: v >= 0),
-            Invariant(lambda v: v < 0),
-            Invariant(lambda v: v <= 0),
-        )
-        yield from (Invariant(lambda v: v >= 1), Invariant(lambda v: abs(v) < 1, lambda v: v * 0.99 / abs(v).max()))
-    if example.dtype.kind != "i":
-        yield Invariant(lambda v: abs(v) <= 1)
+    if example.dtype.kind == "i":
+        yield Invariant(lambda v: v >= 0)
+        if not is_mask(example):  # a label of 0 is no sign that 0 is barred, but a length of 0 may be
+            yield Invariant(lambda v: v > 0)
+        return
+    if example.dtype.kind == "f":
+        yield Invariant(lambda v: v > 0)
+        yield Invariant(lambda v: v >= 0)
+        yield Invariant(lambda v: v < 0)
+        yield Invariant(lambda v: v <= 0)
+        yield Invariant(lambda v: v >= 1)
+        yield Invariant(lambda v: abs(v) < 1, lambda v: v * 0.99 / abs(v).max())
+    yield Invariant(lambda v: abs(v) <= 1)
 
 
 def _line_invariants(example: Values, tolerance: float) -> Iterator[Invariant]:
+    """Yield what may hold along the axes: the order of a box's corners, each axis's own patterns, and totals of 1."""
     if example.ndim and example.shape[-1] in (2, 4) and example.size > 2 and example.dtype.kind != "c":
         yield Invariant(lambda v: np.less(*np.split(v, 2, -1)), _corners_in_order, -1)
     for axis in range(-1, -example.ndim - 1, -1):
-        if example.shape[axis] > 1 and np.ptp(abs(example), axis).any() | np.ptp(example.real, axis).any():
-            yield from _order_invariants(example, axis)
         if example.shape[axis] > 1:
-            yield from _sum_invariants(example, axis, tolerance)
-        if example.shape[axis] > 2 and tolerance and np.ptp(example.real, axis).any() and not is_mask(example):
+            yield from _axis_invariants(example, axis, tolerance)
+    yield from _total_invariants(example, tolerance)
+
+
+def _axis_invariants(example: Values, axis: int, tolerance: float) -> Iterator[Invariant]:
+    """Yield what may hold along one axis that is longer than 1."""
+    length, real_part_varies = example.shape[axis], np.ptp(example.real, axis).any()
+    if np.ptp(abs(example), axis).any() or real_part_varies:
+        yield from _order_invariants(example, axis)
+    yield from _sum_invariants(example, axis, tolerance)
+    if tolerance and real_part_varies and not is_mask(example):
+        if length > 2:
             yield _palindrome(axis, tolerance)
-        if example.shape[axis] > 3 and tolerance and np.ptp(example.real, axis).any() and not is_mask(example):
+        if length > 3:
             yield from (_paired(axis, sign, halves=halves) for halves in (True, False) for sign in (1, -1))
-        if example.ndim == 2 and example.shape[axis] == 2 < example.shape[axis + 1] and example.dtype.kind == "i":
-            yield _undirected(axis)
+    if example.ndim == 2 and length == 2 < example.shape[axis + 1] and example.dtype.kind == "i":
+        yield _undirected(axis)
+
+
+def _total_invariants(example: Values, tolerance: float) -> Iterator[Invariant]:
+    """Yield the invariants that the whole tensor, or each of its matrices, sums to 1."""
     if example.ndim > 1 and example.size > 1:
         yield Invariant(lambda v: abs(v.sum() - 1) <= tolerance, lambda v: v / v.sum() if tolerance else v)
     if example.ndim > 2 and tolerance and example.shape[-1] * example.shape[-2] > 1:

@@ -33,30 +33,45 @@ def optional_dimensions(runner: VariantRunner, screen: Screen) -> Iterator[Dimen
 
 
 def _supplies(place: Place, runner: VariantRunner, screen: Screen) -> Iterator[Mutation]:
-    """Forward takes many things that were never meant, so one that passes speaks for all of them."""
-    annotation = place.parameter.annotation
-    kinds = {annotation, *typing.get_args(annotation)} & {torch.Tensor, float, int, bool}
-    numbers = [value for value in (0.5, 2, 1, 0, True, False) if type(value) in (kinds or {float, int})]
-    shapes = list(itertools.islice(_shapes(runner), MAX_SHAPES)) if not kinds or torch.Tensor in kinds else []
+    """Yield the best constant to pass for an argument that is None, and then the best tensor that requires grad.
 
-    def accepted(mutations: Iterator[Mutation]) -> list[Mutation]:
-        return list(
-            itertools.islice((mutation for mutation in mutations if _has_effect(runner, mutation)), MAX_ACCEPTED)
-        )
-
-    scalars = accepted(replace(setting(place, number), kind="supply") for number in numbers)
-    floats = accepted(_tensor(place, axes, "floats") for axes in shapes)
-    masks = accepted(_tensor(place, axes, "mask") for axes in shapes)
-    if not (candidates := floats + scalars if floats else masks + scalars):
+    Forward takes many things that were never meant, so one that passes speaks for all of them.
+    """
+    numbers, shapes = _numbers_and_shapes(place, runner)
+    scalars = _accepted(runner, (replace(setting(place, number), kind="supply") for number in numbers))
+    floats = _accepted(runner, _tensors(place, shapes, "floats"))
+    masks = _accepted(runner, _tensors(place, shapes, "mask"))
+    if not (candidates := (floats or masks) + scalars):
         return
     chosen = _best(screen, candidates)
     if chosen in floats and screen.of((chosen,)) != "sound":
-        binary = (_tensor(place, axes, "zeros and ones") for axes in shapes)
-        if any(screen.of((mutation,)) == "sound" for mutation in accepted(binary)):
+        binary = _accepted(runner, _tensors(place, shapes, "zeros and ones"))
+        if any(screen.of((mutation,)) == "sound" for mutation in binary):
             chosen = replace(chosen, doubt=_BINARY)
     yield chosen
-    if floats and (learned := [e for e in (_tensor(place, a, "learned") for a in shapes) if _has_effect(runner, e)]):
-        yield _best(screen, learned[:MAX_ACCEPTED])
+    if floats:
+        learned = [mutation for mutation in _tensors(place, shapes, "learned") if _has_effect(runner, mutation)]
+        if learned:
+            yield _best(screen, learned[:MAX_ACCEPTED])
+
+
+def _numbers_and_shapes(place: Place, runner: VariantRunner) -> tuple[list[float], list[Axes]]:
+    """Return the numbers and the shapes of tensors to try for an argument, as far as its annotation allows them."""
+    annotation = place.parameter.annotation
+    kinds = {annotation, *typing.get_args(annotation)} & {torch.Tensor, float, int, bool}
+    numbers = [value for value in (0.5, 2, 1, 0, True, False) if type(value) in (kinds or {float, int})]
+    if kinds and torch.Tensor not in kinds:
+        return numbers, []
+    return numbers, list(itertools.islice(_shapes(runner), MAX_SHAPES))
+
+
+def _accepted(runner: VariantRunner, mutations: Iterator[Mutation]) -> list[Mutation]:
+    """Return the first few mutations that forward takes and does not ignore."""
+    return list(itertools.islice((mutation for mutation in mutations if _has_effect(runner, mutation)), MAX_ACCEPTED))
+
+
+def _tensors(place: Place, shapes: list[Axes], kind: str) -> Iterator[Mutation]:
+    return (_tensor(place, axes, kind) for axes in shapes)
 
 
 def _has_effect(runner: VariantRunner, mutation: Mutation) -> bool:

@@ -40,7 +40,8 @@ def _others(place: Place, runner: VariantRunner, ties: Ties, hints: Hints) -> It
     elif isinstance(value, enum.Enum):
         yield from type(value)
     elif isinstance(value, str):
-        yield from REDUCTIONS if value in REDUCTIONS else ()
+        if value in REDUCTIONS:
+            yield from REDUCTIONS
         yield from hints.strings(place.name, value)
     elif place in ties.dims:
         yield from _dims(place, runner)

@@ -11,6 +11,7 @@ from ..messages import search as words
 from ..messages.search import SearchEnding
 from ..sources.case.examiner import Examined, Examiner, threads_for
 from ..sources.case.loading import Unusable
+from .ladder import SearchPlan
 from .mutations import Example
 from .places import covers, find_places
 from .saving import save_calls, save_variant
@@ -69,7 +70,7 @@ def _coverage(runner: VariantRunner, report: SearchReport) -> tuple[str, ...]:
     if runner.is_wary:
         notes.append(words.WARY)
     if not report.ending:
-        notes += words.not_varied(dict(_fixed(runner, report, set(varied))))
+        notes += words.not_varied(dict(_not_varied(runner, report, set(varied))))
     return tuple(notes)
 
 
@@ -77,23 +78,31 @@ def _is_open(find: Find) -> bool:
     return any(finding.severity != "waived" for finding in find.findings)
 
 
-def _fixed(runner: VariantRunner, report: SearchReport, varied: set[str]) -> Iterator[tuple[str, str]]:
-    """What was not varied, and why."""
+def _not_varied(runner: VariantRunner, report: SearchReport, varied: set[str]) -> Iterator[tuple[str, str]]:
+    """Yield the name of each thing that was not varied, with the reason."""
     plan = report.plan
     assert plan is not None
     tried = {mutation.dimension for variant in report.tried for mutation in variant}
     has_budget = len(report.tried) < runner.examiner.settings.search
+    why_untried = words.BREAKS_FACTS if has_budget else words.NO_BUDGET
     yield from ((name, words.KEPT) for name in runner.first.case.keep)
     yield from ((name, words.ONE_LENGTH) for name in plan.fixed_axes)
     for dimension in plan.dimensions:
         if dimension.name not in varied:
-            yield (
-                dimension.name,
-                words.REFUSED if dimension.name in tried else words.BREAKS_FACTS if has_budget else words.NO_BUDGET,
-            )
+            yield dimension.name, words.REFUSED if dimension.name in tried else why_untried
+    yield from _unplanned_options(runner.example, plan)
+
+
+def _unplanned_options(example: Example, plan: SearchPlan) -> Iterator[tuple[str, str]]:
+    """Yield the name of each option that the plan has no dimension for, with the reason."""
     tied = {member.place for size in plan.sizes for member in size.members} | {r.place for r in plan.ties.riders}
-    dimensions = {dimension.name for dimension in plan.dimensions}
-    for place in runner.example.places:
-        if place.role in ("argument", "default") and not (place.is_tensor or place.is_kept or place.name in dimensions):
-            is_idle = place in (*plan.ties.idle, *plan.ties.derived)
-            yield place.name, words.TIED if place in tied else words.IDLE if is_idle else words.NO_OTHER
+    planned = {dimension.name for dimension in plan.dimensions}
+    for place in example.places:
+        if place.role not in ("argument", "default") or place.is_tensor or place.is_kept or place.name in planned:
+            continue
+        if place in tied:
+            yield place.name, words.TIED
+        elif place in (*plan.ties.idle, *plan.ties.derived):
+            yield place.name, words.IDLE
+        else:
+            yield place.name, words.NO_OTHER

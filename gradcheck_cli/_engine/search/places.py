@@ -4,7 +4,7 @@ import contextlib
 import enum
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from types import CellType, FunctionType
 from typing import Any, Literal, NamedTuple
@@ -188,13 +188,19 @@ def installed(case: Case, values: Mapping[Place, Any]) -> Iterator[Case]:
         for place, value in values.items():
             for holder, keys in place.spots:
                 if holder is not None:
-                    for owner in holder.owner.modules() if place.role == "mode" else (holder.owner,):
+                    for owner in _owners(place, holder):
                         before = getattr(owner, holder.attribute)
                         undo.callback(setattr, owner, holder.attribute, before)
                         setattr(owner, holder.attribute, replaced(before, keys, value))
         # A reference is given the arguments, and cannot know of any other change.
         is_told = all(place.role in ("argument", "default") for place in values)
         yield replace(with_arguments(case, values), reference=case.reference if is_told else None)
+
+
+def _owners(place: Place, holder: Holder) -> Iterable[Any]:
+    """Return the objects whose attribute is to be set. A mode is set on every submodule too."""
+    owners: Iterable[Any] = holder.owner.modules() if place.role == "mode" else [holder.owner]
+    return owners
 
 
 def _like(original: Any, value: Any) -> Any:

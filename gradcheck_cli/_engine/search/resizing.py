@@ -13,6 +13,8 @@ from .invariants import Values, is_mask, resampled
 from .mutations import Draft, Invalid, Mutation
 from .places import Place
 
+SAME_NUMBER = 1e-6  # the relative gap within which a number of the case equals one that is worked out here
+
 
 class Member(NamedTuple):
     """An axis of a tensor, or an int, that is `factor * size + offset`."""
@@ -66,6 +68,13 @@ class Size:
         return Mutation("size", self.name, text, apply, size=size, may_crash=size == 0 and not is_batch)
 
     def _apply(self, draft: Draft, size: int) -> None:
+        shapes = self._move_members(draft, size)
+        draft.reserve(sum(math.prod(shape) - place.value.numel() for place, shape in shapes.items()))
+        self._resize_tensors(draft, shapes, size)
+        self._move_riders(draft, shapes)
+
+    def _move_members(self, draft: Draft, size: int) -> dict[Place, list[int]]:
+        """Set the members that are ints, and return the new shapes of the tensors that have the others as axes."""
         lengths: dict[Place, dict[int, int]] = defaultdict(dict)
         for member in self.members:
             if member.at(size) < 0 or (member.axis is None and member.place in draft.changed):
@@ -76,23 +85,27 @@ class Size:
                 lengths[member.place][member.axis] = member.at(size)
         if not lengths and all(member.axis is not None for member in self.members):
             raise Invalid  # it is the size of tensors that are left out
-        shapes = {p: [new.get(axis, n) for axis, n in enumerate(p.value.shape)] for p, new in lengths.items()}
-        draft.reserve(sum(math.prod(shape) - place.value.numel() for place, shape in shapes.items()))
+        return {p: [new.get(axis, n) for axis, n in enumerate(p.value.shape)] for p, new in lengths.items()}
+
+    def _resize_tensors(self, draft: Draft, shapes: dict[Place, list[int]], size: int) -> None:
+        """Give the tensors their new shapes, and fit every tensor of integers to the new size."""
         for place in draft.tensors:
             values = before = draft.example.values(place)
             if before.dtype.kind == "i" and before.size:
                 values = _integers(draft, place, shapes.get(place, before.shape), self.value, size)
             elif place in shapes:
-                values = resized(
-                    before, shapes[place], draft.example.rng(place.name) if place.value.requires_grad else None
-                )
+                rng = draft.example.rng(place.name) if place.value.requires_grad else None
+                values = resized(before, shapes[place], rng)
             if place in shapes or not np.array_equal(values, before, equal_nan=True):
                 draft.put(place, values, repairs=True)
+
+    def _move_riders(self, draft: Draft, shapes: dict[Place, list[int]]) -> None:
+        """Work out each rider from the new shapes. All the ways to read it have to agree."""
         for place in dict.fromkeys(rider.place for rider in self.riders):
             readings = {r.at(shapes.get(r.tensor, r.tensor.value.shape)) for r in self.riders if r.place is place}
             if len(readings) > 1:
                 raise Invalid
-            if not math.isclose(value := readings.pop(), place.value, rel_tol=1e-6):
+            if not math.isclose(value := readings.pop(), place.value, rel_tol=SAME_NUMBER):
                 draft[place] = value
 
 

@@ -2,9 +2,10 @@
 
 import dataclasses
 import enum
+import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -100,12 +101,12 @@ class _VariantWriter:
             args = [self._text(v, f"args[{i}]", names.get((0, i), f"args[{i}]")) for i, v in enumerate(case.args)]
             kwargs = [f"{key!r}: {self._text(v, f'kwargs[{key!r}]', key)}" for key, v in case.kwargs.items()]
             reference = "case.reference" if case.reference is not None else "None"
-        yield f"args = ({', '.join(args)}{',' * (len(args) == 1)})"
+        yield f"args = {_tuple_text(args)}"
         yield f"kwargs = {{{', '.join(kwargs)}}}"
         yield f"return dataclasses.replace(case, args=args, kwargs=kwargs, reference={reference}, keep=())"
 
     def _text(self, value: Any, original: str, name: str) -> str:
-        """An expression for the value. `original` is one for what the example has there."""
+        """Return an expression for the value. `original` is one for what the example has there."""
         if isinstance(value, Tensor) and is_dense(value):
             return f"stored[{self._stored(value, name)!r}]"
         if isinstance(value, enum.Enum):
@@ -113,21 +114,9 @@ class _VariantWriter:
         if value is None or type(value) in (bool, int, str, torch.dtype):
             return repr(value)
         if type(value) is float:
-            return repr(value) if value - value == 0 else f"float({str(value)!r})"
-        below = children(value)
-        texts = {c.key: self._text(c.value, original + c.label, name + c.label) for c in below}
-        items, pairs = ", ".join(texts.values()), ", ".join(f"{key!r}: {text}" for key, text in texts.items())
-        if type(value) in (tuple, list):
-            return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(below) == 1)})"
-        if type(value) is dict and all(type(key) in (str, int) for key in texts):
-            return f"{{{pairs}}}"
-        if not below:
-            return original
-        if dataclasses.is_dataclass(value):
-            return f"dataclasses.replace({original}, {', '.join(f'{key}={text}' for key, text in texts.items())})"
-        if hasattr(value, "_fields"):
-            return f"{original}._make([{items}])"
-        return f"type({original})([{items}])" if isinstance(value, tuple | list) else f"type({original})({{{pairs}}})"
+            return repr(value) if math.isfinite(value) else f"float({str(value)!r})"
+        texts = {c.key: self._text(c.value, original + c.label, name + c.label) for c in children(value)}
+        return _container_text(value, texts, original)
 
     def _class(self, kind: type, original: str) -> str:
         origin = self._runner.examiner.settings.origin
@@ -150,3 +139,28 @@ class _VariantWriter:
                 else value.requires_grad_(tensor.requires_grad)
             )
         return self._names[id(tensor)][0]
+
+
+def _container_text(container: Any, texts: dict[Any, str], original: str) -> str:
+    """Return an expression for a container, from those for its items. Anything else is left as `original`."""
+    items, pairs = ", ".join(texts.values()), ", ".join(f"{key!r}: {text}" for key, text in texts.items())
+    if type(container) is list:
+        return f"[{items}]"
+    if type(container) is tuple:
+        return _tuple_text(texts.values())
+    if type(container) is dict and all(type(key) in (str, int) for key in texts):
+        return f"{{{pairs}}}"
+    if not texts:
+        return original
+    if dataclasses.is_dataclass(container):
+        return f"dataclasses.replace({original}, {', '.join(f'{key}={text}' for key, text in texts.items())})"
+    if hasattr(container, "_fields"):
+        return f"{original}._make([{items}])"
+    if isinstance(container, tuple | list):
+        return f"type({original})([{items}])"
+    return f"type({original})({{{pairs}}})"
+
+
+def _tuple_text(items: Collection[str]) -> str:
+    joined = ", ".join(items)
+    return f"({joined},)" if len(items) == 1 else f"({joined})"

@@ -3,8 +3,9 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from .hints import Hints
 from .invariants import tensor_like
@@ -48,8 +49,26 @@ class Sizes:
         self.fixed = [self._name(group) for group in stuck.values() if group[0].axis is not None]
 
     def _divide(self, n: int, members: Group) -> Group:
-        """Finds the sizes among axes of one length, and returns the members that are left over."""
-        whole, parts, left = self._stepped(n, members, is_probe=False), [], members
+        """Add the sizes among the axes of one length to `found`, and return the members that are left over."""
+        whole = self._stepped(n, members, is_probe=False)
+        parts, left = self._free_parts(n, members, whole)
+        if not all(map(_is_an_input, parts)):
+            parts, whole = list(filter(_is_an_input, parts)), None
+        for part in parts:
+            others = [other.name for other in parts if other is not part]
+            self.found.append(replace(part, twin=others[0] if len(others) == 1 else ""))
+        if whole is None:
+            return left
+        if _is_an_input(whole):
+            names = [part.name for part in parts]
+            if left:
+                names.append(self._name(left))
+            self.found.append(replace(whole, name=" = ".join(names)) if parts else whole)
+        return ()
+
+    def _free_parts(self, n: int, members: Group, whole: Size | None) -> tuple[list[Size], Group]:
+        """Return the sizes that subsets of the members make by themselves, and the members that are in none."""
+        parts, left = [], members
         lost = len(self._runner.lost)
         for group in itertools.islice(_subsets(sorted(members, key=_bulk)), MAX_SUBSETS):
             if len(self._runner.lost) > lost:  # code that crashes on one mismatch will crash on the next
@@ -59,20 +78,12 @@ class Sizes:
             is_partial = {member.place for member in group} != {member.place for member in members}
             if is_partial and (self._runner.is_wary or self._is_unread(n, group)):
                 break
-            if target := self._part(n, group, whole):
-                parts.append(target)
+            if part := self._part(n, group, whole):
+                parts.append(part)
                 left = tuple(member for member in left if member not in group)
-        if parts and (target := self._part(n, left, whole)):
-            parts, left = [*parts, target], ()
-        if not all(map(_is_an_input, parts)):
-            parts, whole = list(filter(_is_an_input, parts)), None
-        for target in parts:
-            others = [other.name for other in parts if other is not target]
-            self.found.append(replace(target, twin=others[0] if len(others) == 1 else ""))
-        if whole is not None and _is_an_input(whole):
-            names = [target.name for target in parts] + ([self._name(left)] if left else [])
-            self.found.append(replace(whole, name=" = ".join(names)) if parts else whole)
-        return () if whole else left
+        if parts and (part := self._part(n, left, whole)):
+            return [*parts, part], ()
+        return parts, left
 
     def _is_unread(self, n: int, group: Group) -> bool:
         """Whether forward ignores the end of a longer tensor. It may then not check for a shorter one either."""
@@ -126,16 +137,25 @@ class Sizes:
         return size if lengths[-1] > 0 and all(self._takes(size, n, is_probe=is_probe) for n in lengths) else None
 
     def _link(self, stuck: dict[int, Group]) -> None:
-        """Axes that cannot move alone may move with a multiple, as gates do, or with a neighbour, as offsets do."""
+        """Find the sizes that join axes of different lengths, and take those axes out of `stuck`.
+
+        Axes that cannot move alone may move with a multiple, as gates do, or with a neighbour, as offsets do.
+        """
         tries = 0
         for n in sorted(stuck):
-            related = [(m, m // n, 0) for m in stuck if n in stuck and m > n and m % n == 0 and m // n <= MAX_FACTOR]
-            related += [(n + 1, 1, 1)] * (n in stuck and n + 1 in stuck)
-            for chosen in [*([one] for one in related), *[related] * (len(related) > 1)]:
-                others = [member._replace(factor=f, offset=o) for m, f, o in chosen for member in stuck[m]]
-                if (tries := tries + 1) <= MAX_LINKS and (size := self._stepped(n, (*stuck[n], *others))):
-                    self.found += [size] * _is_an_input(size)
-                    for length in {n, *(m for m, _, _ in chosen)}:
+            if n not in stuck:  # it has been linked to a shorter one
+                continue
+            for links in _links_to_try(n, stuck):
+                others = [
+                    member._replace(factor=link.factor, offset=link.offset)
+                    for link in links
+                    for member in stuck[link.length]
+                ]
+                tries += 1
+                if tries <= MAX_LINKS and (size := self._stepped(n, (*stuck[n], *others))):
+                    if _is_an_input(size):
+                        self.found.append(size)
+                    for length in {n, *(link.length for link in links)}:
                         del stuck[length]
                     break
 
@@ -158,6 +178,25 @@ class Sizes:
             if name := self._hints.axis(place.name, place.value.dim(), axis):
                 return f"{name} (axis {axis} of {place.name})"
         return f"axis {axes[0][1]} of {axes[0][0].name}" if axes else group[0].place.name
+
+
+class _Link(NamedTuple):
+    """A length that is `factor * n + offset` for a shorter length n."""
+
+    length: int
+    factor: int
+    offset: int
+
+
+def _links_to_try(n: int, lengths: Collection[int]) -> list[list[_Link]]:
+    """Return each length that may follow `n` by itself, and then all of them together."""
+    links = [_Link(m, m // n, 0) for m in lengths if m > n and m % n == 0 and m // n <= MAX_FACTOR]
+    if n + 1 in lengths:
+        links.append(_Link(n + 1, 1, 1))
+    choices = [[link] for link in links]
+    if len(links) > 1:
+        choices.append(links)
+    return choices
 
 
 def _is_an_input(size: Size) -> bool:

@@ -18,6 +18,7 @@ Slope = Literal["smooth", "kinked", "infinite"]
 FEW = 0.02  # of the outputs: no more than these lie so near to a step that a small move crosses it
 LONG_STEP, SHORT_STEP = 1e-6, 1e-8  # in float64. The slope of a root at zero is ten times larger for the short one
 STEEPER = 3.0
+MIN_ROUNDINGS = 8  # times the dtype's epsilon: the shortest move by which to see that forward is flat
 SAME_SLOPE = 1e-3  # between the two sides, with room for the curvature
 
 
@@ -26,7 +27,7 @@ def is_stepped(runner: VariantRunner, variant: Variant) -> bool:
     with contextlib.suppress(Invalid, Raised), runner.staged(variant) as staged:
         subject = staged.subject
         directions = _directions(subject, runner.example.rng("steps"))
-        step = max(8 * torch.finfo(subject.dtype).eps, 10 * LONG_STEP)
+        step = max(MIN_ROUNDINGS * torch.finfo(subject.dtype).eps, 10 * LONG_STEP)
         for moving in directions:
             alone = [direction if direction is moving else np.zeros_like(direction) for direction in directions]
             centre, near, far = (_outputs_at(subject, alone, distance) for distance in (0, step, 2))

@@ -29,8 +29,9 @@ def structure_dimensions(runner: VariantRunner, ties: Ties) -> Iterator[Dimensio
     if runner.is_wary or ties.riders:  # a number that stands for some axes would no longer do so
         return
     yield Dimension(RANK, [*_batched(arguments, runner), *_unbatched(arguments, runner)])
-    for place in arguments if len(runner.example.tensors) > 1 else ():
-        yield Dimension(f"the broadcasting of {place.name}", list(_broadcast(place, runner)))
+    if len(runner.example.tensors) > 1:
+        for place in arguments:
+            yield Dimension(f"the broadcasting of {place.name}", list(_broadcast(place, runner)))
 
 
 def _names(places: Sequence[Place], one: str, several: str) -> str:
@@ -46,10 +47,12 @@ def _gradients(tensors: Sequence[Place]) -> Iterator[Mutation]:
         return Mutation("grad", GRAD, text, apply, enables_grad=places[0] if to else None)
 
     learned = [place for place in tensors if place.is_differentiated]
-    for place in learned[:MAX_TENSORS] if len(learned) > 1 else ():
-        yield flag([place], f"{place.name} does not require grad", to=False)
-    for place in learned[:MAX_TENSORS] if len(learned) > 2 else ():
-        yield flag([other for other in learned if other is not place], f"only {place.name} requires grad", to=False)
+    if len(learned) > 1:
+        for place in learned[:MAX_TENSORS]:
+            yield flag([place], f"{place.name} does not require grad", to=False)
+    if len(learned) > 2:
+        for place in learned[:MAX_TENSORS]:
+            yield flag([other for other in learned if other is not place], f"only {place.name} requires grad", to=False)
     constants = [p for p in tensors if p.role == "argument" and is_inexact(p.value) and not p.is_differentiated]
     for place in constants[:MAX_TENSORS]:
         yield flag([place], f"{place.name} requires grad", to=True)

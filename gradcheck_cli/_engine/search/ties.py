@@ -10,7 +10,7 @@ import numpy as np
 from .invariants import tensor_like
 from .mutations import Draft, Mutation, setting
 from .places import Place
-from .resizing import Rider
+from .resizing import SAME_NUMBER, Rider
 from .variants import VariantRunner
 
 POWERS = (1, -1, 0.5, -0.5)
@@ -44,11 +44,10 @@ class _Poison:
 
 
 def find_ties(runner: VariantRunner) -> Ties:
+    """Find what each number and each constant tensor is to the code, by changing them one at a time."""
     ties, example = Ties(), runner.example
-    numbers = [p for p in example.places if type(p.value) in (int, float) and math.isfinite(p.value)]
-    numbers = [p for p in numbers if not p.is_constant or (type(p.value) is int and p.value > 1)]
-    for place in numbers[:MAX_NUMBERS]:
-        _sort(runner, place, ties)
+    for place in list(filter(_is_worth_probing, example.places))[:MAX_NUMBERS]:
+        _classify(runner, place, ties)
     constants = [p for p in example.tensors if not p.is_differentiated and not p.is_kept and p.value.numel()]
     for place in constants[:MAX_CONSTANTS]:
         if runner.ignores(mutation := _stirred(place)) and _moves_gradient(runner, mutation):
@@ -59,27 +58,40 @@ def find_ties(runner: VariantRunner) -> Ties:
     return ties
 
 
-def _sort(runner: VariantRunner, place: Place, ties: Ties) -> None:
+def _is_worth_probing(place: Place) -> bool:
+    """Tell whether the place holds a finite number. A constant counts only if it could be a size."""
+    if type(place.value) not in (int, float) or not math.isfinite(place.value):
+        return False
+    return not place.is_constant or (type(place.value) is int and place.value > 1)
+
+
+def _classify(runner: VariantRunner, place: Place, ties: Ties) -> None:
+    """Add a number to the lists of `ties` that it belongs in."""
     value, is_int = place.value, isinstance(place.value, int)
     readings = list(_readings(runner, place))
     if place.is_kept:  # it cannot be probed, so it holds every size that it may stand for
-        ties.riders += [rider for rider in readings if is_int and len(rider.axes) == 1 and value > 1]
+        if is_int and value > 1:
+            ties.riders += [rider for rider in readings if len(rider.axes) == 1]
         return
     if is_int and _is_dim(runner, place):
         ties.dims.append(place)
         return
-    above, below = (setting(place, v) for v in ((value + 1, value - 1) if is_int else (value * 2 or 0.5, value / 2)))
-    if runner.forward(above) is None and is_int and value > 0 and (readings or value - 1 in runner.example.sizes):
+    above, _ = _neighbours(place)
+    may_be_a_size = is_int and value > 0 and (readings or value - 1 in runner.example.sizes)
+    if runner.forward(above) is None and may_be_a_size:
         ties.sizes.append(place)
-    elif not runner.ignores(above):
+    elif runner.ignores(above):
+        _classify_ignored(runner, place, readings, ties)
+    else:
         ties.options.append(place)
-    elif readings and value != 1 and (not runner.ignores(below) or _moves_gradient(runner, below)):
+
+
+def _classify_ignored(runner: VariantRunner, place: Place, readings: list[Rider], ties: Ties) -> None:
+    """Add to `ties` a number whose larger neighbour leaves forward's outputs as they were."""
+    above, below = _neighbours(place)
+    if readings and place.value != 1 and (not runner.ignores(below) or _moves_gradient(runner, below)):
         ties.riders += readings
-    elif (
-        is_int
-        and runner.forward(setting(place, _Poison())) is None
-        and not (readings and _moves_gradient(runner, above))
-    ):
+    elif _is_int_that_forward_reads(runner, place) and not (readings and _moves_gradient(runner, above)):
         ties.options.append(place)
         ties.idle.append(place)
     elif not _moves_gradient(runner, above):
@@ -88,6 +100,17 @@ def _sort(runner: VariantRunner, place: Place, ties: Ties) -> None:
         ties.riders += readings
     else:
         ties.derived.append(place)
+
+
+def _neighbours(place: Place) -> tuple[Mutation, Mutation]:
+    """Return the mutations that make a number larger and smaller: an int by 1, and a float by a factor of 2."""
+    if isinstance(place.value, int):
+        return setting(place, place.value + 1), setting(place, place.value - 1)
+    return setting(place, place.value * 2 or 0.5), setting(place, place.value / 2)
+
+
+def _is_int_that_forward_reads(runner: VariantRunner, place: Place) -> bool:
+    return isinstance(place.value, int) and runner.forward(setting(place, _Poison())) is None
 
 
 def _moves_gradient(runner: VariantRunner, mutation: Mutation) -> bool:
@@ -108,15 +131,19 @@ def _is_dim(runner: VariantRunner, place: Place) -> bool:
 
 
 def _readings(runner: VariantRunner, place: Place) -> Iterator[Rider]:
-    """The ways to read a number as a product of axes, or as its root or reciprocal."""
+    """Yield the ways to read a number as a product of axes, or as its root or reciprocal."""
     is_int = isinstance(place.value, int)
-    for tensor in runner.example.tensors if is_int or place.value != 1 else ():
+    if not is_int and place.value == 1:
+        return
+    powers = POWERS[:1] if is_int else POWERS
+    for tensor in runner.example.tensors:
         shape = tensor.value.shape
         axes = [axis for axis, length in enumerate(shape) if length > 1 or length == place.value]
         for chosen in (c for count in range(1, min(len(axes), 5) + 1) for c in itertools.combinations(axes, count)):
-            product = math.prod(shape[axis] for axis in chosen)
-            for power in POWERS[: 1 if is_int else None] if product else ():
-                if math.isclose(product**power, place.value, rel_tol=1e-6):
+            if not (product := math.prod(shape[axis] for axis in chosen)):
+                continue
+            for power in powers:
+                if math.isclose(product**power, place.value, rel_tol=SAME_NUMBER):
                     yield Rider(place, tensor, chosen, power)
 
 
@@ -135,5 +162,6 @@ def _are_related(option: Place, derived: Place) -> bool:
     if derived.is_tensor or option.value <= 0 or derived.value == 1:
         return False
     return any(
-        math.isclose(derived.value, v, rel_tol=1e-6) for v in (1 - option.value, *(option.value**p for p in POWERS))
+        math.isclose(derived.value, v, rel_tol=SAME_NUMBER)
+        for v in (1 - option.value, *(option.value**p for p in POWERS))
     )

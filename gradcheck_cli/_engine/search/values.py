@@ -23,23 +23,28 @@ ValueChange = Callable[[Values, int], object]  # writes to the values, at or nea
 
 
 def value_dimensions(runner: VariantRunner, ties: Ties) -> Iterator[Dimension]:
-    example = runner.example
-    tensors = [place for place in example.tensors if not place.is_kept and place.value.numel()]
+    tensors = [place for place in runner.example.tensors if not place.is_kept and place.value.numel()]
     for place in [place for place in tensors if place.is_differentiated][:MAX_TENSORS]:
         yield Dimension(f"the values of {place.name}", list(_floats(place)))
     for place in [p for p in tensors if not p.is_differentiated and p.role == "argument"][:MAX_TENSORS]:
-        values = example.values(place)
-        levels = np.unique(values)
-        is_integer = values.dtype.kind == "i"
-        if partition(values, example.sizes) is not None:
-            continue
-        mutations: list[Mutation] = []
-        if is_mask(values) or (set(levels) <= {-1, 0, 1} and values.size > MAX_LEVELS):
-            mutations += _masks(place, [1, 0] if is_mask(values) else [int(level) for level in levels[::-1]])
-        if is_integer and not is_mask(values):
-            mutations += [*_markers(place, runner, ties), *_indices(place)]
-        if mutations:
+        if mutations := list(_masks_and_indices(place, runner, ties)):
             yield Dimension(f"the values of {place.name}", mutations)
+
+
+def _masks_and_indices(place: Place, runner: VariantRunner, ties: Ties) -> Iterator[Mutation]:
+    """Yield the special values of a mask, of labels or of indices. Offsets and counts are left as they are."""
+    values = runner.example.values(place)
+    if partition(values, runner.example.sizes) is not None:
+        return
+    if is_mask(values):
+        yield from _masks(place, [1, 0])
+        return
+    levels = np.unique(values)
+    if set(levels) <= {-1, 0, 1} and values.size > MAX_LEVELS:
+        yield from _masks(place, [int(level) for level in levels[::-1]])
+    if values.dtype.kind == "i":
+        yield from _markers(place, runner, ties)
+        yield from _indices(place)
 
 
 def _mutation(kind: MutationKind, place: Place, text: str, change: ValueChange, doubt: str = "") -> Mutation:

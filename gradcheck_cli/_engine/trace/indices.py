@@ -191,8 +191,10 @@ def _attention_mask(mask: Tensor, name: str, wanted: str) -> BadIndex:
 
 def _subscript_parts(name: str, key: Any) -> list[Any]:
     """The parts of a subscript that use up dimensions, with each list and array as a tensor."""
+    if not (isinstance(key, tuple) or name.startswith("index_put")):
+        key = (key,)
     parts = []
-    for part in key if isinstance(key, tuple) or name.startswith("index_put") else [key]:
+    for part in key:
         if isinstance(part, list) or (hasattr(part, "__array__") and not isinstance(part, Tensor)):
             parts.append(torch.as_tensor(part))
         elif part is not None and not isinstance(part, bool):

@@ -77,8 +77,10 @@ def reachable_tensors(tree: Any, name: str, depth: int = 2) -> list[tuple[str, T
 
 def tensors_in(args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> list[Tensor]:
     """The tensors among an op's arguments, where torch itself would look for them. This runs for every traced op."""
+    if kwargs:
+        args = (*args, *kwargs.values())
     found: list[Tensor] = []
-    for value in (*args, *kwargs.values()) if kwargs else args:
+    for value in args:
         if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, list | tuple) and not _holds_numbers(value):

@@ -84,7 +84,8 @@ class CaseFile(pytest.File):
         except UsageError as error:
             raise self.CollectError(str(error)) from None
         # A file that cannot be imported is one failing test, since a collection error would stop all the others.
-        for name in ["import"] if listing.failure else listing.cases:
+        names = ["import"] if listing.failure else list(listing.cases)
+        for name in names:
             yield CaseItem.from_parent(self, name=name, plugin=self._plugin, listing=listing)
 
 

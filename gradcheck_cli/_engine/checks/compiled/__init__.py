@@ -40,7 +40,7 @@ def compiled(target: Target, context: Context) -> CheckResult:
         return Found((Fault(finding, functools.partial(explain, finding, target, context, tried)),))
     if not tried.captured.graphs:
         return _unchecked("the compiler captured no graph, and ran all of the case eagerly")
-    return Passed(notes=(_OTHER_DRAWS,) * tried.other_draws)
+    return Passed(notes=(_OTHER_DRAWS,)) if tried.other_draws else Passed()
 
 
 def _unchecked(reason: str) -> Skipped:

@@ -20,6 +20,7 @@ from ..protocol import Context
 from .attempts import Compilation, attempt
 
 MAX_FUNCTIONS = 8
+TIGHTER = 8  # how many times closer than the loose tolerance the two results of one line have to be
 _STAGES: dict[str, Stage] = {"eager": "python", "aot_eager": "autograd"}
 
 
@@ -65,7 +66,7 @@ def _first_other_value(run: TracedRun, context: Context) -> GraphOp | None:
     for op in trace.ops:
         if op.site and op.serial in trace.values:
             eager[op.site[:2]].append(trace.values[op.serial])
-    tolerance, unpaired = loose_tolerance(run.lowest_precision) / 8, None
+    tolerance, unpaired = loose_tolerance(run.lowest_precision) / TIGHTER, None
     for (node, value), following in zip(kept, [*(node.site for node, _ in kept[1:]), None], strict=True):
         if node.site is None or node.site == following:
             continue

@@ -17,7 +17,10 @@ from ...util.tensors import is_inexact
 def with_integers_on_cpu(subject: RepeatableCall, on_cpu: RepeatableCall) -> Iterator[RepeatableCall]:
     """Each integer argument left where it was, and then all of them: torch wants some, such as lengths, on the CPU."""
     integers = [i for i, slot in enumerate(subject.slots) if not is_inexact(slot.tensor) and slot.tensor.is_cpu]
-    for staying in (*([i] for i in integers), *[integers] * (len(integers) > 1)):
+    choices = [[i] for i in integers]
+    if len(integers) > 1:
+        choices.append(integers)
+    for staying in choices:
         pairs = enumerate(zip(subject.values, on_cpu.values, strict=True))
         yield replace(subject, values=tuple(host if i in staying else moved for i, (moved, host) in pairs))
 
