@@ -4,7 +4,7 @@ import os
 
 
 def shown(path: str) -> str:
-    """Relative to the working folder if it lies below it, and otherwise as it is."""
+    """Return the path relative to the working folder if it lies below it, and otherwise as it is."""
     folder = os.path.join(os.getcwd(), "")
     if not os.path.isabs(path):
         return path

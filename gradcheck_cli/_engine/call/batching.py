@@ -34,13 +34,16 @@ class Batching:
 
 
 def mappable(subject: RepeatableCall) -> list[int]:
-    """vmap maps positional arguments only."""
+    """Return the slots that vmap can map, which are those of positional arguments."""
     given = set(map(id, tensors_in(subject.args)))
     return [i for i, slot in enumerate(subject.slots) if id(slot.tensor) in given]
 
 
 def batchings(subject: RepeatableCall, written: Sequence[int], *, apart: bool) -> Iterator[Batching]:
-    """The commonest first. An argument that the call writes to is always mapped, or the samples would share it."""
+    """Yield the ways to batch the call, the commonest first.
+
+    An argument that the call writes to is always mapped, or the samples would share it.
+    """
     every = mappable(subject)
     moving = [i for i in every if subject.slots[i].differentiable] or every[:1]
     last = {i: subject.values[i].dim() for i in every}
@@ -63,7 +66,7 @@ def batchings(subject: RepeatableCall, written: Sequence[int], *, apart: bool) -
 
 
 def samples_of(subject: RepeatableCall, rng: np.random.Generator, variety: Variety) -> dict[int, list[Tensor]]:
-    """Values for each argument that differ, so that a mix-up shows, and that most likely stay in its domain."""
+    """Draw the samples of each argument. They differ, so that a mix-up shows, and most likely stay in its domain."""
     return {
         i: [
             subject.values[i] if variety == "none" else _varied(subject, i, n, rng, variety == "elements")
@@ -96,7 +99,10 @@ def _has_fractions(value: Tensor) -> bool:
 def batched(
     target: Target, samples: Mapping[int, Sequence[Tensor]], batching: Batching, written: Sequence[int]
 ) -> tuple[RepeatableCall, RepeatableCall]:
-    """The loop and the vmap. Both return the call's tensors, and then the arguments that it writes to."""
+    """Return the call as a loop over the samples, and under vmap.
+
+    Both return the call's tensors, and then the arguments that it writes to.
+    """
     assert target.call is not None
     subject = target.run.subject
     places = {id(slot.tensor): i for i, slot in enumerate(subject.slots)}

@@ -48,7 +48,10 @@ def _described(node: Any) -> GraphOp:
 def compiled(
     subject: RepeatableCall, compiler: Compiler, *, limit: int | None = None
 ) -> Iterator[tuple[RepeatableCall, Captured]]:
-    """With `limit`, only that many ops go to the compiler, and the rest of the graphs run as they were captured."""
+    """Yield the subject under torch.compile, and a record of the graphs that are captured.
+
+    With `limit`, only that many ops go to the compiler, and the rest of the graphs run as they were captured.
+    """
     captured = Captured()
 
     def counting(graph: Graph, inputs: list[Any]) -> Callable[..., Any]:
@@ -66,7 +69,10 @@ def compiled(
 
 
 def _up_to(graph: Graph, inputs: list[Any], first_left: Any, compiler: Compiler) -> Callable[..., Any]:
-    """The head of the graph keeps all its inputs, since the compiler matches those with what the tracer has noted."""
+    """Compile the graph up to the node `first_left`, and return a function that interprets the rest.
+
+    The head of the graph keeps all its inputs, since the compiler matches those with what the tracer has noted.
+    """
     nodes = list(graph.graph.nodes)
     cut = nodes.index(first_left)
     before = [node for i, node in enumerate(nodes) if i < cut or node.op == "placeholder"]
@@ -91,7 +97,7 @@ def _up_to(graph: Graph, inputs: list[Any], first_left: Any, compiler: Compiler)
 
 
 def keeping_values(kept: list[tuple[GraphOp, Tensor]]) -> Compiler:
-    """A compiler that runs each graph as it was captured, and keeps what each op returns."""
+    """Return a compiler that runs each graph as it was captured, and keeps what each op returns."""
 
     class Keeper(torch.fx.Interpreter):
         def run_node(self, node: Any) -> Any:
@@ -104,5 +110,8 @@ def keeping_values(kept: list[tuple[GraphOp, Tensor]]) -> Compiler:
 
 
 def left_eager(cls: Any) -> contextlib.AbstractContextManager[Any]:
-    """A Function whose forward must not be traced breaks the graph, and autograd then runs its backward."""
+    """Keep the compiler from tracing a Function's forward.
+
+    That breaks the graph, and autograd then runs its backward.
+    """
     return mock.patch.object(cls, "forward", staticmethod(torch.compiler.disable(cls.forward)))

@@ -41,7 +41,10 @@ class _Editor(PlainMode):
 
 
 def under(subject: RepeatableCall, mode: Callable[[], PlainMode]) -> RepeatableCall:
-    """Both passes under a fresh mode. It lies inside any trace, which sees the code as the mode has changed it."""
+    """Return the subject with both passes under a fresh mode.
+
+    The mode lies inside any trace, which sees the code as the mode has changed it.
+    """
     fn = subject.fn
 
     @functools.wraps(fn, updated=())
@@ -54,5 +57,5 @@ def under(subject: RepeatableCall, mode: Callable[[], PlainMode]) -> RepeatableC
 
 
 def edited(subject: RepeatableCall, identity: Hashable, edit: CallEdit) -> RepeatableCall:
-    """With every call of one Function or custom op going through `edit`."""
+    """Return the subject with every call of one Function or custom op going through `edit`."""
     return under(subject, lambda: _Editor(identity, edit))

@@ -45,7 +45,7 @@ Constant = ConstantOp | ConstantInput
 
 
 class Hold(PlainMode):
-    """In every call after the first, the held ops get the operands that they had in the first."""
+    """A mode that gives the held ops, in every call after the first, the operands that they had in the first."""
 
     def __init__(self, ops: Collection[ConstantOp]) -> None:
         super().__init__()
@@ -98,7 +98,10 @@ class Hold(PlainMode):
 
 
 def held(subject: RepeatableCall, holds: Collection[Constant], callee: Hashable = None) -> RepeatableCall:
-    """`callee` is the identity of the Function that the subject is one call of. Ops are held only in a whole case."""
+    """Return the subject with these inputs and ops held constant.
+
+    `callee` is the identity of the Function that the subject is one call of. Ops are held only in a whole case.
+    """
     inputs = [hold.position for hold in holds if isinstance(hold, ConstantInput) and hold.callee == callee]
     frozen = {i: np.ones(real_size(value), dtype=bool) for i, value in enumerate(subject.inputs) if i in inputs}
     subject = replace(subject, frozen={**subject.frozen, **frozen})
@@ -107,7 +110,10 @@ def held(subject: RepeatableCall, holds: Collection[Constant], callee: Hashable 
 
 
 def up_to_held_calls(subject: RepeatableCall, holds: Collection[Constant]) -> RepeatableCall | None:
-    """The map to what the held Functions are given, since holding them hides the code before them from the outputs."""
+    """Return the map from the inputs to what the held Functions are given.
+
+    Holding them hides the code before them from the outputs.
+    """
     identities = [hold.op for hold in holds if isinstance(hold, ConstantOp) and hold.site is None]
     given: list[Tensor] = []
 

@@ -9,7 +9,7 @@ from .traced_run import TracedRun
 
 
 def interventions(run: TracedRun) -> list[Op]:
-    """The hooks, and the hidden writes to tensors of the graph."""
+    """Return the ops that register a hook, or that write to a tensor of the graph behind autograd's back."""
     in_graph, found = set(), []
     for op in (op for op in run.trace.ops if op.is_recorded):
         hidden = op.writes and any(fact.key in in_graph and fact.lineage.cuts for fact in op.results)
@@ -20,7 +20,7 @@ def interventions(run: TracedRun) -> list[Op]:
 
 
 def stale_op(run: TracedRun) -> Op | None:
-    """An op that ran before this call, and whose result backward nevertheless passes through."""
+    """Find an op that ran before this call, and whose result backward nevertheless passes through."""
     if run.backward.graph is None or not run.trace.ops:
         return None
     ops = (op_of(node) for node in run.backward.graph.notes)
@@ -28,7 +28,7 @@ def stale_op(run: TracedRun) -> Op | None:
 
 
 def late_write(run: TracedRun) -> tuple[Op, Call] | None:
-    """A write to a tensor that a Function keeps as an attribute of ctx, where autograd does not guard it."""
+    """Find a write to a tensor that a Function keeps as an attribute of ctx, where autograd does not guard it."""
     calls: dict[int, Call] = {}
     for op in (op for op in run.trace.ops if op.is_recorded):
         if op.writes and op.results and (call := calls.get(op.results[0].key)):

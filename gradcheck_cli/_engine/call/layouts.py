@@ -23,12 +23,18 @@ def _transposed(tensor: Tensor) -> Tensor:
 
 
 def _strided(tensor: Tensor) -> Tensor:
-    """As after `cat` or `stack`. The gaps hold zeros, which are valid as indices too."""
+    """Return the values with gaps between them, as after `cat` or `stack`.
+
+    The gaps hold zeros, which are valid as indices too.
+    """
     return torch.stack([tensor, torch.zeros_like(tensor)], -1).contiguous()[..., 0].detach()
 
 
 def _sliced(tensor: Tensor) -> Tensor:
-    """Kernels may rely on the alignment of what torch allocates, so the offset keeps to it."""
+    """Return the values at an offset into their storage.
+
+    Kernels may rely on the alignment of what torch allocates, so the offset keeps to it.
+    """
     padded = torch.cat([tensor.new_zeros(ALIGNED_OFFSET), tensor.reshape(-1)])
     return padded[ALIGNED_OFFSET:].view(tensor.shape).detach()
 
@@ -66,7 +72,7 @@ INPUT_LAYOUTS: dict[str, Relayout] = {
 
 
 def relaid(subject: RepeatableCall, lay: Relayout) -> RepeatableCall:
-    """With every argument in that layout."""
+    """Return the subject with every argument in that layout."""
     pairs = zip(subject.slots, subject.values, strict=True)
     return replace(
         subject, values=tuple(lay(v) if s.kind == "argument" and is_dense(v) and v.numel() > 1 else v for s, v in pairs)

@@ -74,14 +74,14 @@ class OperatorCall:
 
 
 class Placeholder:
-    """A leaf of a tree, which a dataclass is not."""
+    """A tensor's layout as a leaf of a tree. A dataclass would be walked into."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.layout = TensorMeta.of(tensor)
 
 
 def operator_calls(subject: RepeatableCall, upstream: Sequence[Tensor]) -> list[OperatorCall]:
-    """One for each different call in either pass, and each op's first breach of its schema."""
+    """Run both passes, and return each different call of a custom op, and each op's first breach of its schema."""
     log = _OperatorLog()
     scope = functools.partial(operators.Dispatched, log.call)
     replace(subject.within(scope), backward_scopes=(*subject.backward_scopes, scope)).evaluate(upstream)
@@ -132,7 +132,10 @@ def has_changed(tensor: Tensor, copy: Tensor) -> bool:
 
 
 def _writes(given: Sequence[Declared], copies: Sequence[Declared]) -> Iterator[Write]:
-    """By the values, since a kernel need not move the version counter."""
+    """Yield the writes that the schema does not declare.
+
+    They are told by the values, since a kernel need not move the version counter.
+    """
     written = [one.tensor for one in given if one.written]
     for one, copy in zip(given, copies, strict=True):
         if one.written or not has_changed(one.tensor, copy.tensor):

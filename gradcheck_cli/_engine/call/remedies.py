@@ -75,7 +75,10 @@ def in_float32(subject: RepeatableCall, label: str, site: Site | None) -> Repeat
 
 
 def with_operand_guarded(subject: RepeatableCall, label: str, site: Site | None, least: float | None) -> RepeatableCall:
-    """The divisor, or else the first operand, is clamped to `least`. With None, its zeros become ones."""
+    """Return the subject with an op's divisor, or else its first operand, clamped to `least`.
+
+    With None, its zeros become ones.
+    """
 
     def guard(args: list[Any]) -> list[Any]:
         places = [i for i, arg in enumerate(args) if isinstance(arg, Tensor)]
@@ -98,6 +101,6 @@ def without_tensor_hooks(subject: RepeatableCall) -> RepeatableCall:
 
 
 def recording_recomputation(subject: RepeatableCall, trace: Recorder) -> RepeatableCall:
-    """No fix, but a way to see what a checkpoint does when it runs its function again."""
+    """Return the subject with `trace` recording what a checkpoint does when it runs its function again."""
     scope = functools.partial(torch_private.recomputing_within, trace.active)
     return replace(subject, backward_scopes=(*subject.backward_scopes, scope))

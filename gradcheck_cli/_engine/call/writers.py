@@ -19,7 +19,7 @@ class KernelStore(NamedTuple):
 
 
 def writer_of_element(run: TracedRun, input: int, index: Sequence[int]) -> KernelStore | None:
-    """Of an input's gradient."""
+    """Find the store that wrote an element of an input's gradient, or else one that wrote others of its elements."""
     before, nearest = run.evaluation.gradients[input], None
     if before is None:
         return None
@@ -40,7 +40,7 @@ def writer_of_element(run: TracedRun, input: int, index: Sequence[int]) -> Kerne
 
 
 def writer_of_named(run: TracedRun, role: str, name: str, index: Sequence[int]) -> KernelStore | None:
-    """Of the output, or else of the gradient of the input, that has this name."""
+    """Find the store that wrote an element of the named output, or of the named input's gradient."""
     if role != "output":
         return writer_of_element(run, run.subject.names.index(name), index)
     for position in (i for i, output in enumerate(run.forward.outputs) if output.name == name):
@@ -53,7 +53,10 @@ def writer_of_named(run: TracedRun, role: str, name: str, index: Sequence[int]) 
 
 
 def _marked_runs(run: TracedRun, *, in_backward: bool) -> Iterator[tuple[KernelLaunch, Site, Evaluation]]:
-    """Each store in turn writes NaN, the last first. That follows a value through torch's own sums and casts too."""
+    """Yield a run for each store in which that store writes NaN, the last store first.
+
+    That follows a value through torch's own sums and casts too.
+    """
     launches = (launch for launch in run.kernel_log.launches.values() if in_backward or not launch.in_backward)
     stores = [(launch, site) for launch in launches for site in launch.stores]
     for launch, site in stores[::-1][:MAX_STORES]:

@@ -51,7 +51,10 @@ def autotune(target: Target, context: Context) -> CheckResult:
 
 
 def _choices(tuned: dict[Site, KernelLaunch]) -> Iterator[tuple[Site, int]]:
-    """The kernels take turns. Lists of configs are mostly sorted, so each is worked through from both ends."""
+    """Yield the configs to try, each as a kernel's site and a place in its list.
+
+    The kernels take turns. Lists of configs are mostly sorted, so each is worked through from both ends.
+    """
     counts = {site: launch.tuning.choices for site, launch in tuned.items() if launch.tuning}
     for turn in range(1, max(counts.values())):
         place = -(turn + 1) // 2 if turn % 2 else turn // 2
@@ -59,6 +62,7 @@ def _choices(tuned: dict[Site, KernelLaunch]) -> Iterator[tuple[Site, int]]:
 
 
 def _with_winner(run: TracedRun, choice: tuple[Site, int], context: Context) -> list[Finding]:
+    """Run the case with the chosen config as the winner, and return the findings."""
     subject = run.subject.under(Conditions(choice=choice))
     other = observe(subject, context.rng("autotune"), Recorder(samples=False), run.upstream)
     launches = [

@@ -56,7 +56,10 @@ def _in_gradients(target: Target, context: Context) -> Iterator[Fault]:
 
 
 def _reference_agrees(run: TracedRun, context: Context, index: int) -> bool:
-    """An op may be specified to pass on a NaN that it is given."""
+    """Tell whether the reference is non-finite in the same elements of an output.
+
+    An op may be specified to pass on a NaN that it is given.
+    """
     origin, ours = run.forward.outputs[index].origin, run.evaluation.outputs[index]
     if context.reference is None or (origin is not None and origin.kind not in ("input", "mask")):
         return False

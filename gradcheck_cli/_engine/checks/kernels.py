@@ -45,7 +45,10 @@ def kernels(target: Target, context: Context) -> CheckResult:
 
 
 def rejections(launches: Iterable[KernelLaunch], assembled: int, alive: Callable[[], None]) -> Iterator[Finding]:
-    """The first `assembled` are compiled to machine code."""
+    """Compile each launch, and yield a finding for each that is rejected.
+
+    The first `assembled` are compiled to machine code.
+    """
     for number, launch in enumerate(launches):
         rejection = launch.compile(number < assembled)
         alive()
@@ -54,7 +57,7 @@ def rejections(launches: Iterable[KernelLaunch], assembled: int, alive: Callable
 
 
 def hazards(kernel_log: KernelLog) -> list[Finding]:
-    """A stray access comes first, since it can be what races."""
+    """Return the findings for stray accesses, or else for races: a stray access can be what races."""
     found = [(launch, hazard) for launch in kernel_log.launches.values() for hazard in launch.hazards.values()]
     strays = [(launch, hazard) for launch, hazard in found if hazard.other is None]
     return [hazard_finding(launch, hazard) for launch, hazard in strays or found]
@@ -80,7 +83,7 @@ def _masked_lanes(run: TracedRun) -> Iterator[Finding]:
 def _culprits(
     run: TracedRun, suspects: list[T], filling: Callable[[frozenset[T]], Conditions]
 ) -> Iterator[tuple[T, Difference]]:
-    """An undefined value is a fault only if the results depend on it.
+    """Yield each undefined value that the results depend on, with the difference that it makes.
 
     One NaN can hide another, so each suspect is left as it is while all the others are filled.
     """

@@ -56,7 +56,10 @@ def schema(target: Target, context: Context) -> CheckResult:
 
 
 def _breach(call: OperatorCall, meter: Meter) -> Finding:
-    """The op runs once more, to see the line of its kernel that writes or returns."""
+    """Return the finding for a breach of the schema.
+
+    The op runs once more, to see the line of its kernel that writes or returns.
+    """
     assert call.copies is not None
     args, kwargs = map_tensors(call.copies, duplicate)
     is_written = None
@@ -81,7 +84,10 @@ def fake(target: Target, context: Context) -> CheckResult:
 
 
 def _check_fake(call: OperatorCall) -> Finding | None:
-    """Fake tensors take seconds to import, so a kernel that is right for the CPU on meta tensors is spared them."""
+    """Return a finding if the fake kernel raises, or describes the call's results wrongly.
+
+    Fake tensors take seconds to import, so a kernel that is right for the CPU on meta tensors is spared them.
+    """
     layouts = [layout for _, layout in call.results if layout]
     if all(_stand_in(layout.device).type == "cpu" for layout in layouts):
         with contextlib.suppress(Exception):
@@ -101,12 +107,12 @@ def _check_fake(call: OperatorCall) -> Finding | None:
 
 
 def is_refusal(error: BaseException) -> bool:
-    """A rule may say that it does not cover a call. It then claims nothing."""
+    """Tell whether the error is a rule's own way to say that it does not cover a call. It then claims nothing."""
     return isinstance(error, NotImplementedError) and is_users_own(error)
 
 
 def _stand_in(device: torch.device) -> torch.device:
-    """There are no fake tensors of a simulated device."""
+    """Return the device on which to make fake tensors, which for a simulated one is the CPU."""
     return torch.device("cpu") if backend_of(device).shown_as else device
 
 

@@ -37,7 +37,10 @@ def _eps(fact: TensorInfo) -> float:
 
 
 def _reaches_result(op: Op, run: TracedRun) -> bool:
-    """A narrow copy that only feeds an index, a mask or a log line does no harm."""
+    """Tell whether the op's result may reach an output.
+
+    A narrow copy that only feeds an index, a mask or a log line does no harm.
+    """
     if not op.is_recorded or op.writes:
         return True
     reached = set(op.results)
@@ -48,6 +51,7 @@ def _reaches_result(op: Op, run: TracedRun) -> bool:
 
 
 def _traced(target: Target, given: torch.dtype, *, own_only: bool) -> Iterator[Finding]:
+    """Yield a finding for each traced op that narrows a value below the given dtype."""
     for op in target.run.trace.ops:
         narrow = next((fact for fact in op.results if fact.lineage.sources and _eps(fact) > epsilon(given)), None)
         if narrow is None or op.call is not None or (own_only and op.phase.owner):
@@ -65,7 +69,10 @@ def _in_kernels(target: Target, given: torch.dtype) -> Iterator[Finding]:
 
 
 def _hidden(target: Target, given: torch.dtype) -> Iterator[Finding]:
-    """Inside NumPy or a compiled kernel, narrowing shows only in the values: their last bits are all zero."""
+    """Yield a finding for each float64 result that holds only float32 values.
+
+    Inside NumPy or a compiled kernel, narrowing shows only in the values: their last bits are all zero.
+    """
     run = target.run
     if given != torch.float64 or any(
         value.dtype != given or fits(value, torch.float32) for value in run.subject.inputs

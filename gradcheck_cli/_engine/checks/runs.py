@@ -50,7 +50,7 @@ def _failing_call(run: TracedRun) -> Call | None:
 
 
 def _for_strides(target: Target, context: Context, raised: Raised) -> Fault | None:
-    """A backward that raises only because the rest of the case sends it a strided gradient."""
+    """Return the fault, if a backward raises only because the rest of the case sends it a strided gradient."""
     run, call = target.run, _failing_call(target.run)
     if call is None or (graph := run.trace.passes[-1]).strided is None:
         return None
@@ -82,7 +82,7 @@ def _explain(finding: Finding, target: Target, context: Context, error: BaseExce
 
 
 def _first_change(run: TracedRun) -> tuple[Op | None, Op | None]:
-    """The first op of a checkpoint's recomputation that the forward pass has no match for, and its namesake there."""
+    """Return the first op of a checkpoint's recomputation that the forward pass lacks, and its namesake there."""
     again = Recorder(samples=False)
     again.begin()
     with contextlib.suppress(Raised):

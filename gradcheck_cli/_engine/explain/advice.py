@@ -35,7 +35,10 @@ LEAST_FLOAT16_OPERAND = 1e-4  # just above the smallest normal float16, 6.1e-5
 
 
 def forward_ops(run: TracedRun, call: Call) -> set[str] | None:
-    """What a Function's forward does to its inputs. None for a custom op, whose body the trace does not see."""
+    """Return the names of the ops that a Function's forward applies to its inputs.
+
+    None for a custom op, whose body the trace does not see.
+    """
 
     def is_its(other: Call | None) -> bool:
         return other is not None and other.callee.identity == call.callee.identity
@@ -47,6 +50,7 @@ def forward_ops(run: TracedRun, call: Call) -> set[str] | None:
 
 
 def try_autograd(finding: Finding, target: Target, context: Trials, call: Call) -> Finding:
+    """Try autograd's own derivative in the place of the hand-written backward."""
     ops = forward_ops(target.run, call)
     # Such a Function is there for the sake of its backward. Without it the check passes, and the model stops learning.
     if ops is not None and (ops & ROUNDINGS or ops <= _COPIES or (target.run.raised and ops <= _COPIES | CLAMPS)):
@@ -82,6 +86,7 @@ def try_float32(finding: Finding, target: Target, context: Trials, label: str, s
 def try_for_nan(
     finding: Finding, target: Target, context: Trials, origin: NonFiniteOrigin, *, in_output: bool
 ) -> Finding:
+    """Try to guard the operand of the op that made a NaN or an Inf, or else to run that op in float32."""
     if origin.operand is None or origin.kind not in ("computed", "backward"):
         return finding
     if not clamp_suits(origin, in_output=in_output):
@@ -101,7 +106,7 @@ def try_for_nan(
 
 
 def _keeps_outputs(run: TracedRun, remedy: Remedy, slack: float) -> bool:
-    """Whether the outputs that were finite stay as they were. `slack` allows for the root of a clamped zero."""
+    """Tell whether the remedy leaves the finite outputs as they were. `slack` allows for the root of a clamped zero."""
     try:
         changed = remedy(run.subject).evaluate()
     except Raised:

@@ -47,7 +47,10 @@ def explained(
     along_it: Probe | None,
     cuts: Sequence[Cut] = (),
 ) -> Finding:
-    """`along_it` is the probe of a mismatch along the wrong input alone. `cuts` are those that the finding is about."""
+    """Return the finding with its worst element, its cause and the advice that fits.
+
+    `along_it` is the probe of a mismatch along the wrong input alone. `cuts` are those that the finding is about.
+    """
     if isinstance(wrong, Outside):
         return outside_kink(finding, target, wrong)
     if isinstance(wrong, Disagreement):
@@ -98,7 +101,10 @@ def _is_identity(target: Target) -> bool:
 
 
 def _relation(found: Discrepancy) -> Relation | None:
-    """A constant multiple that was not confirmed as one would fit any input that has one value throughout."""
+    """Find how the wrong gradient relates to the right one, unless it is a constant multiple.
+
+    A multiple that was not confirmed as one would fit any input that has one value throughout.
+    """
     used = np.isfinite(found.expected) & (found.expected != 0)
     ratios = found.analytic[used] / found.expected[used]
     is_multiple = ratios.size > 1 and np.allclose(ratios, ratios[0], rtol=SAME_RATIO, atol=0)
@@ -106,6 +112,7 @@ def _relation(found: Discrepancy) -> Relation | None:
 
 
 def _why_meant(target: Target, call: Call, index: int) -> str | None:
+    """Return why the gradient may differ from forward's derivative on purpose, if there is a reason."""
     ops, run = forward_ops(target.run, call) or set(), target.run.evaluation
     if ops & ROUNDINGS:
         return "forward rounds, as a quantiser with a straight-through gradient does"
@@ -118,7 +125,10 @@ def _why_meant(target: Target, call: Call, index: int) -> str | None:
 
 
 def _backward_draws(run: TracedRun) -> bool:
-    """Under fork_rng it leaves the generators as they were, and shows only in that its result follows their state."""
+    """Tell whether backward draws random numbers.
+
+    Under fork_rng it leaves the generators as they were, and shows only in that its result follows their state.
+    """
     if run.backward.draws or not run.forward.draws:
         return run.backward.draws
     with run.subject.entered() as invocation:
@@ -129,7 +139,7 @@ def _backward_draws(run: TracedRun) -> bool:
 
 
 def _without_a_backward(finding: Finding, target: Target, context: Trials, wrong: Mismatch | Disagreement) -> Finding:
-    """Advice about a backward is of no use to somebody who wrote none."""
+    """Explain a wrong gradient in code that has no hand-written backward, where advice about one is of no use."""
     run = target.run
     if CANCELLING in finding.evidence:
         return mostly_cancelling(finding)
@@ -146,7 +156,7 @@ def _without_a_backward(finding: Finding, target: Target, context: Trials, wrong
 
 
 def _flipping_tests(run: TracedRun, mismatch: Mismatch, context: Trials) -> list[Op]:
-    """The comparisons that come out otherwise right next to the point."""
+    """Return the comparisons that come out otherwise right next to the point."""
     function, rng = mismatch.function, context.rng("guards")
     if (nearby := function.perturbed(rng, NEXT_TO_THE_POINT, mismatch.probe.direction)) is None:
         return []
@@ -171,6 +181,7 @@ def _by_differences(
     index: int,
     along_it: Probe,
 ) -> tuple[Discrepancy, Cause | None]:
+    """Locate a mismatch that finite differences found, and return its figures and its cause."""
     oracle = find_oracle(target, measurement.differences, measurement.solver_gap) if target.call else None
     exact = exact_gradient(oracle, replace(mismatch, probe=along_it)) if oracle else None
     culprit, cause = locate(mismatch, index, along_it, exact), None

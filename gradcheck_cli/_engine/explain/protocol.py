@@ -16,7 +16,7 @@ Remedy = Callable[[RepeatableCall], RepeatableCall]
 class Trials(Protocol):
     @property
     def trial(self) -> Callable[[Target, Finding, Remedy], Trial]:
-        """Applies a remedy for a finding, and runs the checks again."""
+        """Return the function that applies a remedy for a finding, and runs the checks again."""
 
     def rng(self, purpose: str) -> np.random.Generator:
-        """A generator that gives the same numbers for the same purpose and seed."""
+        """Return a generator that gives the same numbers for the same purpose and seed."""

@@ -40,6 +40,7 @@ def not_a_case(built: object) -> Finding:
 
 
 def malformed(case: Case) -> Finding | None:
+    """Return a finding for the first field of the case that is not valid. Of a skipped case, only `skip` is read."""
     if case.skip is not None:
         if isinstance(case.skip, str) and case.skip:
             return None

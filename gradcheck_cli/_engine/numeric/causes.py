@@ -35,7 +35,10 @@ class Cause:
 def find_cause(
     mismatch: Mismatch, culprit: Culprit, exact: Array | None, rng: np.random.Generator, *, assigns: bool
 ) -> Cause | None:
-    """`exact` is the right gradient, if known. `assigns` says that backward may write into a buffer without adding."""
+    """Find the pattern behind a mismatch with finite differences.
+
+    `exact` is the right gradient, if known. `assigns` says that backward may write into a buffer without adding.
+    """
     function, whole, index = mismatch.function, culprit.whole, culprit.input
     span = function.spans[index]
     try:
@@ -69,7 +72,10 @@ def find_oracle_cause(found: Disagreement, rng: np.random.Generator) -> Cause | 
 
 
 def _may_be_chance(cause: Cause, function: VectorFunction) -> bool:
-    """Where an input has one value throughout, any function of it looks like a constant factor."""
+    """Tell whether a constant factor may be a coincidence.
+
+    Where an input has one value throughout, any function of it looks like one.
+    """
     values = (function.point[span] for span in function.spans)
     return cause.name in ("sign", "scaled") and any(one.size and (one == one[0]).all() for one in values)
 
@@ -77,7 +83,10 @@ def _may_be_chance(cause: Cause, function: VectorFunction) -> bool:
 def _holds_afresh(
     cause: Cause, function: VectorFunction, index: int, sizes: StepSizes, rng: np.random.Generator
 ) -> bool:
-    """The upstream gradient that exposed a fault may be zero at most outputs, and then says nothing about those."""
+    """Tell whether the cause also explains a fresh measurement, with another upstream gradient.
+
+    The one that exposed the fault may be zero at most outputs, and then says nothing about those.
+    """
     if _may_be_chance(cause, function):
         function = function.perturbed(rng, ELSEWHERE, side=np.ones_like(function.point)) or function
     upstream, span = function.random_upstream(rng), function.spans[index]
@@ -93,6 +102,7 @@ def _holds_afresh(
 
 
 def _degenerate(function: VectorFunction, index: int, gradient: Array, rng: np.random.Generator) -> Cause | None:
+    """Return the cause if the gradient is zero, or if it is not zero for an upstream gradient of zero."""
     span = function.spans[index]
     if not gradient[span].any():
         return Cause("zero", wholly=not function.gradient(function.random_upstream(rng))[span].any())
@@ -150,7 +160,10 @@ def _is_wrong_too(mismatch: Mismatch, index: int, like: Probe, rng: np.random.Ge
 
 
 def _candidates(function: VectorFunction, index: int, gradient: Array, factor: float) -> Iterator[tuple[Cause, Array]]:
-    """What the right gradient would be under each cause. `factor` is the one to try for "scaled", or 0."""
+    """Yield each cause, and what the right gradient would be under it.
+
+    `factor` is the one to try for "scaled", or 0.
+    """
     tensor, analytic = function.inputs[index], gradient[function.spans[index]]
     yield Cause("sign"), -analytic
     for other, (name, span) in enumerate(zip(function.subject.names, function.spans, strict=True)):
@@ -167,7 +180,7 @@ def _candidates(function: VectorFunction, index: int, gradient: Array, factor: f
 
 
 def _fits(candidate: Array, span: slice, probes: list[Probe]) -> bool:
-    """The candidate must close nearly all of the gap, along every direction measured."""
+    """Tell whether the candidate closes nearly all of the gap, along every direction measured."""
     gaps = [p.gap / max(norm(p.direction[span]), 1e-300) for p in probes if np.isfinite(p.bound)]
     return bool(gaps) and all(
         abs(dot(candidate, p.direction[span]) - p.numeric)
@@ -177,7 +190,10 @@ def _fits(candidate: Array, span: slice, probes: list[Probe]) -> bool:
 
 
 def _same_factor_elsewhere(mismatch: Mismatch, aligned: Probe, factor: float, rng: np.random.Generator) -> bool:
-    """One number is always some multiple of another, so a single element needs a second point."""
+    """Tell whether the factor holds at a second point.
+
+    A single element needs one, since one number is always some multiple of another.
+    """
     other = mismatch.function.perturbed(rng, ELSEWHERE)
     if other is None:
         return False
@@ -186,7 +202,7 @@ def _same_factor_elsewhere(mismatch: Mismatch, aligned: Probe, factor: float, rn
 
 
 def _lost_terms(worst: Probe) -> bool:
-    """Several outputs depend on the element, and backward gives it the share of one of them, or of none."""
+    """Tell whether several outputs depend on the element, and backward gives it the shares of only some."""
     slopes = worst.slopes
     terms = (slopes.value * worst.upstream)[np.abs(slopes.value) > slopes.bound]
     slack = MARGIN * worst.bound

@@ -52,18 +52,18 @@ class Discrepancy:
 
     @property
     def drawn(self) -> Array:
-        """The offsets in the window."""
+        """Return the offsets of the elements in the window."""
         return _offsets(self.tensor, self.worst.offset, self.window)
 
 
 def _offsets(tensor: Tensor, offset: int, window: tuple[int | slice, ...]) -> Array:
-    """Of the real parts, or the imaginary ones if `offset` is one."""
+    """Return the offsets in the window: of the real parts, or of the imaginary ones if `offset` is one."""
     offsets = np.atleast_2d(np.arange(tensor.numel()).reshape(tuple(tensor.shape))[window])
     return 2 * offsets + offset % 2 if tensor.is_complex() else offsets
 
 
 def _window(tensor: Tensor, offset: int, cells: int) -> tuple[int | slice, ...]:
-    """At most that many cells around an element, in the last two dimensions."""
+    """Return an index for at most that many cells around an element, in the last two dimensions."""
     centre, shape = position(offset, tensor), tuple(tensor.shape)[-2:]
     rows = min(shape[0], max(math.isqrt(cells), cells // shape[-1]), MAX_SIDE) if len(shape) == 2 else 1
     sides = (rows, min(cells // rows, MAX_SIDE))[2 - len(shape) :]
@@ -89,7 +89,7 @@ def from_oracle(found: Disagreement) -> Discrepancy:
 
 
 def upstream_scale(culprit: Culprit) -> float:
-    """What to divide by for display: a single output's upstream gradient, or else the weight that it was given."""
+    """Return what to divide by for display: a single output's upstream gradient, or else the weight it was given."""
     worst = culprit.worst
     if worst.upstream.size == 1:
         return float(worst.upstream[0]) or 1.0
@@ -109,7 +109,10 @@ def worst_of(mismatch: Mismatch, culprit: Culprit, scale: float) -> Worst:
 def from_differences(
     mismatch: Mismatch, culprit: Culprit, scale: float, exact: Array | None, tolerance: float
 ) -> Discrepancy:
-    """Values are divided by `scale`. `tolerance` is the relative gap that is no fault."""
+    """Build the discrepancy for a mismatch with finite differences.
+
+    Values are divided by `scale`. `tolerance` is the relative gap that is no fault.
+    """
     function, worst = mismatch.function, worst_of(mismatch, culprit, scale)
     span, tensor = function.spans[culprit.input], function.inputs[culprit.input]
     analytic = culprit.whole.gradient[span]
@@ -144,7 +147,7 @@ def from_differences(
 
 
 def _differences(mismatch: Mismatch, culprit: Culprit, offsets: Array) -> tuple[Array, Array]:
-    """A central difference for each element, and what rounding and a kink may have done to it."""
+    """Return a central difference for each element, and what rounding and a kink may have done to it."""
     function, whole, step = mismatch.function, culprit.whole, 2.0**-mismatch.sizes.best
     span, used = function.spans[culprit.input], whole.upstream != 0
     numeric, noise = np.full(span.stop - span.start, np.nan), np.zeros(span.stop - span.start)
@@ -167,7 +170,7 @@ def _differences(mismatch: Mismatch, culprit: Culprit, offsets: Array) -> tuple[
 
 
 def _curve(mismatch: Mismatch, culprit: Culprit, scale: float) -> tuple[tuple[float, float], ...]:
-    """The gap against the step. A right gradient gives a V, and a wrong one a level line."""
+    """Return the gap at each of several steps. A right gradient gives a V, and a wrong one a level line."""
     worst, points = culprit.worst, []
     try:
         for exponent in mismatch.function.precision.steps[:7:2]:

@@ -38,7 +38,10 @@ class Outside:
 def outside_the_slopes(
     function: VectorFunction, sizes: StepSizes, rng: np.random.Generator, exact: RepeatableCall | None
 ) -> Outside | None:
-    """`exact` is autograd's derivative of the same code. What torch itself gives at a kink is never a fault."""
+    """Find a value of backward's that does not lie between the one-sided slopes.
+
+    `exact` is autograd's derivative of the same code. What torch itself gives at a kink is never a fault.
+    """
     upstream = function.rounded(np.abs(function.random_upstream(rng)))
     gradient = function.gradient(upstream)
     own = None if exact is None else function.gradient(upstream, exact)
@@ -73,7 +76,10 @@ def _direction(function: VectorFunction, index: int, offset: int | None, tied: i
 
 
 def _ties(function: VectorFunction) -> Iterator[tuple[int, int, int]]:
-    """An element that two inputs have in common. Each alone may get all of the gradient or none, but not both."""
+    """Yield an element that two inputs have in common, for each such pair.
+
+    Each alone may get all of the gradient or none, but not both.
+    """
     for first, second in itertools.combinations(function.movable[:MAX_POOLED], 2):
         ours, theirs = (function.point[function.spans[i]] for i in (first, second))
         if ours.size == theirs.size:
@@ -83,7 +89,7 @@ def _ties(function: VectorFunction) -> Iterator[tuple[int, int, int]]:
 def _suspects(
     function: VectorFunction, upstream: Array, gradient: Array, sizes: StepSizes, rng: np.random.Generator
 ) -> list[tuple[int, int]]:
-    """The elements whose gradient lies furthest from all that it is at nearby points."""
+    """Return the elements whose gradient lies furthest from all that it is at nearby points."""
     around = []
     for _ in range(NEIGHBOURS):
         side = signs(rng, gradient.size)
@@ -108,7 +114,7 @@ def _suspects(
 def _slopes(
     function: VectorFunction, direction: Array, upstream: Array, sizes: StepSizes
 ) -> tuple[float, float, float]:
-    """The range that the one-sided slopes allow, and its error. A jump or the domain's edge allows anything."""
+    """Return the range that the one-sided slopes allow, and its error. A jump or the domain's edge allows anything."""
     step = 2.0**-sizes.best
     near, far = (
         np.array([function.change(direction, way * length) / (way * length) for way in (-1, 1)])

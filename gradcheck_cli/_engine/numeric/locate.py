@@ -20,12 +20,15 @@ class Culprit:
 
     @property
     def unit(self) -> float:
-        """The length of `worst.direction`, to turn its figures into derivatives."""
+        """Return the length of `worst.direction`, by which to turn its figures into derivatives."""
         return float(np.abs(self.worst.direction).max())
 
 
 def locate(mismatch: Mismatch, index: int, whole: Probe, expected: Array | None = None) -> Culprit:
-    """`index` and `whole` come from `find_input`. `expected` is the right gradient, where an oracle knows it."""
+    """Narrow a mismatch down to the fewest elements of one input.
+
+    `index` and `whole` come from `find_input`. `expected` is the right gradient, where an oracle knows it.
+    """
     span = mismatch.function.spans[index]
     elements = np.flatnonzero(whole.direction[span])
     try:
@@ -52,6 +55,7 @@ def _restricted(mismatch: Mismatch, like: Probe, where: slice | Array) -> Probe:
 
 
 def find_input(mismatch: Mismatch) -> tuple[int, Probe]:
+    """Find the input whose gradient is wrong by halving, and return its index and the probe along it."""
     spans, current = mismatch.function.spans, mismatch.probe
     suspects = [i for i, span in enumerate(spans) if current.direction[span].any()]
     while len(suspects) > 1:
@@ -78,7 +82,10 @@ def _strength(probe: Probe) -> float:
 
 
 def _halve(mismatch: Mismatch, whole: Probe, span: slice, elements: Array) -> tuple[Array, Probe]:
-    """Follow the larger gap, at two calls for each halving: gaps add, so one half's tells the other's."""
+    """Return the fewest elements in which the gap shows, and their probe.
+
+    It follows the larger gap, at two calls for each halving: gaps add, so one half's tells the other's.
+    """
     path, gap = [elements], whole.analytic - whole.numeric
     while path[-1].size > 1:
         first, second = np.array_split(path[-1], 2)
@@ -105,6 +112,7 @@ def unit_direction(mismatch: Mismatch, whole: Probe, flat: int) -> Array:
 
 
 def _single(mismatch: Mismatch, whole: Probe, span: slice, offset: int) -> Probe:
+    """Probe along one element, with other steps if the best one shows no mismatch."""
     direction = unit_direction(mismatch, whole, span.start + offset)
     sizes = replace(mismatch.sizes)
     result = along(mismatch.function, direction, whole, sizes)
@@ -125,7 +133,7 @@ def _single(mismatch: Mismatch, whole: Probe, span: slice, offset: int) -> Probe
 
 
 def relative_gap(mismatch: Mismatch, culprit: Culprit) -> float:
-    """The worst gap, beside that element's gradient or the input's usual one."""
+    """Return the worst gap, relative to that element's gradient or to the input's usual one."""
     worst = culprit.worst
     usual = typical(np.abs(worst.gradient[mismatch.function.spans[culprit.input]])) * culprit.unit
     return worst.gap / max(abs(worst.analytic), abs(worst.numeric), usual, 1e-300)

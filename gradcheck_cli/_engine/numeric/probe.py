@@ -55,12 +55,12 @@ class Probe:
 
     @property
     def share(self) -> float:
-        """The gap beside the size of the gradient."""
+        """Return the gap, relative to the size of the gradient."""
         return self.gap / (max(abs(self.analytic), abs(self.numeric), norm(self.gradient * self.direction)) or 1.0)
 
     @property
     def threshold(self) -> float:
-        """Any change of `analytic` beyond this would be a mismatch."""
+        """Return the change of `analytic` beyond which any would be a mismatch."""
         return MARGIN * self.bound + self.gap if math.isfinite(self.gap) else math.inf
 
     def is_met_by(self, gradient: Array) -> bool:
@@ -69,7 +69,7 @@ class Probe:
 
 
 def looseness(function: VectorFunction, slopes: Slopes) -> Array:
-    """Each bound, relative to the element's slope or to the usual slope of its tensor."""
+    """Return each bound, relative to the element's slope or to the usual slope of its tensor."""
     scale = np.abs(slopes.value)
     for span in function.output_spans:
         significant = scale[span] > slopes.bound[span]
@@ -78,7 +78,10 @@ def looseness(function: VectorFunction, slopes: Slopes) -> Array:
 
 
 def unmeasured(function: VectorFunction, slopes: Slopes) -> Array:
-    """The outputs that sit on a kink, or that no step resolved. A noisy constant is not one of them."""
+    """Return a mask of the outputs that sit on a kink, or that no step resolved.
+
+    A noisy constant is not one of them.
+    """
     level = np.zeros_like(function.centre)
     for span in function.output_spans:
         level[span] = typical(np.abs(function.centre[span]))
@@ -86,7 +89,10 @@ def unmeasured(function: VectorFunction, slopes: Slopes) -> Array:
 
 
 def measure(function: VectorFunction, direction: Array, sizes: StepSizes) -> Slopes:
-    """Try larger steps and then smaller ones, for as long as loose bounds get tighter."""
+    """Measure the slopes along a direction, and note in `sizes` which step did best.
+
+    It tries larger steps and then smaller ones, for as long as loose bounds get tighter.
+    """
     slopes = function.slopes(direction, sizes.best)
     start = sizes.steps.index(sizes.best)
     for coarser, steps in ((True, sizes.steps[:start][::-1]), (False, sizes.steps[start + 1 :])):
@@ -132,7 +138,10 @@ def probe_with(
 def probe(
     function: VectorFunction, direction: Array, upstream: Array, sizes: StepSizes, *, weighted: bool = False
 ) -> Probe:
-    """`weighted` says that `upstream` has its weights from an earlier probe, and is to keep them."""
+    """Compare backward with finite differences along one direction.
+
+    `weighted` says that `upstream` has its weights from an earlier probe, and is to keep them.
+    """
     slopes = measure(function, direction, sizes)
     if not weighted:
         return weighed(function, direction, upstream, slopes, sizes.floor)
@@ -146,7 +155,7 @@ def weighed(function: VectorFunction, direction: Array, upstream: Array, slopes:
 
 
 def reweighed(function: VectorFunction, first: Probe, rng: np.random.Generator, sizes: StepSizes) -> Iterator[Probe]:
-    """Where the bound is wide, the same slopes under more upstream gradients, at one call each.
+    """Yield probes of the same slopes under more upstream gradients, at one call each, if the bound is wide.
 
     Most keep only a few outputs, so that the rest add no noise: a suspect one, an edge where a kernel's tail is
     handled, or a block.
@@ -166,7 +175,10 @@ def reweighed(function: VectorFunction, first: Probe, rng: np.random.Generator, 
 
 
 def _suspects(function: VectorFunction, first: Probe) -> Iterator[Array]:
-    """Were the function elementwise, one backward would give the slope of every output. These would be off the most."""
+    """Yield a mask for each of the outputs that would be off the most, were the function elementwise.
+
+    One backward would then give the slope of every output.
+    """
     terms, slopes = first.gradient * first.direction, first.slopes
     alike = [terms[span] for span in function.spans if span.stop - span.start == first.upstream.size > 1]
     if not alike:
@@ -194,19 +206,19 @@ def _edges(function: VectorFunction) -> Iterator[Array]:
 
 
 def along(function: VectorFunction, direction: Array, like: Probe, sizes: StepSizes) -> Probe:
-    """Another direction for the same upstream gradient, at the best step only."""
+    """Probe another direction with the same upstream gradient, at the best step only."""
     return probe_with(
         function, direction, like.upstream, like.gradient, function.slopes(direction, sizes.best), sizes.floor
     )
 
 
 def central(function: VectorFunction, direction: Array, upstream: Array, step: float) -> float:
-    """A plain central difference: two calls, and no bound."""
+    """Return a plain central difference, which takes two calls and has no bound."""
     change = function.change(direction, step) - function.change(direction, -step)
     return dot(np.where(upstream == 0, 0, change), upstream) / (2 * step)
 
 
 def is_flat(along_it: Probe) -> bool:
-    """Whether no output moved, apart from the few that jumped."""
+    """Tell whether no output moved, apart from the few that jumped."""
     moved = ~along_it.slopes.flat & (np.abs(along_it.slopes.value) > along_it.slopes.bound)
     return bool(along_it.slopes.flat.mean() > 0.5 and not moved.any())

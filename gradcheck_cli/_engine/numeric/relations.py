@@ -38,7 +38,7 @@ def _size(values: Array) -> float:
 
 
 def _tensors(found: Discrepancy) -> Iterator[tuple[str, Array]]:
-    """Those that line up with the gradient, by name."""
+    """Yield the name and the values of each tensor that can be broadcast to the gradient's shape."""
     function, subject, shape = found.function, found.function.subject, found.tensor.shape
     named = [
         (slot.name, value)
@@ -58,11 +58,12 @@ def _tensors(found: Discrepancy) -> Iterator[tuple[str, Array]]:
 
 
 def _fit(basis: Array, target: Array) -> float:
+    """Return the factor that brings `basis` closest to `target`, by least squares."""
     return float(np.real(np.sum(np.conj(basis) * target)) / (_size(basis) ** 2 or 1.0))
 
 
 def _candidates(ours: Array, right: Array, named: dict[str, Array]) -> Iterator[tuple[Relation, Array]]:
-    """Each relation, and what the right gradient would be under it."""
+    """Yield each relation, and what the right gradient would be under it."""
     upstream = named.get("upstream")
     if np.iscomplexobj(ours):
         yield Relation("conjugate"), np.conj(ours)
@@ -104,7 +105,7 @@ def _scaled_slices(ours: Array, right: Array) -> Iterator[tuple[Relation, Array]
 
 
 def _region(wrong: Array, named: dict[str, Array]) -> Relation | None:
-    """A plain condition that holds at exactly the wrong elements."""
+    """Find a plain condition that holds at exactly the wrong elements."""
     count = int(wrong.sum())
     if not 0 < count < wrong.size or math.comb(wrong.size, min(count, wrong.size - count, 8)) < MIN_ODDS:
         return None

@@ -44,6 +44,7 @@ def find_loss(run: TracedRun, gap: PrecisionGap) -> Loss | None:
 
 
 def _scaling_mends(run: TracedRun, exact: Evaluation, gap: PrecisionGap) -> bool:
+    """Tell whether scaling the upstream gradient up removes most of the error."""
     try:
         scaled = run.subject.evaluate([tensor * LOSS_SCALE for tensor in run.upstream])
     except Raised:
@@ -62,6 +63,7 @@ def _scaling_mends(run: TracedRun, exact: Evaluation, gap: PrecisionGap) -> bool
 
 
 def _first_loss(ours: Recorder, exact: Recorder) -> Loss | None:
+    """Find the first op that amplifies the error by underflow or by cancellation."""
     errors: dict[TensorInfo, float] = {}
     for op, twin in zip(ours.ops, exact.ops, strict=False):
         value, right = ours.values.get(op.serial), exact.values.get(twin.serial)

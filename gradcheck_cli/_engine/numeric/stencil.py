@@ -15,7 +15,7 @@ OFFSETS = (-4, -3, -2, -1, 1, 2, 3, 4)  # in steps; the ninth sample is the cent
 
 
 def _weights() -> Array:
-    """One row for the slope and four for the residual, to apply to differences from the centre."""
+    """Return one row of weights for the slope and four for the residual, to apply to differences from the centre."""
     powers = np.vander(np.array([*OFFSETS, 0], dtype=float), increasing=True)
     residual = np.linalg.qr(powers)[0][:, 5:].T / 2  # halved, so that the norm of the four is a standard deviation
     return np.vstack([np.linalg.pinv(powers[:, :5])[1], residual])[:, :-1]
@@ -39,7 +39,7 @@ ALIASED = 32  # how many times smoother than the fine samples the coarse ones ma
 
 @dataclass(frozen=True)
 class Slopes:
-    """For each output element."""
+    """The slope of each output element along one direction, and how well it is known."""
 
     value: Array
     bound: Array  # infinite where the samples say nothing
@@ -50,6 +50,7 @@ class Slopes:
     rough: Array  # the bound comes from the residual, and not from the dtype's rounding
 
     def where(self, chosen: Array, other: "Slopes") -> "Slopes":
+        """Return these slopes, with the other's in the chosen elements."""
         return Slopes(
             *(np.where(chosen, theirs, ours) for ours, theirs in zip(self._parts(), other._parts(), strict=True))
         )
@@ -58,10 +59,10 @@ class Slopes:
         return self.value, self.bound, self.scatter, self.step, self.residual, self.flat, self.rough
 
     def project(self, upstream: Array) -> tuple[float, float]:
-        """The slope of `upstream · outputs` and its bound.
+        """Return the slope of `upstream · outputs` and its bound.
 
-        Rounding errors are independent and add in quadrature. Errors that the outputs share add up in full, and
-        show in the projected residual.
+        Rounding errors are independent and add in quadrature. Errors that the outputs share add up in full, and show in
+        the projected residual.
         """
         known = np.isfinite(self.bound)
         if not known.all() and upstream[~known].any():
@@ -72,7 +73,10 @@ class Slopes:
 
 
 def fit(centre: Array, differences: Array, step: float, spans: Sequence[slice], epsilons: Sequence[float]) -> Slopes:
-    """`differences` holds the outputs at each of `OFFSETS`, less `centre`. `spans` are the output tensors."""
+    """Fit the quartic to the samples, and return the slopes with their bounds.
+
+    `differences` holds the outputs at each of `OFFSETS`, less `centre`. `spans` are the output tensors.
+    """
     spread = np.maximum(differences.max(axis=0), -differences.min(axis=0))
     sampled = np.isfinite(spread)
     known = sampled.copy()

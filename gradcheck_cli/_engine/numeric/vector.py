@@ -28,7 +28,10 @@ def flatten(tensors: Sequence[Tensor]) -> Array:
 
 class VectorFunction:
     def __init__(self, subject: RepeatableCall, native: RepeatableCall | None = None) -> None:
-        """With `native`, backward runs in the dtypes of that subject, and only the differences are in this one."""
+        """Evaluate the subject at its own inputs.
+
+        With `native`, backward runs in the dtypes of that subject, and only the differences are in this one.
+        """
         self.native = native
         self.source, self.subject = subject, subject.with_fresh_holds()
         self.inputs = subject.inputs
@@ -61,7 +64,7 @@ class VectorFunction:
         return moved
 
     def change(self, direction: Array, distance: float) -> Array:
-        """How the outputs change. NaN where the moved point is outside the domain or changes their shapes."""
+        """Return how the outputs change. NaN where the moved point is outside the domain or changes their shapes."""
         try:
             outputs = self.subject.evaluate(None, self._moved(direction, distance)).outputs
         except Raised:
@@ -88,14 +91,17 @@ class VectorFunction:
         return tensors
 
     def flat_upstream(self, tensors: Sequence[Tensor]) -> Array:
-        """Rounded to the outputs' dtypes, so that backward gets exactly these numbers."""
+        """Flatten upstream gradients, rounded to the outputs' dtypes so that backward gets exactly these numbers."""
         return np.where(self.live, flatten([tensors[i].to(self._all_outputs[i].dtype) for i in self._kept]), 0)
 
     def rounded(self, upstream: Array) -> Array:
         return self.flat_upstream(self.upstream_tensors(upstream))
 
     def gradient(self, upstream: Array, by: RepeatableCall | None = None) -> Array:
-        """`by` is another way to run the same call. It is moved to this point."""
+        """Run backward, and return the flat gradient.
+
+        `by` is another way to run the same call, and is moved to this point.
+        """
         subject = self.subject
         if (other := by or self.native) is not None:
             pairs = zip(other.inputs, self.inputs, strict=True)
@@ -108,7 +114,7 @@ class VectorFunction:
         return flat
 
     def underflow(self, direction: Array) -> float:
-        """What the gradient along a direction loses where its elements are too small for float16."""
+        """Return what the gradient along a direction loses where its elements are too small for float16."""
         pairs = zip((self.native or self.subject).inputs, self.spans, strict=True)
         return sum(
             smallest(value.dtype) * float(np.abs(direction[span]).sum()) / 2
@@ -121,16 +127,16 @@ class VectorFunction:
         return [i for i, span in enumerate(self.spans) if self.free[span].any()]
 
     def usual(self, index: int) -> float:
-        """The typical magnitude of an input's elements."""
+        """Return the typical magnitude of an input's elements."""
         return typical(np.abs(self.point[self.spans[index]])) or 1.0
 
     @property
     def kept(self) -> list[int]:
-        """The places of its outputs among all that the call returns."""
+        """Return the places of its outputs among all that the call returns."""
         return self._kept
 
     def outputs_apart(self) -> Iterator["VectorFunction"]:
-        """The function with one output at a time, and the others unused. Past a limit, they go in groups."""
+        """Yield the function with one output at a time, and the others unused. Past a limit, they go in groups."""
         if len(self._kept) <= 1:
             return
         for group in np.array_split(self._kept, min(len(self._kept), MAX_OUTPUTS_APART)):
@@ -156,7 +162,7 @@ class VectorFunction:
         along: Array | None = None,
         least: float = 0.0,
     ) -> Array:
-        """A random direction in the chosen inputs, with the signs of `along` where that has any.
+        """Draw a random direction in the chosen inputs, with the signs of `along` where that has any.
 
         Each element moves by about its own magnitude, and unless `relative`, by at least its tensor's typical one
         and by at least `least`.
@@ -190,7 +196,7 @@ class VectorFunction:
     def perturbed(
         self, rng: np.random.Generator, distance: float, along: Array | None = None, side: Array | None = None
     ) -> "VectorFunction | None":
-        """A nearby point that is off every kink and tie, and still inside the domain.
+        """Return the function at a nearby point that is off every kink and tie, and still inside the domain.
 
         With `along`, only the inputs that it moves are nudged: another may be a label, which must stay exact.
         `side` gives the way in which to move each element.

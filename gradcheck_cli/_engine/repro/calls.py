@@ -120,7 +120,7 @@ def _text_of(statement: ast.stmt, text: str) -> str:
 
 
 def _portable(statement: ast.stmt, text: str, script: Script) -> str:
-    """The case lies outside the script's package, so a relative import is spelled out."""
+    """Return the statement's text, with a relative import spelled out: the case lies outside the script's package."""
     if not (isinstance(statement, ast.ImportFrom) and statement.level and script.module):
         return _text_of(statement, text)
     relative = "." * statement.level + (statement.module or "")
@@ -129,6 +129,7 @@ def _portable(statement: ast.stmt, text: str, script: Script) -> str:
 
 
 def _bound(statement: ast.stmt) -> Iterator[str]:
+    """Yield the names that the statement binds."""
     if isinstance(statement, ast.Import | ast.ImportFrom):
         yield from ((alias.asname or alias.name).partition(".")[0] for alias in statement.names)
     elif isinstance(statement, ast.FunctionDef | ast.ClassDef):
@@ -146,6 +147,7 @@ def _globals_read(statement: ast.stmt) -> set[str]:
 
 
 def _needed(statements: list[ast.stmt], name: str, text: str, script: Script, *, is_op: bool) -> list[ast.stmt]:
+    """Return the statements that define `name`, and all that they depend on."""
     chosen = [s for s in statements if (name in _text_of(s, text) if is_op else name.partition(".")[0] in _bound(s))]
     for statement in chosen:  # it grows as it is walked
         if not isinstance(statement, (*_DEFINITIONS, ast.Expr)):

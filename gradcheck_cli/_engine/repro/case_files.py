@@ -69,12 +69,12 @@ def importing(module: str) -> str:
 
 
 def running(file: str, folder: str) -> str:
-    """Return the same for a file that cannot be imported by name."""
+    """Return the statement that makes a file's names available to `looked_up`, where it cannot be imported by name."""
     return f"original = runpy.run_path({_from_case(file, folder)})"
 
 
 def looked_up(name: str) -> str:
-    """Return the expression for a dotted name in that module or file."""
+    """Return the expression for a dotted name in the module or file that `importing` or `running` loads."""
     first, dot, rest = name.partition(".")
     return f"original[{first!r}]{dot}{rest}"
 

@@ -19,7 +19,7 @@ class Script:
 
     @property
     def import_folder(self) -> str:
-        """What Python puts first on `sys.path`."""
+        """Return the folder that Python puts first on `sys.path`."""
         return self.started_in if self.module else os.path.dirname(os.path.realpath(self.path))
 
 
@@ -51,7 +51,10 @@ class CommandLine(list[str]):
         return list, (self[:],)
 
     def _note(self) -> None:
-        """A library that looks at the command line as it is imported does not count."""
+        """Record the script's top-level line that led to this read.
+
+        A library that looks at the command line as it is imported does not count.
+        """
         for frame, line in traceback.walk_stack(sys._getframe()):
             if frame.f_code.co_name != "<module>":
                 continue

@@ -28,6 +28,7 @@ class SearchBudget:
 
     @contextlib.contextmanager
     def timing(self, variant: Variant) -> Iterator[None]:
+        """Record how long the block takes, for each size that the variant sets."""
         began = time.process_time()
         yield
         for mutation in variant:
@@ -35,7 +36,10 @@ class SearchBudget:
                 self._seconds[mutation.dimension].setdefault(mutation.size, time.process_time() - began)
 
     def affords(self, variant: Variant) -> bool:
-        """By the growth between the longest length so far and one of at most half that."""
+        """Tell whether the variant's sizes are likely to be screened in time, and note one that is not.
+
+        The estimate goes by the growth between the longest length so far and one of at most half that.
+        """
         for mutation in variant:
             known = self._seconds[mutation.dimension]
             if mutation.size is None or not known or mutation.size <= (last := max(known)):

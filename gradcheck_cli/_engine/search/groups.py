@@ -39,7 +39,10 @@ def _may_group(member: Member) -> bool:
 
 
 def _grouped(runner: VariantRunner, size: Size) -> Iterator[Mutation]:
-    """Forward must treat the shorter tensors as if each of their slices were there twice."""
+    """Yield the mutations that double the axis in only some of the tensors.
+
+    Forward must treat the shorter tensors as if each of their slices were there twice.
+    """
     members = size.members
     for short in dict.fromkeys((members[1:], members[:-1], members[-2:], members[-1:])):
         if not (long := tuple(member for member in members if member not in short)):
@@ -58,7 +61,10 @@ def _grouped(runner: VariantRunner, size: Size) -> Iterator[Mutation]:
 
 
 def _alone(resizing: Mutation, members: Sequence[Member]) -> Callable[[Draft], None]:
-    """A new size is worked out from the example, so it would undo any earlier change to those tensors."""
+    """Return a way to apply the resizing that refuses tensors which have already been changed.
+
+    A new size is worked out from the example, so it would undo any earlier change to them.
+    """
 
     def apply(draft: Draft) -> None:
         if any(member.place in draft.changed for member in members):

@@ -32,18 +32,19 @@ class Hints:
                 self._read(file, ast.parse("".join(linecache.getlines(file))))
 
     def strings(self, name: str, value: str) -> list[str]:
-        """Those that a variable is compared with, if it has this name or is compared with this value."""
+        """Return the strings that the source compares a variable with, if it has this name or may have this value."""
         names = {name.rpartition(".")[2], *(name for name, strings in self._strings if value in strings)} - {""}
         found = (strings for name, strings in self._strings if name in names or value in strings)
         return [*dict.fromkeys(string for strings in found for string in strings)]
 
     def axis(self, tensor: str, rank: int, axis: int) -> str | None:
+        """Return the source's name for an axis of a tensor, as in `batch, length = x.shape`."""
         names = self._axes.get((tensor, rank))
         return names[axis] if names and names[axis].strip("_") else None
 
     @property
     def blocks(self) -> list[int]:
-        """Powers of two come first."""
+        """Return the ints in the source that may be block sizes, powers of two first."""
         return sorted(set(self._numbers), key=lambda number: (number.bit_count() > 1, -number))[:MAX_BLOCKS]
 
     def _read(self, file: str, module: ast.Module) -> None:

@@ -38,6 +38,7 @@ def is_mask(values: Values) -> bool:
 
 
 def hold(invariants: list[Invariant], values: Values) -> bool:
+    """Tell whether the values keep all of the invariants."""
     try:
         return not values.size or all(np.all(invariant.holds(values)) for invariant in invariants)
     except (
@@ -48,7 +49,7 @@ def hold(invariants: list[Invariant], values: Values) -> bool:
 
 
 def repaired(invariants: list[Invariant], values: Values) -> Values | None:
-    """None if the invariants cannot all be restored."""
+    """Return the values with the invariants restored. None if they cannot all be."""
     for invariant in invariants:
         if not hold([invariant], values):
             try:
@@ -59,7 +60,7 @@ def repaired(invariants: list[Invariant], values: Values) -> Values | None:
 
 
 def invariants_of(tensor: Tensor) -> list[Invariant]:
-    """In the order in which to repair them."""
+    """Return the invariants that the tensor's values keep, in the order in which to repair them."""
     values = values_of(tensor)
     tolerance = 0.0
     if is_inexact(tensor):
@@ -128,10 +129,13 @@ def _palindrome(axis: int, tolerance: float) -> Invariant:
 
 
 def _paired(axis: int, sign: int, *, halves: bool) -> Invariant:
-    """Each value comes twice, in the two halves or side by side, as in the tables of a rotary embedding."""
+    """Return the invariant that each value comes twice, in the two halves or side by side.
+
+    The tables of a rotary embedding are like that.
+    """
 
     def pairs(values: Values) -> Values:
-        """The two of a pair lie along the last axis. It raises for an odd length."""
+        """Reshape the values so that the two of a pair lie along the last axis. It raises for an odd length."""
         lines = np.moveaxis(values, axis, -1)
         return (
             lines.reshape(*lines.shape[:-1], 2, -1).swapaxes(-1, -2)
@@ -148,7 +152,7 @@ def _paired(axis: int, sign: int, *, halves: bool) -> Invariant:
 
 
 def _undirected(axis: int) -> Invariant:
-    """A list of edges that holds each in both directions."""
+    """Return the invariant that a list of edges holds each in both directions."""
 
     def holds(values: Values) -> bool:
         edges = list(map(tuple, np.moveaxis(values, axis, -1).tolist()))
@@ -190,7 +194,7 @@ def _strictly_sorted(axis: int, sign: int) -> Invariant:
 
 
 def resampled(line: Values, count: int) -> Values:
-    """`count` values from its first to its last."""
+    """Interpolate `count` values along the line, from its first to its last."""
     values = np.interp(np.linspace(0, len(line) - 1, count), np.arange(len(line)), line)
     return values.round().astype(line.dtype) if line.dtype.kind == "i" else values
 
@@ -227,7 +231,7 @@ def _matrix_invariants(example: Values, tolerance: float) -> Iterator[Invariant]
 
 
 def _constant_part(example: Values, side: np.ufunc) -> Iterator[Invariant]:
-    """The diagonal, or all that lies to one side of it."""
+    """Yield the invariant that the diagonal, or all that lies to one side of it, is constant."""
 
     def part(values: Values) -> Any:
         return side.outer(*map(np.arange, values.shape[-2:]))
@@ -253,7 +257,7 @@ def _orthogonal(values: Values) -> Values:
 
 
 def _definite(lowest: float, rounding: float) -> Invariant:
-    """No eigenvalue falls far below the example's lowest, if that is not negative."""
+    """Return the invariant that no eigenvalue falls far below the example's lowest, if that is not negative."""
 
     def lifted(values: Values) -> Values:
         lack = max(lowest, rounding) - np.linalg.eigvalsh(values)[..., :1, None]

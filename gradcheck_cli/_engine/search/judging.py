@@ -56,6 +56,7 @@ class Judge:
         return words.doubted(finding, doubt) if doubt else finding
 
     def _passes(self, variant: Variant, mutation: Mutation, *instead: Mutation) -> bool:
+        """Tell whether the variant passes with other mutations in the place of this one."""
         other = (*(kept for kept in variant if kept is not mutation), *instead)
         symptom = self._screen.of(other)
         if symptom != "unknown":

@@ -1,4 +1,4 @@
-"""The order of a search: every dimension's first mutation before any dimension's second, and then options paired with the rest."""
+"""The order of a search: each dimension's first mutation before any second one, then options paired with the rest."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,7 +32,10 @@ class SearchPlan:
 
 
 def make_plan(runner: VariantRunner, screen: Screen) -> SearchPlan:
-    """Sizes come after values: growing an index makes repeats, and the size would get the blame."""
+    """Find all that can be varied, in the order in which to try it.
+
+    Sizes come after values: growing an index makes repeats, and the size would get the blame.
+    """
     closed_over = [place for place in runner.example.tensors if place.spots[0].is_in_closure]
     runner.example.leave_out([place for place in closed_over if runner.ignores(setting(place, None))])
     hints, ties = Hints(runner.first), find_ties(runner)
@@ -50,7 +53,10 @@ def make_plan(runner: VariantRunner, screen: Screen) -> SearchPlan:
 
 
 def climb(dimensions: Sequence[Dimension], valid: set[Mutation], max_variants: int) -> Iterator[Variant]:
-    """The caller adds each single mutation that passes to `valid`, and only those are paired."""
+    """Yield the variants to try: single mutations, then pairs, then the remaining singles.
+
+    The caller adds each single mutation that passes to `valid`, and only those are paired.
+    """
     singles = ((mutation,) for mutation in _in_turn(dimension.mutations for dimension in dimensions))
     while len(valid) < SINGLES_SHARE * max_variants and (single := next(singles, None)):
         yield single
@@ -72,7 +78,10 @@ def climb(dimensions: Sequence[Dimension], valid: set[Mutation], max_variants: i
 
 
 def _for_pairs(mutations: Sequence[Mutation]) -> list[Mutation]:
-    """The largest length is past every block that the other large ones are past, and the least is the cheapest."""
+    """Return the mutations that are worth pairing, which of the large lengths are the least and the largest.
+
+    The largest is past every block that the others are past, and the least is the cheapest.
+    """
     large = sorted(mutation.size for mutation in mutations if mutation.size and mutation.size >= LARGE[0])
     return [mutation for mutation in mutations if mutation.size not in large[1:-1]]
 
@@ -86,4 +95,5 @@ def _go_together(mutation: Mutation, other: Mutation) -> bool:
 
 
 def _in_turn(rows: Iterable[Sequence[T]]) -> Iterator[T]:
+    """Yield the first item of every row, then the second of every row, and so on."""
     return (item for rung in itertools.zip_longest(*rows) for item in rung if item is not None)

@@ -43,7 +43,10 @@ class Example:
         self.invariants: Callable[[Place], list[Invariant]] = functools.cache(lambda place: invariants_of(place.value))
 
     def rng(self, purpose: str) -> np.random.Generator:
-        """The same stream for the same purpose. To rewind a generator is much quicker than to make one."""
+        """Return a generator that gives the same stream for the same purpose.
+
+        To rewind a generator is much quicker than to make one.
+        """
         generator, state = self._streams(purpose)
         generator.bit_generator.state = state
         return generator
@@ -53,7 +56,7 @@ class Example:
 
     @functools.cached_property
     def ordered_pairs(self) -> list[tuple[Place, Place]]:
-        """The arguments of which one lies below the other in every element, as bounds do."""
+        """Return the pairs of arguments of which one lies below the other in every element, as bounds do."""
         floats = [
             p for p in self.tensors if p.role == "argument" and p.value.is_floating_point() and p.value.numel() > 2
         ]
@@ -78,7 +81,7 @@ class Draft:
 
     @property
     def tensors(self) -> list[Place]:
-        """The example's, but for the optional ones that a mutation has left out."""
+        """Return the example's tensors, but for the optional ones that a mutation has left out."""
         return [place for place in self.example.tensors if self[place] is not None]
 
     def tensor(self, place: Place) -> Tensor:
@@ -90,6 +93,7 @@ class Draft:
         return values_of(self.tensor(place))
 
     def put(self, place: Place, values: Values, *, repairs: bool = False) -> None:
+        """Give a tensor new values, and raise Invalid if they break its invariants."""
         invariants = self.example.invariants(place)
         kept = repaired(invariants, values) if repairs else values if hold(invariants, values) else None
         if kept is None:
@@ -97,7 +101,7 @@ class Draft:
         self[place] = tensor_like(self.tensor(place), kept)
 
     def reserve(self, elements: int) -> None:
-        """Called before that many more are allocated."""
+        """Raise Invalid if that many more elements would exceed the cap. Call it before they are allocated."""
         held = sum(value.numel() for value in map(self.__getitem__, self.example.places) if isinstance(value, Tensor))
         if held + elements > self.example.cap:
             raise Invalid
@@ -139,6 +143,7 @@ def key_of(variant: Variant) -> str:
 
 
 def drafted(example: Example, variant: Variant) -> Draft:
+    """Apply the variant's mutations to the example, in the order of their kinds."""
     draft = Draft(example)
     for mutation in sorted(variant, key=lambda mutation: _ORDER.index(mutation.kind)):
         mutation.apply(draft)
@@ -147,6 +152,7 @@ def drafted(example: Example, variant: Variant) -> Draft:
 
 
 def setting(place: Place, value: Any) -> Mutation:
+    """Return the mutation that sets an option to a value."""
     shown = f"{type(value).__name__}.{value.name}" if hasattr(type(value), "__members__") else repr(value)
     return Mutation(
         "option", place.name, f"{place.name} is {shown}", lambda draft: draft.__setitem__(place, value), value=value

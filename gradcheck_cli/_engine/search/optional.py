@@ -79,13 +79,16 @@ def _has_effect(runner: VariantRunner, mutation: Mutation) -> bool:
 
 
 def _best(screen: Screen, mutations: list[Mutation]) -> Mutation:
-    """One that passes, or else one that gets through backward."""
+    """Return a mutation that passes, or else one that gets through backward."""
     order = {"sound": 0, "raises": 2, "invalid": 3}
     return min(mutations, key=lambda mutation: order.get(screen.of((mutation,)), 1))
 
 
 def _shapes(runner: VariantRunner) -> Iterator[Axes]:
-    """The arguments' shapes with axes left out, and their rows against each other's, as scores of attention have."""
+    """Yield the shapes that an optional tensor may have.
+
+    They are the arguments' shapes with axes left out, and their rows against each other's, as scores of attention have.
+    """
     tensors = [place for place in runner.example.tensors if place.role == "argument"]
     owned = [tuple((place, axis) for axis in range(place.value.dim())) for place in tensors]
     found = [
@@ -105,6 +108,8 @@ _DRAWS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def _tensor(place: Place, axes: Axes, kind: str) -> Mutation:
+    """Return the mutation that passes a random tensor of this kind and shape."""
+
     def apply(draft: Draft) -> None:
         if (like := next((draft[p] for p in draft.tensors if p.is_differentiated), None)) is None:
             raise Invalid

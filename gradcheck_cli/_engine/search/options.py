@@ -33,6 +33,7 @@ def _mode(place: Place) -> Mutation:
 
 
 def _others(place: Place, runner: VariantRunner, ties: Ties, hints: Hints) -> Iterator[Any]:
+    """Yield other values for an option, from its annotation, its type and the source."""
     value, annotation = place.value, place.parameter.annotation
     yield from _members(annotation)
     if isinstance(value, bool):
@@ -59,7 +60,7 @@ def _others(place: Place, runner: VariantRunner, ties: Ties, hints: Hints) -> It
 
 
 def _members(annotation: Any) -> Iterator[Any]:
-    """Those of a Literal or an Enum, also inside a union."""
+    """Yield the members of a Literal or an Enum, also inside a union."""
     if typing.get_origin(annotation) is typing.Literal:
         yield from typing.get_args(annotation)
     elif isinstance(annotation, enum.EnumMeta):
@@ -70,7 +71,10 @@ def _members(annotation: Any) -> Iterator[Any]:
 
 
 def _dims(place: Place, runner: VariantRunner) -> Iterator[int]:
-    """Where values sum to 1 or are sorted along the dim, it may only be written the other way."""
+    """Yield the values to try for an option that is a dim.
+
+    Where values sum to 1 or are sorted along the dim, it may only be written the other way.
+    """
     tensors, dim = runner.example.tensors, place.value
     rank = max(tensor.value.dim() for tensor in tensors)
     is_bound = any(

@@ -20,6 +20,7 @@ from .variants import VariantRunner
 
 
 def searched(examiner: Examiner, first: Examined) -> Outcome:
+    """Search around an example that passed, and return its outcome with what the search adds."""
     settings, outcome = examiner.settings, first.outcome
     if any(finding.severity == "error" for finding in outcome.findings):
         return replace(outcome, notes=(*outcome.notes, *save_calls(first, settings)))

@@ -85,7 +85,7 @@ def find_places(case: Case, subject: RepeatableCall) -> list[Place]:
 
 
 def covers(name: str, place: Place) -> bool:
-    """Whether the name is that of the place, or of a container or module that holds it."""
+    """Tell whether the name is that of the place, or of a container or module that holds it."""
     return place.name == name or place.name.startswith((f"{name}.", f"{name}["))
 
 
@@ -166,7 +166,7 @@ class _PlaceFinder:
 
 
 def with_arguments(case: Case, values: Mapping[Place, Any]) -> Case:
-    """The case with those of the values that are passed to it."""
+    """Return the case with those of the values that are passed to it as arguments."""
     args, kwargs, parameters = list(case.args), dict(case.kwargs), None
     for place, value in values.items():
         for spot in (spot for spot in place.spots if spot.holder is None):
@@ -181,7 +181,7 @@ def with_arguments(case: Case, values: Mapping[Place, Any]) -> Case:
 
 @contextlib.contextmanager
 def installed(case: Case, values: Mapping[Place, Any]) -> Iterator[Case]:
-    """The case with the values in their places. The user's objects are afterwards as they were."""
+    """Put the values in their places, and yield the case. The user's objects are afterwards as they were."""
     made: dict[int, Any] = {}
     values = {place: made.setdefault(id(value), _like(place.value, value)) for place, value in values.items()}
     with contextlib.ExitStack() as undo:
@@ -204,6 +204,7 @@ def _owners(place: Place, holder: Holder) -> Iterable[Any]:
 
 
 def _like(original: Any, value: Any) -> Any:
+    """Return the value as a tensor of the original's class, if both are tensors."""
     if not isinstance(original, Tensor) or type(value) is type(original) or not isinstance(value, Tensor):
         return value
     if isinstance(original, nn.Parameter):

@@ -62,6 +62,7 @@ class Size:
         return next(allowed for allowed in range(size, 2 * (size + self.value + self.step)) if self.allows(allowed))
 
     def to(self, size: int) -> Mutation:
+        """Return the mutation that sets this size."""
         # A batch is empty now and then, and an image's height never.
         is_batch = any(member.axis == 0 and member.place.role == "argument" for member in self.members)
         apply, text = functools.partial(self._apply, size=size), f"{self.name} is {size}"
@@ -110,7 +111,10 @@ class Size:
 
 
 def resized(values: Values, shape: Sequence[int], rng: np.random.Generator | None) -> Values:
-    """Rows are taken in a cycle, so that linked tensors stay in step. With `rng`, the repeats are then told apart."""
+    """Return the values in another shape.
+
+    Rows are taken in a cycle, so that linked tensors stay in step. With `rng`, the repeats are then told apart.
+    """
     if not values.size and all(shape):
         raise Invalid
     rows = np.ix_(*(np.arange(new) % max(old, 1) for old, new in zip(values.shape, shape, strict=True)))
@@ -124,7 +128,7 @@ def resized(values: Values, shape: Sequence[int], rng: np.random.Generator | Non
 
 
 def jittered(values: Values, pool: Values, rng: np.random.Generator) -> Values:
-    """Each element moves part of the way to one of the pool's with its sign, and so stays in the pool's range."""
+    """Move each element part of the way to one of the pool's with its sign, so that it stays in the pool's range."""
     ordered = np.sort(pool[np.isfinite(pool) & (pool.real != 0)])
     if not ordered.size:
         return values.copy()
@@ -138,7 +142,7 @@ def jittered(values: Values, pool: Values, rng: np.random.Generator) -> Values:
 
 
 def partition(values: Values, sizes: set[int]) -> Values | None:
-    """The offsets of the segments, if these are offsets or counts that span an axis of the example."""
+    """Return the offsets of the segments, if these are offsets or counts that span an axis of the example."""
     if values.dtype.kind != "i" or values.ndim != 1 or len(values) < 2 or values.min() < 0 or is_mask(values):
         return None
     is_offsets = values[0] == 0 and (np.diff(values) >= 0).all()
@@ -147,7 +151,10 @@ def partition(values: Values, sizes: set[int]) -> Values | None:
 
 
 def _integers(draft: Draft, place: Place, shape: Sequence[int], old: int, new: int) -> Values:
-    """Nothing says which axis an integer counts along, so one that fits the old size is made to fit the new."""
+    """Return the values of a tensor of integers, for a size that goes from `old` to `new`.
+
+    Nothing says which axis an integer counts along, so one that fits the old size is made to fit the new.
+    """
     values = draft.example.values(place)
     if (offsets := partition(values, draft.example.sizes)) is not None:
         if not shape[0]:

@@ -72,7 +72,10 @@ def _loading(origin: CaseOrigin, folder: str) -> str:
 
 
 class _VariantWriter:
-    """Every tensor is stored, so that the file does not depend on the seed that drew the example."""
+    """Writes the body of a variant's case.
+
+    Every tensor is stored, so that the file does not depend on the seed that drew the example.
+    """
 
     def __init__(self, runner: VariantRunner, find: Find) -> None:
         self._runner, self._changed = runner, drafted(runner.example, find.variant).changed

@@ -15,7 +15,7 @@ MAX_MULTIPLIED = 2  # of the shortest lengths that pass, to see whether their mu
 
 
 def shrink(variant: Variant, sizes: Sequence[Size], fails: Fails) -> tuple[Variant, list[str]]:
-    """The smaller variant, and a clause for each of its mutations."""
+    """Return the smallest variant that still fails, and a clause for each of its mutations."""
     for mutation in variant:
         if len(variant) > 1 and fails(without := tuple(other for other in variant if other is not mutation)):
             variant = without
@@ -66,7 +66,10 @@ def _untried_below_failure(size: Size, results: Mapping[int, bool | None]) -> li
 
 
 def condition(results: Mapping[int, bool], example: int, twin: str = "") -> str:
-    """The first phrase that fits every length that was tried. A length of 1 is often a case apart, and may pass."""
+    """Return the first phrase that fits every length that was tried.
+
+    A length of 1 is often a case apart, and may pass.
+    """
     failing = sorted(length for length, failed in results.items() if failed)
     for phrase, holds in _phrases(results, failing, example, twin):
         if all(holds(length) == failed for length, failed in results.items() if length > 1 or failed):

@@ -32,7 +32,7 @@ def size_dimension(size: Size, hints: Hints) -> Dimension:
 
 
 class Sizes:
-    """`found` can be varied, and `fixed` names the axes that cannot."""
+    """The sizes of a case: `found` can be varied, and `fixed` names the axes that cannot."""
 
     def __init__(self, runner: VariantRunner, ties: Ties, hints: Hints) -> None:
         self._runner, self._riders, self._hints = runner, tuple(ties.riders), hints
@@ -86,11 +86,14 @@ class Sizes:
         return parts, left
 
     def _is_unread(self, n: int, group: Group) -> bool:
-        """Whether forward ignores the end of a longer tensor. It may then not check for a shorter one either."""
+        """Tell whether forward ignores the end of a longer tensor. It may then not check for a shorter one either."""
         return self._runner.ignores(self._probe(self._size(n, group), n + 1))
 
     def _part(self, n: int, group: Group, whole: Size | None) -> Size | None:
-        """Axes are free of their equals only if forward takes them both larger and smaller."""
+        """Return the size that the group makes, if it is free of the other axes of its length.
+
+        It is free only if forward takes it both larger and smaller.
+        """
         if all(member.axis is None for member in group):
             return None
         size = self._size(n, group := tuple(sorted(group, key=self._order.index)))
@@ -101,13 +104,14 @@ class Sizes:
         return stepped if smaller is None or self._takes(stepped, smaller) else None
 
     def _stepped(self, n: int, group: Group, *, is_probe: bool = True) -> Size | None:
+        """Return the size that the group makes, with its step. None if it cannot be varied."""
         if all(member.axis is None for member in group):
             return None
         size = self._with_step(self._size(n, group), is_probe)
         return None if size is None or self._is_stated_elsewhere(size) else size
 
     def _is_stated_elsewhere(self, size: Size) -> bool:
-        """Whether it is a module's own, and forward does not read its weights to the end when they are longer.
+        """Tell whether the size is a module's own, and forward does not read longer weights to the end.
 
         An LSTM's kernel goes by `hidden_size` and checks no shapes, so it would read past the end of shorter ones.
         """
@@ -118,7 +122,10 @@ class Sizes:
         return outputs is not None and [t.shape for t in outputs] == [t.shape for t in self._runner.outputs]
 
     def _with_step(self, size: Size, is_probe: bool) -> Size | None:
-        """The step that forward keeps to. One length that it takes may be an accident, so several must."""
+        """Return the size with the step that forward keeps to, or None if there is none.
+
+        One length that it takes may be an accident, so it must take several.
+        """
         n = size.value
 
         def takes(*lengths: int) -> bool:
@@ -132,7 +139,7 @@ class Sizes:
         return replace(size, doubles=True) if takes(2 * n, 4 * n) else self._bounded(size, is_probe)
 
     def _bounded(self, size: Size, is_probe: bool) -> Size | None:
-        """A size that is at the most that forward takes."""
+        """Return the size if forward takes the lengths just below it, as when it is the most that forward takes."""
         lengths = range(size.value - 1, size.value - 4, -1)
         return size if lengths[-1] > 0 and all(self._takes(size, n, is_probe=is_probe) for n in lengths) else None
 
@@ -166,7 +173,10 @@ class Sizes:
         )
 
     def _probe(self, size: Size, length: int) -> Mutation:
-        """Sizes that differ only in their other members have one name, so a probe names them all."""
+        """Return the mutation that sets the size, named after all of its members.
+
+        Sizes that differ only in their other members would otherwise have one name.
+        """
         return replace(size, name=", ".join(f"{member.place.name}:{member.axis}" for member in size.members)).to(length)
 
     def _size(self, n: int, group: Group) -> Size:
@@ -200,7 +210,10 @@ def _links_to_try(n: int, lengths: Collection[int]) -> list[list[_Link]]:
 
 
 def _is_an_input(size: Size) -> bool:
-    """A size of a module's constants alone, such as the length of a fixed filter, is not the caller's to change."""
+    """Tell whether the size belongs to an argument or to a differentiated tensor.
+
+    A size of a module's constants alone, such as the length of a fixed filter, is not the caller's to change.
+    """
     return any(member.place.role == "argument" or member.place.is_differentiated for member in size.members)
 
 
@@ -215,12 +228,18 @@ def _ending_in_nan(places: Sequence[Place]) -> Mutation:
 
 
 def _bulk(member: Member) -> int:
-    """Small tensors are tried first: they are the ones that a kernel indexes by the sizes of the large."""
+    """Return the number of elements in the member's tensor, by which to sort.
+
+    Small tensors are tried first: they are the ones that a kernel indexes by the sizes of the large.
+    """
     return member.place.value.numel() if member.place.is_tensor else 0
 
 
 def _subsets(members: Sequence[Member]) -> Iterator[Group]:
-    """The smallest first. In a large set, the arguments' axes are the likeliest to be free of the rest."""
+    """Yield the subsets of the members, the smallest first.
+
+    In a large set, the arguments' axes come early, as the likeliest to be free of the rest.
+    """
     for count in range(1, len(members)):
         yield from itertools.combinations(members, count)
         if count == 1 and len(members) > 5:

@@ -85,7 +85,10 @@ def _reshaping(
     text: str,
     change: Callable[[Draft, Place, Values], Values],
 ) -> Mutation:
-    """The invariants need no second look: whole rows are taken or stacked, and forward has to read them as such."""
+    """Return the mutation that applies `change` to each of the tensors.
+
+    The invariants need no second look: whole rows are taken or stacked, and forward has to read them as such.
+    """
 
     def apply(draft: Draft) -> None:
         for place in places:
@@ -98,7 +101,7 @@ def _reshaping(
 
 
 def _groups(arguments: Sequence[Place]) -> list[tuple[Place, ...]]:
-    """The sets of arguments that may share a batch axis."""
+    """Return the sets of arguments that may share a batch axis."""
     shaped = [place for place in arguments if place.value.dim()]
     top = max((place.value.dim() for place in shaped), default=0)
     groups = [tuple(p for p in shaped if p.value.dim() == top), tuple(shaped)]
@@ -109,6 +112,7 @@ def _groups(arguments: Sequence[Place]) -> list[tuple[Place, ...]]:
 
 
 def _another(draft: Draft, place: Place, values: Values) -> Values:
+    """Return the values for a second member of a batch."""
     if not place.is_differentiated:
         return values
     other = repaired(draft.example.invariants(place), jittered(values, values, draft.example.rng(place.name)))
@@ -116,7 +120,10 @@ def _another(draft: Draft, place: Place, values: Values) -> Values:
 
 
 def _batched(arguments: Sequence[Place], runner: VariantRunner) -> Iterator[Mutation]:
-    """Forward must give each member of the batch its own result, or their sum or mean."""
+    """Yield the mutations that add a batch axis.
+
+    Forward must give each member of the batch its own result, or their sum or mean.
+    """
     for group in _groups(arguments):
         text = _names(group, "has", "have") + " one more axis in front"
         mutation = _reshaping(
@@ -134,6 +141,7 @@ def _batched(arguments: Sequence[Place], runner: VariantRunner) -> Iterator[Muta
 
 
 def _unbatched(arguments: Sequence[Place], runner: VariantRunner) -> Iterator[Mutation]:
+    """Yield the mutations that drop the first axis. Forward must treat the result as a batch of one."""
     for group in _groups(arguments):
         text = _names(group, "lacks its", "lack their") + " first axis"
         mutation = _reshaping("rank", RANK, group, text, lambda d, p, values: values[0])
@@ -150,7 +158,7 @@ def _unbatched(arguments: Sequence[Place], runner: VariantRunner) -> Iterator[Mu
 
 
 def _has_axis(other: Sequence[int], shape: Sequence[int], axis: int) -> bool:
-    """Whether the other shape has that axis too, counted from either end."""
+    """Tell whether the other shape has that axis too, counted from either end."""
     return any(0 <= at < len(other) and other[at] == shape[axis] for at in (axis, axis + len(other) - len(shape)))
 
 
@@ -159,7 +167,7 @@ def _shared_axes(shape: Sequence[int], others: Sequence[Sequence[int]]) -> list[
 
 
 def _broadcast(place: Place, runner: VariantRunner) -> Iterator[Mutation]:
-    """Forward must treat the smaller tensor as its expansion."""
+    """Yield the mutations that leave a tensor to be broadcast. Forward must treat the smaller one as its expansion."""
     shape, dimension = place.value.shape, f"the broadcasting of {place.name}"
     others = [other.value.shape for other in runner.example.tensors if other is not place]
     shared = _shared_axes(shape, others)

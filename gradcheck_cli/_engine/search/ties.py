@@ -29,7 +29,7 @@ class Ties:
 
 
 class _Poison:
-    """Code that does anything with this but store it raises."""
+    """A stand-in for a number. Code that does anything with it but store it raises."""
 
     def __repr__(self) -> str:
         return "unusable"
@@ -118,7 +118,10 @@ def _moves_gradient(runner: VariantRunner, mutation: Mutation) -> bool:
 
 
 def _is_dim(runner: VariantRunner, place: Place) -> bool:
-    """A dim means the same when it is counted from the other end, and is refused far beyond both."""
+    """Tell whether an int is a dim.
+
+    A dim means the same when it is counted from the other end, and is refused far beyond both.
+    """
     ranks = sorted({len(t.shape) for t in (*(p.value for p in runner.example.tensors), *runner.outputs)})
     if (
         not ranks
@@ -148,7 +151,7 @@ def _readings(runner: VariantRunner, place: Place) -> Iterator[Rider]:
 
 
 def _stirred(place: Place) -> Mutation:
-    """Other values of the same kind, whatever the invariants."""
+    """Return the mutation that gives a tensor other values of the same kind, whatever its invariants."""
 
     def apply(draft: Draft) -> None:
         values = draft.values(place)
@@ -159,6 +162,7 @@ def _stirred(place: Place) -> Mutation:
 
 
 def _are_related(option: Place, derived: Place) -> bool:
+    """Tell whether a derived number is 1 minus the option, or one of its powers."""
     if derived.is_tensor or option.value <= 0 or derived.value == 1:
         return False
     return any(

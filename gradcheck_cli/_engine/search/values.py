@@ -48,7 +48,7 @@ def _masks_and_indices(place: Place, runner: VariantRunner, ties: Ties) -> Itera
 
 
 def _mutation(kind: MutationKind, place: Place, text: str, change: ValueChange, doubt: str = "") -> Mutation:
-    """The change is made at the first position where it keeps the invariants."""
+    """Return the mutation that makes the change at the first position where it keeps the invariants."""
 
     def apply(draft: Draft) -> None:
         if not (before := draft.values(place)).size:
@@ -125,7 +125,7 @@ def _indices(place: Place) -> Iterator[Mutation]:
 
 
 def new_repeats(example: Example, variant: Variant) -> Iterator[str]:
-    """A clause for each tensor of indices that has come to repeat a value by growing."""
+    """Yield a clause for each tensor of indices that has come to repeat a value by growing."""
     known = {mutation.text for mutation in variant}
     for place, tensor in drafted(example, variant).changed.items():
         if not place.is_tensor or tensor is None or (text := f"{place.name} {_REPEATS}") in known:
@@ -142,7 +142,10 @@ def _has_repeats(values: Values, axis: int) -> bool:
 
 
 def _markers(place: Place, runner: VariantRunner, ties: Ties) -> Iterator[Mutation]:
-    """An int that forward ignores until it turns up among the indices, as `ignore_index` does."""
+    """Yield the mutations that plant a marker among the indices.
+
+    A marker is an int that forward ignores until it turns up there, as `ignore_index` is.
+    """
     for marker in (p for p in ties.idle if isinstance(p.value, int)):
         one, every = (_planted(place, marker, everywhere) for everywhere in (False, True))
         if (outputs := runner.forward(one)) is None:

@@ -56,6 +56,7 @@ class VariantRunner:
 
     @contextlib.contextmanager
     def staged(self, variant: Variant, *, is_probe: bool = False) -> Iterator[Staged]:
+        """Put a variant in place for the length of the block. Raises Invalid if it cannot be."""
         key = PROBE + key_of(variant) if is_probe else key_of(variant)
         if key in self._fatal:
             self.lost[key] = variant
@@ -122,7 +123,7 @@ class VariantRunner:
         return self._last[1]
 
     def can_build(self, variant: Variant) -> bool:
-        """Whether it keeps the invariants of the example, and is neither too large nor too slow."""
+        """Tell whether the variant keeps the example's invariants, and is neither too large nor too slow."""
         try:
             self._draft(variant)
         except Invalid:
@@ -130,7 +131,7 @@ class VariantRunner:
         return self.search_budget.affords(variant)
 
     def forward(self, *mutations: Mutation, is_probe: bool = True) -> list[Tensor] | None:
-        """The outputs, or None if the variant is refused. A kernel refuses a probe by straying out of bounds."""
+        """Return the outputs, or None if the variant is refused. A kernel refuses a probe by straying out of bounds."""
         if (key := (key_of(mutations), is_probe)) not in self._answers:
             self._answers[key] = None
             with contextlib.suppress(Invalid, Raised), self.staged(mutations, is_probe=is_probe) as staged:
@@ -146,19 +147,19 @@ class VariantRunner:
         self._answers.clear()
 
     def gradients(self, *mutations: Mutation) -> list[Tensor] | None:
-        """For the example's upstream gradients, of a variant that keeps its shapes."""
+        """Return the gradients of a variant that keeps the example's shapes, for the example's upstream gradients."""
         with contextlib.suppress(Invalid, Raised), self.staged(mutations, is_probe=True) as staged:
             return [g for g in staged.subject.evaluate(self.first.run.upstream).gradients if g is not None]
         return None
 
     def are_usable(self, outputs: Sequence[Tensor]) -> bool:
-        """Whether they are as finite as the example's."""
+        """Tell whether the outputs are as finite as the example's."""
         if not any(map(is_bad, outputs)):
             return bool(outputs)
         return any(map(is_bad, self.outputs)) and not any(output.isnan().any() for output in outputs)
 
     def alike(self, ours: Sequence[Tensor] | None, theirs: Sequence[Tensor] | None) -> bool:
-        """Whether two results are the same but for rounding."""
+        """Tell whether two results are the same but for rounding."""
         if ours is None or theirs is None or [t.shape for t in ours] != [t.shape for t in theirs]:
             return False
         tolerance = loose_tolerance(self.first.run.lowest_precision)
@@ -169,7 +170,7 @@ class VariantRunner:
         return True
 
     def ignores(self, mutation: Mutation) -> bool:
-        """Whether forward gives the example's very bits."""
+        """Tell whether forward gives the example's outputs, bit for bit, despite the mutation."""
         outputs = self.forward(mutation)
         return (
             outputs is not None and len(outputs) == len(self.outputs) and all(map(torch.equal, outputs, self.outputs))
@@ -185,7 +186,7 @@ def _runs(subject: RepeatableCall) -> bool:
 
 
 def _is_beyond(variant: Variant, lost: Variant) -> bool:
-    """Whether it has the lost variant's mutations, a size above 1 standing for every larger one."""
+    """Tell whether the variant has all of the lost one's mutations, a size above 1 standing for every larger one."""
     return all(
         any(
             e.text == gone.text or (e.dimension == gone.dimension and 1 < (gone.size or 0) <= (e.size or 0))

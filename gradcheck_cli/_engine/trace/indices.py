@@ -26,7 +26,7 @@ class BadIndex:
 
 
 def _bound(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The arguments of a function of torch.nn.functional, by name."""
+    """Return the arguments of a function of torch.nn.functional, by name."""
     bound = inspect.signature(getattr(torch.nn.functional, name)).bind(*args, **kwargs)
     bound.apply_defaults()
     return bound.arguments
@@ -190,7 +190,7 @@ def _attention_mask(mask: Tensor, name: str, wanted: str) -> BadIndex:
 
 
 def _subscript_parts(name: str, key: Any) -> list[Any]:
-    """The parts of a subscript that use up dimensions, with each list and array as a tensor."""
+    """Return the parts of a subscript that use up dimensions, with each list and array as a tensor."""
     if not (isinstance(key, tuple) or name.startswith("index_put")):
         key = (key,)
     parts = []
@@ -207,7 +207,7 @@ def _is_mask(part: Any) -> bool:
 
 
 def _width(part: Any) -> int:
-    """How many dimensions one part of a subscript uses up. An ellipsis takes only what the others leave."""
+    """Return how many dimensions one part of a subscript uses up. An ellipsis takes only what the others leave."""
     if part is ...:
         return 0
     return int(part.dim()) if _is_mask(part) else 1
@@ -251,7 +251,7 @@ INDEXING = {name + suffix: rule for rule, names in _RULES.items() for name in na
 
 
 def find_bad_index(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> BadIndex | None:
-    """The first rule for indices, masks or targets that an op's arguments break, if any."""
+    """Return the first breach of a rule for indices, masks or targets in an op's arguments, if there is one."""
     try:
         return next(INDEXING[name](name, *args, **kwargs), None) if name in INDEXING else None
     except (AttributeError, IndexError, TypeError, ValueError, RuntimeError):

@@ -64,7 +64,7 @@ def named_leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def reachable_tensors(tree: Any, name: str, depth: int = 2) -> list[tuple[str, Tensor]]:
-    """The tensors in the tree, and those that its other objects hold as attributes, as a distribution does."""
+    """Return the tensors in the tree, and those that its other objects hold as attributes, as a distribution does."""
     found = []
     for label, leaf in named_leaves(tree, name):
         if isinstance(leaf, Tensor):
@@ -76,7 +76,10 @@ def reachable_tensors(tree: Any, name: str, depth: int = 2) -> list[tuple[str, T
 
 
 def tensors_in(args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> list[Tensor]:
-    """The tensors among an op's arguments, where torch itself would look for them. This runs for every traced op."""
+    """Return the tensors among an op's arguments, where torch itself would look for them.
+
+    This runs for every traced op.
+    """
     if kwargs:
         args = (*args, *kwargs.values())
     found: list[Tensor] = []
@@ -92,12 +95,12 @@ def tensors_in(args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> 
 
 
 def tensors_inside(values: Sequence[Any]) -> list[Tensor]:
-    """The tensors in the containers among these values, dicts included."""
+    """Return the tensors in the containers among these values, dicts included."""
     return tensors_in([[value] for value in values if not isinstance(value, Tensor)])
 
 
 def _holds_numbers(items: list[Any] | tuple[Any, ...]) -> bool:
-    """Whether a sequence is a shape or other plain numbers. A long one is judged by its first item."""
+    """Tell whether a sequence is a shape or other plain numbers. A long one is judged by its first item."""
     if type(items) not in (list, tuple, torch.Size):
         return False
     return all(isinstance(item, int | float) for item in (items[:1] if len(items) > MAX_MIXED_ITEMS else items))
@@ -128,7 +131,7 @@ def map_tensors(tree: Any, change: Callable[[Tensor], Any], *, cycles: bool = Tr
 
 
 def replaced(tree: Any, keys: Sequence[Any], value: Any) -> Any:
-    """A copy of the containers along `keys`, with `value` at their end."""
+    """Return a copy of the containers along `keys`, with `value` at their end."""
     if not keys:
         return value
     below = children(tree)

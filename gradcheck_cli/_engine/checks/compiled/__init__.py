@@ -48,7 +48,7 @@ def _unchecked(reason: str) -> Skipped:
 
 
 def _own_failure(subject: RepeatableCall, backend: str) -> str | None:
-    """Why the backend fails on the plainest function too, as it does with no C++ compiler."""
+    """Return the error if the backend fails on the plainest function too, as it does with no C++ compiler."""
     x = torch.ones(4, device=subject.inputs[0].device, requires_grad=True)
     plainest = RepeatableCall.of(torch.sin, (x,), {}, subject.meter)
     try:

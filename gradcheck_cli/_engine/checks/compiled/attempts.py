@@ -29,6 +29,7 @@ class Compilation:
 
 
 def attempt(run: TracedRun, compiler: Compiler, context: Context, limit: int | None = None) -> Compilation:
+    """Compile the case, or only its first `limit` ops, and compare it with eager mode."""
     with compiled(run.subject, compiler, limit=limit) as (other, captured):
         try:
             outcome = _compare(run, other, context)
@@ -46,7 +47,10 @@ def _in_outputs(outcome: Difference | OtherStructure) -> bool:
 
 
 def _compare(run: TracedRun, other: RepeatableCall, context: Context) -> Difference | OtherStructure | None:
-    """The second point runs the same graphs, and shows a value that the compiler took for a constant."""
+    """Return how the compiled call differs from eager mode, at the case's own point or at a second one.
+
+    The second point runs the same graphs, and shows a value that the compiler took for a constant.
+    """
     rng, plain_subject = context.rng("compile"), run.subject
     ours, theirs = _tensors(other), _tensors(plain_subject)
     kinds = [", ".join(describe(t.shape, t.dtype) for _, t in evaluated) or "no tensor" for evaluated in (ours, theirs)]

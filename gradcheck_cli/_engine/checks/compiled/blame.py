@@ -40,6 +40,7 @@ def explain(finding: Finding, target: Target, context: Context, tried: Compilati
 
 
 def _in_python(run: TracedRun, context: Context, tried: Compilation) -> CompiledCulprit | None:
+    """Find the Function, op or hook that is at fault where tracing alone changes the result."""
     if isinstance(tried.outcome, Raised):
         return None  # the error has the line
     calls = list({call.callee.identity: call for call in reversed(run.calls) if call.callee.cls}.values())
@@ -57,7 +58,10 @@ def _in_python(run: TracedRun, context: Context, tried: Compilation) -> Compiled
 
 
 def _first_other_value(run: TracedRun, context: Context) -> GraphOp | None:
-    """Lines are compared by their last results, since the two tracers divide a line into different ops."""
+    """Return the op on the first line whose compiled result differs from eager mode's.
+
+    Lines are compared by their last results, since the two tracers divide a line into different ops.
+    """
     kept: list[tuple[GraphOp, Tensor]] = []
     with compiled(run.subject, keeping_values(kept)) as (other, _):
         other.evaluate()
@@ -78,7 +82,7 @@ def _first_other_value(run: TracedRun, context: Context) -> GraphOp | None:
 
 
 def _by_halving(run: TracedRun, context: Context, backend: str, tried: Compilation) -> CompiledCulprit | None:
-    """The op that must be compiled, with all those before it, for the two to part."""
+    """Find the op that must be compiled, with all those before it, for the result to part from eager mode's."""
     nodes, compiler = tried.captured.nodes, compiling.compiler_named(backend)
     fine, parted = 0, len(nodes)
     while parted - fine > 1:
@@ -91,7 +95,7 @@ def _by_halving(run: TracedRun, context: Context, backend: str, tried: Compilati
 
 
 def _culprit(run: TracedRun, node: GraphOp) -> CompiledCulprit:
-    """A Function is one node of the graph, with the line that calls it."""
+    """Describe a node of the graph as the culprit. A Function is one node, with the line that calls it."""
     calls: list[Call] = [
         op.call for op in run.trace.ops if op.call and op.site and node.site and op.site[:2] == node.site[:2]
     ]

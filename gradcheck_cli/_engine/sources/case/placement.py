@@ -15,7 +15,10 @@ from ...util.tensors import is_inexact
 
 
 def with_integers_on_cpu(subject: RepeatableCall, on_cpu: RepeatableCall) -> Iterator[RepeatableCall]:
-    """Each integer argument left where it was, and then all of them: torch wants some, such as lengths, on the CPU."""
+    """Yield the subject with each integer argument left on the CPU, and then with all of them.
+
+    Some, such as lengths, are wanted there by torch.
+    """
     integers = [i for i, slot in enumerate(subject.slots) if not is_inexact(slot.tensor) and slot.tensor.is_cpu]
     choices = [[i] for i in integers]
     if len(integers) > 1:
@@ -38,7 +41,7 @@ class _DomainGuard(TorchFunctionMode):
 
 @contextlib.contextmanager
 def domains_guarded() -> Iterator[None]:
-    """A probe that leaves an op's domain raises as on the CPU, where the device's kernel would assert."""
+    """Make a probe that leaves an op's domain raise as on the CPU, where the device's kernel would assert."""
     intercept.ambient.append(guard := _DomainGuard())
     try:
         with guard:
