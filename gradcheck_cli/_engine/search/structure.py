@@ -174,7 +174,9 @@ def _broadcast(place: Place, runner: VariantRunner) -> Iterator[Mutation]:
     # A tensor is broadcast to one of its own rank or more. Nobody gives a norm one feature and 16 gains.
     peers = _shared_axes(shape, [other for other in others if len(other) >= len(shape)])
     cuts = {f"has size 1 along axis {axis}": (*[slice(None)] * axis, slice(1)) for axis in peers}
-    drops = {f"is broadcast over its first {n} axes".replace("1 axes", "axis"): (0,) * n for n in {1, len(shape)}}
+    drops = {
+        f"is broadcast over its first {n} axes".replace("first 1 axes", "first axis"): (0,) * n for n in {1, len(shape)}
+    }
     if not shared:
         return
     for text, index in (cuts | drops).items():

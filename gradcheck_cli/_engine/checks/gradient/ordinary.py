@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from ...call.assumptions import Assumption, Basis, assumptions_of, constraints_of, twin_of
 from ...call.repeatable import RepeatableCall
 from ...call.targets import Target
@@ -45,18 +47,25 @@ def at_an_ordinary_point(
 def _faults_within(
     target: Target, context: Context, faults_at: FaultsAt, assumptions: Collection[Assumption]
 ) -> Sequence[Fault]:
+    """Return the faults at one ordinary point, if there are some at a second too. Noise seldom strikes twice."""
+    if any(one.index is None for one in assumptions):  # which inputs make up the symmetric matrix is not known
+        return ()
+    faults = _faults_at_a_point(target, faults_at, assumptions, context.rng("ordinary point"))
+    return faults if faults and _faults_at_a_point(target, faults_at, assumptions, context.rng("another")) else ()
+
+
+def _faults_at_a_point(
+    target: Target, faults_at: FaultsAt, assumptions: Collection[Assumption], rng: np.random.Generator
+) -> Sequence[Fault]:
     def indices(*kinds: str) -> set[int]:
         return {one.index for one in assumptions if one.kind in kinds and one.index is not None}
 
-    twins = {twin for index in indices("equal") if (twin := twin_of(target.run.subject, index)) is not None}
+    subject = target.run.subject
+    twins = {twin for index in indices("equal") if (twin := twin_of(subject, index)) is not None}
     staying = target.usage.computed | indices("constrained", "equal") | twins
-    if any(one.index is None for one in assumptions):  # which inputs make up the symmetric matrix is not known
-        return ()
     for shorter in SHORTER_MOVES:
-        share, rng = shorter * move_for(target.run.lowest_precision), context.rng("ordinary point")
-        if (
-            faults := faults_at(ordinary_point(target.run.subject, rng, share, staying, indices("symmetric")))
-        ) is not None:
+        share = shorter * move_for(target.run.lowest_precision)
+        if (faults := faults_at(ordinary_point(subject, rng, share, staying, indices("symmetric")))) is not None:
             return faults
     return ()
 
