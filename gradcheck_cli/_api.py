@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._model.case import Case
 from ._model.records import Outcome, Result
-from ._model.settings import Monitor, UsageError
+from ._model.settings import UsageError
 
 if TYPE_CHECKING:
     from ._model.options import Options
@@ -53,8 +53,8 @@ def check(
     """Check the gradient of `fn` at `args`. The result prints as its report, and is true only if it passed.
 
     The arguments up to `assume` are those of `Case`, and a `Case` may stand in for `fn`, `args`, `kwargs` and
-    `reference`. The others mean what the options of `gradcheck-cli run` do. There is no worker process here,
-    so nothing stops a crash or a hang.
+    `reference`. The others mean what the options of `gradcheck-cli run` do. It runs in this process,
+    where nothing stops a crash or a hang, unless other threads are running: it then runs in a process apart.
 
     Raises:
         ValueError: an option is malformed, or there is no such device.
@@ -73,7 +73,7 @@ def check(
         case = fn if isinstance(fn, Case) else Case(fn, args, kwargs=kwargs or {}, reference=reference)
         case = replace(case, ignore=(*case.ignore, *waivers)) if waivers else case
         name, started = _name(case.fn), time.perf_counter()
-        outcome = _engine.examine(lambda: case, name, options.settings(None), Monitor())
+        outcome = _engine.examine_in_program(case, name, options.settings(None))
     except UsageError as error:
         raise ValueError(str(error)) from None
     result = make_result(outcome, options, id=name, file="", name=name, seconds=time.perf_counter() - started)

@@ -13,7 +13,7 @@ from typing import Any, ParamSpec
 import torch
 
 from .._model.records import CheckStatus, Outcome
-from .._model.settings import Settings
+from .._model.settings import Monitor, Settings
 from .compat.capabilities import Feature, explaining_failed_imports
 from .compat.patching import Patches
 from .compat.versions import TORCH, TRITON
@@ -26,6 +26,7 @@ with explaining_failed_imports():
     from .messages.errors import load_failure
     from .ranks import meeting
     from .ranks.link import Link
+    from .sources.case import beside_threads
     from .sources.case import ranks as case_on_ranks
     from .sources.tests.calls import CallsInTests
     from .training import stop_watching
@@ -37,6 +38,7 @@ __all__ = [
     "calls_in_tests",
     "environment",
     "examine",
+    "examine_in_program",
     "examine_on_rank",
     "import_outcome",
     "installed_hooks_and_modes",
@@ -101,7 +103,12 @@ def _way_in(work: Callable[P, Outcome], *features: Feature) -> Callable[P, Outco
     return run
 
 
-examine = _way_in(search.examine)
+def examine(build: Callable[[], Any], name: str | None, settings: Settings, monitor: Monitor) -> Outcome:
+    """Build a case and check it, in this process."""
+    return _begin()(search.examine(build, name, settings, monitor))
+
+
+examine_in_program = functools.partial(beside_threads.examine_in_a_program, examine)
 examine_on_rank = _way_in(case_on_ranks.examine_on_rank, Feature.RANKS)
 watch = _way_in(training.watch, *_WATCHING)
 

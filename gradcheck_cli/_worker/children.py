@@ -11,17 +11,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from multiprocessing import reduction
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, NoReturn
 
 from .. import _engine
 from .._model.ranks import GRACE_SECONDS
+from .._model.records import Outcome
 from .._model.settings import Settings
 from .._wire import children, stacks
-from .._wire.channel import Heartbeat
+from .._wire.channel import Channel, Heartbeat
+from .leaving import flush_files
 from .monitor import ChannelMonitor
 
 # Workers of a DataLoader, a pool or a manager are no part of the training.
 _LEFT_ALONE = ("multiprocessing.pool", "multiprocessing.managers", "concurrent.", "torch.")
+POLL_SECONDS = 0.02
 _LAUNCHER = "torch.multiprocessing.spawn"
 
 
@@ -95,11 +98,33 @@ def _run(plan: ChildPlan, number: int, is_rank: bool, process: BaseProcess) -> N
     if is_rank:
         monitor.joined(number)
     try:
-        run = functools.partial(type(process).run, process)
-        outcome, error = _engine.watch_child(run, plan.script, plan.module, plan.settings, monitor)
+        run, leave = functools.partial(type(process).run, process), functools.partial(_leave, plan.folder, number, log)
+        outcome, error = _engine.watch_child(run, plan.script, plan.module, plan.settings, monitor, leave)
     except Exception:
         log.send("bug", text=traceback.format_exc())
         sys.exit(1)
     log.send("outcome", outcome=outcome)
     if error is not None:
         raise error
+
+
+def _leave(folder: str, number: int, log: Channel, outcome: Outcome) -> NoReturn:
+    """End a process that is stopped. The other ranks would take that for an error to handle, so they end first."""
+    flush_files()
+    log.send("outcome", outcome=outcome)
+    deadline, is_rank = time.monotonic() + GRACE_SECONDS, children.read(folder, number).rank is not None
+    while is_rank and (busy := _busy_ranks(folder)):
+        if time.monotonic() > deadline:
+            for pid in busy:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, stacks.DUMP_AND_EXIT)
+            break
+        time.sleep(POLL_SECONDS)
+    os._exit(0)
+
+
+def _busy_ranks(folder: str) -> list[int]:
+    """Return the processes of the ranks that have no outcome yet."""
+    return [
+        child.pid for child in children.read_all(folder) if child.rank is not None and child.is_running and child.pid
+    ]

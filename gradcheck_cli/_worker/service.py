@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import random
 import sys
@@ -9,18 +10,22 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from types import ModuleType
+from typing import NoReturn
 
 import numpy
 import torch
 
 from .. import _engine
 from .._model.ranks import seed_of_rank
+from .._model.records import Outcome
 from .._model.settings import CaseOrigin, Settings, UsageError
 from .._wire import launcher, stacks
 from .._wire.channel import Channel, Heartbeat
-from .._wire.messages import Message, to_finding, to_source, with_tuples
-from . import children, importing, torchrun
+from .._wire.messages import Message, Source, to_finding, to_source, with_tuples
+from . import children, importing, torchrun, training_scripts
 from .arguments import BareCase
+from .leaving import flush_files
 from .monitor import ChannelMonitor
 from .state import ProcessState
 
@@ -41,7 +46,7 @@ class Service:
         self._state = ProcessState()
         self._link: _engine.Link | None = None  # to the other ranks
 
-    def serve(self) -> None:
+    def serve(self, *, runs_exit_handlers: bool = True) -> None:
         leave = os._exit
         handlers = {"prepare": self._prepare, "load": self._load, "examine": self._examine, "watch": self._watch}
         handlers |= {"open_store": self._open_store, "join": self._join, "pose": self._pose, "hand_in": self._hand_in}
@@ -52,7 +57,8 @@ class Service:
             self._channel.send(**answer, lazy=[name for name in LAZY_IMPORTS if name in sys.modules])
             if command["kind"] == "watch":
                 return  # a script ends as under `python`: threads are joined and open files flushed
-        atexit._run_exitfuncs()
+        if runs_exit_handlers:
+            atexit._run_exitfuncs()
         leave(0)
 
     def _answer(self, handler: Callable[[Message], Message], command: Message) -> Message:
@@ -92,11 +98,23 @@ class Service:
         self._monitor.stage("import")
         self._seed()
         try:
-            module = importing.load(source)
+            with training_scripts.stopping(source, functools.partial(self._go_on_from_here, source)):
+                module = importing.load(source)
         except (UsageError, KeyboardInterrupt):
             raise
         except BaseException as error:
             return self._failure(error, source.path or source.label)
+        return self._loaded(module, source)
+
+    def _go_on_from_here(self, source: Source, so_far: Callable[[], ModuleType]) -> NoReturn:
+        """Answer the front from the middle of an import that has begun to train, and never return to it."""
+        answer = self._answer(lambda _: self._loaded(so_far(), source), {})
+        self._channel.send(**answer)
+        with torch.autocast("cpu", enabled=False):
+            self.serve(runs_exit_handlers=False)
+        os._exit(0)
+
+    def _loaded(self, module: ModuleType, source: Source) -> Message:
         self._builders = importing.builders(module, source)
         self._origin = CaseOrigin(module.__name__, source.path and os.path.abspath(source.path), "", True)
         environment = self._kernels()
@@ -155,8 +173,18 @@ class Service:
         )
         others = contextlib.nullcontext() if self._torchrun_rank is None else torchrun.ending_with_the_others()
         with children.following(plan), others:
-            outcome = _engine.watch(script, command["args"], settings, self._monitor, module)
+            outcome = _engine.watch(script, command["args"], settings, self._monitor, module, self._leave)
         return {"kind": "outcome", "outcome": outcome}
+
+    def _leave(self, outcome: Outcome) -> NoReturn:
+        """Hand in the outcome of a script that is stopped, and stand still until the front ends this process.
+
+        The other ranks may yet need its sockets, and would take its end for an error to handle.
+        """
+        flush_files()
+        self._channel.send("outcome", outcome=outcome, is_waiting=True)
+        self._channel.receive()
+        os._exit(0)
 
     def _pose(self, command: Message) -> Message:
         _engine.meeting.pose_as_launched(command["rank"], command["size"], command["port"])

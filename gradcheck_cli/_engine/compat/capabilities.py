@@ -199,6 +199,10 @@ TABLE: dict[Feature, list[Capability]] = {
         *attributes("torch:ops.aten.neg.default", "_schema"),
         *attributes("torch._library.custom_ops", "OPDEFS"),
         *variables("torch._library.custom_ops:CustomOpDef", "_opoverload _init_fn _abstract_fn _backward_fn"),
+        *variables("torch._library.custom_ops:CustomOpDef", "_namespace _name _schema _qualname _backend_fns"),
+        *variables("torch._library.custom_ops:CustomOpDef", "_setup_context_fn _vmap_fn"),
+        *variables("torch._ops:OpOverload", "_overloadname"),
+        *attributes("torch:_C", "_dispatch_dump"),
         *variables("torch._library.autograd:make_autograd_impl", "info"),
         *variables("torch._library.autograd:supports_tensorlist", "orig_backward"),
         *attributes("torch._library.simple_registry", "singleton"),
@@ -255,7 +259,6 @@ TABLE: dict[Feature, list[Capability]] = {
         *attributes("torch.autograd:Function", "_register_hook"),
         *attributes("torch.cuda", "_exchange_device _maybe_exchange_device _get_device_index _lazy_init"),
         *attributes("torch.cuda.amp.common", "amp_definitely_not_available"),
-        *variables("torch._library.custom_ops:CustomOpDef", "_backend_fns"),
     ],
     Feature.TRITON: [
         # Launches.

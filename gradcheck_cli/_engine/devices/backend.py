@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -29,6 +30,8 @@ class Backend:
     is_broken: Callable[[], bool] = lambda: False  # whether every later op in this process would fail
     refusal: Callable[[BaseException], str | None] = lambda error: None  # why an error is the device's, not the code's
     environment: Callable[[torch.device], dict[str, str]] = lambda device: {}  # for the report's header
+    # How to pickle one of its tensors so that it comes back on the device, if torch's own way does not do that.
+    reduce_tensor: Callable[[torch.Tensor], Any] = lambda tensor: NotImplemented
     notes: tuple[str, ...] = ()  # for every result
     notes_on_checks: tuple[str, ...] = ()  # for results that were measured under `exact_arithmetic`
     is_host: bool = False  # there is no other device to compare it with, and a bad index raises at once

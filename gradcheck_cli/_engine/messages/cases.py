@@ -79,3 +79,8 @@ def _malformed_options(case: Case) -> Finding | None:
         except ValueError as error:
             return _refusal(f"in assume, {error}", 'Write assume=("symmetric:a",).')
     return None
+
+
+def lost_beside_threads(*, has_hung: bool) -> str:
+    ending = "hung" if has_hung else "crashed"
+    return f"the process that checked it {ending}; `gradcheck-cli run` shows the line"

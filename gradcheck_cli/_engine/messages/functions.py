@@ -7,6 +7,9 @@ ON_RANKS = "it was called on several ranks"
 WHILE_RECORDED = "it was called only while torch was compiling, tracing or counting ops"
 IN_A_TRANSFORM = "it was called only inside vmap or another transform, on values that could not be checked"
 UNREACHED = "no backward pass with finite gradients reached a sampled call"
+CRASHED = "it crashed when it was repeated on other values, though not on the program's own; write a case for it"
+HUNG = "it did not return when it was repeated on other values; write a case for it"
+KEEPS_STATE = "it changes some state with every call, which could not be put back between probes; write a case for it"
 
 MISSED = "it communicates, and the other ranks did not come to the same call under diagnose; write a case for it"
 RUNS_CODE = "it is given code to run, which may hold a parallel module that cannot be run again; check it on one rank"
@@ -16,6 +19,13 @@ UNCOMPARED = (
     "it leaves a parameter's gradient to other code, and that could not be checked: it takes an optimiser's step, "
     "and a forward of torch ops"
 )
+
+
+def not_isolated(cause: str) -> str:
+    return (
+        f"it could not be copied to a process of its own ({cause}), so only the program's own calls were watched; "
+        "write a case for it"
+    )
 
 
 def cancels_in_the_program(name: str) -> str:

@@ -3,39 +3,33 @@
 import contextlib
 import functools
 import itertools
-import time
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..._model.functions import SECOND_BACKWARD, Excused, FunctionRecord, OutputUse, combined
+from ..._model.functions import SECOND_BACKWARD, FunctionRecord, OutputUse, combined
 from ..._model.records import CheckStatus
 from ..._model.settings import Monitor, Settings
 from ..._model.statuses import Among, merge
-from ..call.isolating import Calls, Unrepeatable
-from ..call.repeatable import Meter, Raised
-from ..call.targets import Target
-from ..checks import CHECKS
-from ..checks.protocol import Context, Proviso, Waive
-from ..checks.runner import CheckReport, run_checks
 from ..compat import torch_private
 from ..compat.bugs import OWN_CODE
 from ..devices import is_foreign
 from ..hooks.distributed import world_size
-from ..messages.assumptions import UNREPEATABLE
-from ..trace.facts import Callee, Sample
+from ..isolation import Lost, Uncopyable, can_fork, run_isolated
+from ..messages import functions as words
+from ..trace.facts import Callee
 from ..trace.graph import node_of
-from ..trace.schedule import CallKind, Schedule, kind_of
+from ..trace.schedule import CallKind, Schedule
 from ..util import source
 from ..util.tensors import is_readable
+from .jobs import CheckedCall, Job, check_call, mode_of, results_of
+from .modules import is_buffer
 
-# Work is counted and never timed. These give a second of it, roughly, on one core of a usual machine.
-CALLS_PER_SECOND = 1500
-OPS_PER_SECOND = 100_000
-ELEMENTS_PER_SECOND = 50_000_000
+T = TypeVar("T")
+
 LATE_WIDENING = 2.0  # once its work is used up, a Function is still checked at a size this far from all so far...
 OVERDRAFT = 2.0  # ...until it has had this many times its share
 MAX_MODES = 256  # of one Function, whose outputs are followed
@@ -46,15 +40,18 @@ class FunctionLog:
     """One Function or custom op that the program has called."""
 
     record: FunctionRecord
-    meter: Meter
     schedule: Schedule = field(default_factory=Schedule)
     work: float = 0.0  # that its checks have taken, in nominal seconds
     uses: dict[str, OutputUse] = field(default_factory=dict)  # by mode
     calls: int = 0
+    is_given_up: bool = False  # its checks hang, or cannot be isolated
+    keeps_state: bool = False  # that only a fresh copy of its code puts back
 
     @property
     def is_closed(self) -> bool:
-        """Whether it has failed, or has nothing left to check but what is waived."""
+        """Whether it has failed, cannot be checked, or has nothing left to check but what is waived."""
+        if self.is_given_up:
+            return True
         return self.record.status is not None and self.record.status.status in ("fail", "skipped")
 
     def add(self, **shown: Any) -> None:
@@ -62,20 +59,20 @@ class FunctionLog:
         self.record = combined(self.record, FunctionRecord(self.record.name, "", 0, **shown))
 
     def current(self) -> FunctionRecord:
-        return replace(self.record, uses=tuple(self.uses.values()), calls=self.calls, repeats=self.meter.calls)
+        return replace(self.record, uses=tuple(self.uses.values()), calls=self.calls)
 
 
 class CallSampler:
     def __init__(self, settings: Settings, monitor: Monitor, allowance: float | None = None) -> None:
         """`allowance` is the work for each Function, in nominal seconds. With none, the schedule alone decides."""
         self.logs: dict[Hashable, FunctionLog] = {}
-        self._settings, self._monitor, self._allowance = settings, monitor, allowance
+        self.settings, self._monitor, self._allowance = settings, monitor, allowance
 
     def log_of(self, callee: Callee) -> FunctionLog:
         if callee.identity not in self.logs:
             site = source.defined_at(callee.fn)
             record = FunctionRecord(callee.name, site.file if site else "", site.line if site else 0)
-            self.logs[callee.identity] = FunctionLog(record, Meter(self._monitor))
+            self.logs[callee.identity] = FunctionLog(record)
         return self.logs[callee.identity]
 
     def is_due(self, log: FunctionLog, kind: CallKind, occasion: Hashable = None) -> bool:
@@ -106,29 +103,63 @@ class CallSampler:
         if mode not in log.uses or not numbers.keys() <= set(log.uses[mode].nonzero):
             node.register_prehook(functools.partial(_note_use, log, mode, numbers))
 
-    def context(self, log: FunctionLog, target: Target, **settings: Any) -> Context:
-        """Return the context for one more check of the Function, with a seed of its own."""
-        seed = self.seed(log)
-        return Context(target, Calls(target, seed), seed, assume=self._settings.assume, **settings)
-
     def seed(self, log: FunctionLog) -> int:
-        return self._settings.seed + log.record.checked
+        return self.settings.seed + log.record.checked
 
-    def check(self, log: FunctionLog, sample: Sample, context: Context, waive: Waive) -> CheckReport:
-        """Apply the checks to an isolated call, and count their work."""
-        run, calls, started = context.whole.run, log.meter.calls, time.perf_counter()
-        report = run_checks(CHECKS, context, waive)
-        elements = sum(tensor.numel() for tensor in (*run.subject.inputs, *run.evaluation.outputs))
-        each = 1 / CALLS_PER_SECOND + len(run.trace.ops) / OPS_PER_SECOND + elements / ELEMENTS_PER_SECOND
-        log.work += each * (log.meter.calls - calls)
-        mode = mode_of(kind_of(sample.call, sample.args, sample.kwargs))
-        known = {(excused.mode, excused.outputs) for excused in log.record.excused}
-        excused = tuple(_excused(mode, one, waive) for one in report.provisos if (mode, one.outputs) not in known)
-        log.add(excused=excused, seconds=time.perf_counter() - started)
-        return report
+    def check(self, log: FunctionLog, job: Job) -> CheckedCall:
+        """Do a job in an isolated process, with a seed of its own, and count its work."""
+        job = replace(
+            job,
+            sample=job.sample.without_history(),
+            settings=replace(job.settings, seed=self.seed(log), timeout=None),
+            known_provisos=frozenset((excused.mode, excused.outputs) for excused in log.record.excused),
+            resets_its_code=log.keeps_state,
+        )
+        try:
+            checked = self._with_its_state_reset(log, job, self._with_buffers(job))
+        except Lost as lost:
+            log.is_given_up = True
+            return CheckedCall.in_doubt(words.HUNG if lost.has_hung else words.CRASHED)
+        except Uncopyable as error:
+            log.is_given_up = True
+            return CheckedCall.in_doubt(words.not_isolated(str(error)))
+        log.work += checked.work
+        log.add(excused=checked.excused, seconds=checked.seconds, repeats=checked.calls)
+        return checked
 
-    def record(self, log: FunctionLog, report: CheckReport) -> None:
+    def _isolated(self, work: Callable[..., T], job: Job, **options: Any) -> T:
+        devices = {tensor.device for tensor in job.tensors}
+        if job.has_other_ranks and not can_fork(devices):  # a helper has no process group to tell what communicates
+            return work(job, self._monitor, **options)
+        return run_isolated(functools.partial(work, job, **options), devices, self._monitor)
+
+    def _with_buffers(self, job: Job) -> CheckedCall:
+        """Do the job, and again if what it writes to is a module's buffer. Finding those takes a search of the heap."""
+        checked = self._isolated(check_call, job)
+        if not any(finding.code == "mutates-input" for finding in checked.findings):
+            return checked
+        buffers = frozenset(info.key for info in job.sample.call.arguments if info and is_buffer(info))
+        return self._isolated(check_call, replace(job, buffers=buffers)) if buffers else checked
+
+    def _with_its_state_reset(self, log: FunctionLog, job: Job, checked: CheckedCall) -> CheckedCall:
+        """Tell a Function that is not repeatable from one that keeps state, such as a counter, and check that anew."""
+        if not checked.has_failed("determinism"):
+            return checked
+        if not job.resets_its_code and not job.has_other_ranks:
+            with contextlib.suppress(Uncopyable):
+                if not (again := self._with_buffers(replace(job, resets_its_code=True))).has_failed("determinism"):
+                    log.keeps_state = True
+                    return again
+        if not can_fork(tensor.device for tensor in job.tensors):
+            return checked
+        first, second = (self._isolated(results_of, job, poisons=poisons) for poisons in (False, True))
+        return CheckedCall.in_doubt(words.KEEPS_STATE) if _are_equal(first, second) else checked
+
+    def record(self, log: FunctionLog, report: CheckedCall) -> None:
         """Add one checked call to what is known of its Function."""
+        if not report.statuses:
+            log.add(obstacle=words.NOT_FINITE)
+            return
         status = overall(report.statuses)
         unresolved = int(status.status == "inconclusive")
         log.add(
@@ -136,8 +167,13 @@ class CallSampler:
         )
 
 
-def mode_of(kind: CallKind) -> str:
-    return repr(kind.switches)
+def _are_equal(first: Sequence[Tensor | None] | None, second: Sequence[Tensor | None] | None) -> bool:
+    if first is None or second is None or len(first) != len(second):
+        return False
+    with torch_private.untraced():
+        return all(
+            a is b or (a is not None and b is not None and a.equal(b)) for a, b in zip(first, second, strict=True)
+        )
 
 
 def overall(statuses: Sequence[CheckStatus]) -> CheckStatus:
@@ -146,25 +182,9 @@ def overall(statuses: Sequence[CheckStatus]) -> CheckStatus:
     return replace(merge(telling, Among.PARTS), name="gradient")
 
 
-def not_repeatable(why: Unrepeatable) -> CheckReport:
-    return in_doubt(UNREPEATABLE[why])
-
-
-def in_doubt(reason: str) -> CheckReport:
-    return CheckReport([CheckStatus("gradient", "inconclusive", reason)])
-
-
 def has_other_ranks() -> bool:
     """Tell whether there are other ranks, which a collective that one rank repeats alone would leave waiting."""
     return world_size() > 1
-
-
-def _excused(mode: str, proviso: Proviso, waive: Waive) -> Excused:
-    """Explain the fault now, while the call can still be repeated."""
-    finding = proviso.fault.finding
-    with contextlib.suppress(Raised):
-        finding = proviso.fault.explain() if proviso.fault.explain else finding
-    return Excused(mode, proviso.outputs, proviso.declarations, proviso.is_declared, waive(finding))
 
 
 def _note_pass(log: FunctionLog, passes: Iterator[int], upstream: Sequence[Tensor | None]) -> None:

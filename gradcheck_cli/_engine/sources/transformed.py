@@ -6,40 +6,29 @@ from typing import Any
 
 from torch import Tensor
 
-from ..call.isolating import Unrepeatable, isolate
 from ..checks.protocol import Waive
-from ..checks.runner import CheckReport
 from ..compat import torch_private
-from ..compat.bugs import surfacing
 from ..messages import functions as words
 from ..trace.calls import take_sample
 from ..trace.facts import Call, Sample
 from ..trace.schedule import kind_of
-from ..util.randomness import probe_generator
 from ..util.trees import map_tensors, tensors_in
-from .isolation import repeating, unobserved
-from .modules import is_buffer
-from .sampler import CallSampler, has_other_ranks, not_repeatable
+from .jobs import CheckedCall, Job
+from .sampler import CallSampler, has_other_ranks
 
 
 def check_transformed(
     sampler: CallSampler, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], waive: Waive
-) -> CheckReport | None:
+) -> CheckedCall | None:
     """Check the call at once if it is due, since no backward pass of the program will hand it a plain gradient."""
     log = sampler.log_of(call.callee)
     log.add(obstacle=words.IN_A_TRANSFORM)
     if has_other_ranks() or not sampler.is_due(log, kind_of(call, args, kwargs)):
         return None
-    with surfacing(), torch_private.outside_transforms(), unobserved():
+    with torch_private.outside_transforms():
         if (sample := _first_sample(call, args, kwargs)) is None:
             return None
-        with repeating(sample, log.meter) as subject:
-            target = isolate(sample, subject, probe_generator(sampler.seed(log), "isolate"), is_buffer)
-            if isinstance(target, Unrepeatable):
-                return not_repeatable(target)
-            if not target.run.raised and not target.run.is_finite:
-                return None
-            return sampler.check(log, sample, sampler.context(log, target, source="tests"), waive)
+        return sampler.check(log, Job(sample, sampler.settings, "tests", waive))
 
 
 def _first_sample(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sample | None:

@@ -4,7 +4,7 @@ A `TensorInfo` sums up its tensor's past and points at no earlier op, so a long 
 """
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -158,6 +158,11 @@ class Sample:
     # For each symmetric matrix, by its place among the tensors: whether the program keeps it so, if that can be told.
     symmetry: Mapping[int, bool | None] = field(default_factory=dict)
     computed: frozenset[int] = frozenset()  # the places of the tensors that are more than a leaf in another shape
+
+    def without_history(self) -> "Sample":
+        """Return the sample without the cuts behind its arguments, which refer to other code of the program's."""
+        arguments = tuple(info and replace(info, lineage=Lineage(info.lineage.sources)) for info in self.call.arguments)
+        return replace(self, call=replace(self.call, arguments=arguments))
 
 
 class Phase(NamedTuple):

@@ -1,11 +1,13 @@
 """The one place that dates a run's findings, waives them, removes repeats, halts, and decides how each check stands."""
 
 import contextlib
+import functools
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NoReturn
 
 from ..._model.functions import WAIVED
 from ..._model.records import CheckStatus, Finding, Outcome, Severity
@@ -35,15 +37,20 @@ class Halt(BaseException):
 
 
 class RuleRunner:
-    def __init__(self, settings: Settings, monitor: Monitor, script: Script | None = None) -> None:
-        """Waivers may name the script, and saved calls import from it."""
+    def __init__(
+        self, settings: Settings, monitor: Monitor, script: Script | None, on_halt: Callable[[CheckStatus], None]
+    ) -> None:
+        """Waivers may name the script, and saved calls import from it. `on_halt` need not return."""
+        self._on_halt = on_halt
+        name = os.path.basename(script.path) if script else None
+        self._waive = functools.partial(waive, waivers=settings.ignore, case_name=name)
         self.watcher = Watcher(monitor, self._on_event, self._on_step)
         self._calls = CallsInProgram(settings, self.watcher, waive=self._waive, report=self._on_finding, script=script)
         self._rules = [rule(self.watcher) for rule in RULES]
         self._delayed = DelayedWrites(self.watcher, self._calls.delayed)
         self._always = [rule for rule in self._rules if not rule.needs_trace]
         self.watcher.heard_ops = frozenset(name for rule in RULES for name in rule.ops)
-        self._settings, self._monitor, self._name = settings, monitor, os.path.basename(script.path) if script else None
+        self._settings, self._monitor = settings, monitor
         self._deadline = settings.timeout and time.monotonic() + settings.timeout
         self._findings: dict[object, Finding] = {}
         self._counts: Counter[Severity] = Counter()
@@ -62,14 +69,16 @@ class RuleRunner:
         if self._stop is not None and isinstance(event, BeforeBackward):
             raise self._stop
         self._delayed.on(event)
-        for rule in self._always if isinstance(event, EACH_ROUND) and not self.watcher.pace.is_whole else self._rules:
+        is_skimmed = isinstance(event, EACH_ROUND) and not self.watcher.pace.is_whole
+        rules = self._always if is_skimmed else self._rules
+        for rule in rules:
             if isinstance(event, OpRan) and event.op.name not in rule.ops:
                 continue
             for fault in rule.hear(event):
                 severity = self._report(fault, event.step)
                 self._severities[rule.name].add(severity)
                 if severity == "error" and rule.halts:
-                    self._halt(CheckStatus("runs", "skipped", f"it was stopped when the {rule.name} check failed"))
+                    self.halt(CheckStatus("runs", "skipped", f"it was stopped when the {rule.name} check failed"))
 
     def _on_finding(self, finding: Finding) -> None:
         self._report(Fault(finding), self.watcher.steps)
@@ -78,17 +87,15 @@ class RuleRunner:
         steps = self.watcher.steps
         self._monitor.stage(f"step {steps}")
         if self._settings.steps is not None and steps >= self._settings.steps:
-            self._halt(FINISHED)
+            self.halt(FINISHED)
         if self._deadline and time.monotonic() > self._deadline:
             reason = f"the time limit was reached after {steps} steps; raise --timeout, or use --steps"
-            self._halt(CheckStatus("runs", "inconclusive", reason))
+            self.halt(CheckStatus("runs", "inconclusive", reason))
 
-    def _halt(self, ending: CheckStatus) -> None:
+    def halt(self, ending: CheckStatus) -> NoReturn:
+        self._on_halt(ending)
         self._stop = Halt(ending)
         raise self._stop
-
-    def _waive(self, finding: Finding) -> Finding:
-        return waive(finding, self._settings.ignore, self._name)
 
     def _report(self, fault: Fault, step: int | None) -> Severity:
         """Report a fault once, at the step where it first shows. Returns its severity once waivers apply."""

@@ -14,16 +14,23 @@ from ..hooks import aliases, intercept
 from ..repro.scripts import CommandLine, Script
 from ..util import source
 from ..util.randomness import seed_all
-from .runner import FINISHED, Halt
-from .session import Session
+from .session import Leave, Session
 
 _running: list[Session] = []
 
 
-def watch(path: str, args: list[str], settings: Settings, monitor: Monitor, module: str | None = None) -> Outcome:
+def watch(
+    path: str,
+    args: list[str],
+    settings: Settings,
+    monitor: Monitor,
+    module: str | None = None,
+    leave: Leave | None = None,
+) -> Outcome:
     """Run a script under the rules, and return the outcome.
 
     It takes over the process, as a script does. With `module`, the file runs under that name as with `python -m`.
+    If the script has to be stopped, `leave` gets the outcome instead.
     """
     script = Script(os.path.abspath(path), module)
     sys.argv[:] = [script.path if module else path, *args]
@@ -31,7 +38,7 @@ def watch(path: str, args: list[str], settings: Settings, monitor: Monitor, modu
         sys.argv = CommandLine(sys.argv, script)
     sys.path.insert(0, script.import_folder)
     seed_all(settings.seed)
-    _running.append(session := Session(settings, monitor, script))
+    _running.append(session := Session(settings, monitor, script, leave))
     try:
         with session.watching():
             _execute(script)
@@ -41,7 +48,7 @@ def watch(path: str, args: list[str], settings: Settings, monitor: Monitor, modu
 
 
 def watch_child(
-    run: Callable[[], None], path: str, module: str | None, settings: Settings, monitor: Monitor
+    run: Callable[[], None], path: str, module: str | None, settings: Settings, monitor: Monitor, leave: Leave
 ) -> tuple[Outcome, BaseException | None]:
     """Run a process that the script has started under the rules, and return its outcome and its error.
 
@@ -49,6 +56,7 @@ def watch_child(
     """
     intercept.adopt_fork()
     session = _running[-1] if _running else Session(settings, monitor, Script(path, module))
+    session.leave = leave
     intercept.install()
     with aliases.rebound(torch_private.hand_written_functions()), session.watching():
         source.enter(run)
@@ -57,7 +65,7 @@ def watch_child(
 
 def stop_watching() -> NoReturn:
     """End the script, since the processes that it trains in have ended early."""
-    raise Halt(FINISHED)
+    _running[-1].halt()
 
 
 def _execute(script: Script) -> None:

@@ -2,14 +2,16 @@
 
 import contextlib
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NoReturn
 
 from ..._model.frames import is_machinery
 from ..._model.ranks import as_waiting
 from ..._model.records import CheckStatus, Finding, Outcome
 from ..._model.settings import Monitor, Settings
 from .. import devices
+from ..compat import torch_private
 from ..compat.bugs import raise_pending, surfacing
 from ..compat.torch_messages import is_peer_error
 from ..hooks import compiling
@@ -20,21 +22,27 @@ from ..util import source
 from .packages import as_module
 from .runner import FINISHED, Halt, RuleRunner
 
+Leave = Callable[[Outcome], NoReturn]  # hands in the outcome, and ends the process
+
 
 class Session:
-    def __init__(self, settings: Settings, monitor: Monitor, script: Script | None = None) -> None:
+    def __init__(
+        self, settings: Settings, monitor: Monitor, script: Script | None = None, leave: Leave | None = None
+    ) -> None:
+        """With `leave`, the code is stopped where it stands. Otherwise an exception unwinds it."""
+        self.leave, self._eager = leave, compiling.Eager()
         self.outcome = Outcome()
         self.error: BaseException | None = None  # what the code raised
         self.was_stopped = False
         self._waited: list[Finding] = []  # where it was when another rank failed it
         self._script, self._device = script, devices.resolve(settings.device)
-        self._runner = RuleRunner(settings, monitor, script)
+        self._runner = RuleRunner(settings, monitor, script, self._on_halt)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Only an error of our own comes out. Afterwards there is an `outcome`."""
         backend, ending = devices.backend_of(self._device), FINISHED
-        with surfacing(), backend.scope(self._device), compiling.eagerly() as eager:
+        with surfacing(), backend.scope(self._device), compiling.eagerly() as self._eager:
             try:
                 with self._runner.watching():
                     yield
@@ -42,8 +50,24 @@ class Session:
                 self.was_stopped, ending = True, stop.ending
             except BaseException as error:
                 self.error, ending = error, self._ending(error, backend)
+        self._conclude(ending)
+
+    def halt(self) -> NoReturn:
+        self._runner.halt(FINISHED)
+
+    def _on_halt(self, ending: CheckStatus) -> None:
+        """End the process from inside a hook, so that no `finally` of the script's can save a half-trained model."""
+        if self.leave is not None:
+            raise_pending()
+            self.was_stopped = True
+            with torch_private.untraced():
+                self._conclude(ending)
+            self.leave(self.outcome)
+
+    def _conclude(self, ending: CheckStatus) -> None:
         outcome = self._runner.conclude(ending)
-        notes = (*outcome.notes, *[compiling.NOTE] * eager.used, *backend.notes)
+        ran_eagerly = [compiling.NOTE] if self._eager.used else []
+        notes = (*outcome.notes, *ran_eagerly, *devices.backend_of(self._device).notes)
         broke_off = self.was_stopped or (ending is not FINISHED and not self._waited)
         self.outcome = replace(outcome, findings=(*outcome.findings, *self._waited), notes=notes, broke_off=broke_off)
 

@@ -65,6 +65,7 @@ class _Run:
         self.first = new_worker()
         self.first.companions = [new_worker(variables=RANK_VARIABLES) for _ in range(options.ranks or 0)]
         self.bugs: list[str] = []
+        self._waiting: list[Worker] = []  # their scripts are stopped, and stand still until they are ended
         self.seconds = 0.0
         self._command, self._signals, self._workers = command, signals, self.first.companions or [self.first]
         signals.workers = [self.first]
@@ -86,6 +87,8 @@ class _Run:
         endings = [future.result() for future in watched]
         self.seconds = time.perf_counter() - began
         has_ranks = len(endings) > 1 or launcher.torchrun_rank() is not None
+        for worker in self._waiting:
+            worker.signal(signal.SIGKILL)
         for worker in self._workers:
             self._await_exit(worker, briefly=has_ranks and any(map(_breaks, endings)))
         timed_out = any(isinstance(ending, WorkerLost) and ending.code == "timeout" for ending in endings)
@@ -100,7 +103,10 @@ class _Run:
     def _watch(self, worker: Worker, folder: str) -> Ending:
         worker.before_stacks = functools.partial(self._end_others, worker, folder)
         try:
-            return to_outcome(worker.ask("watch", folder=folder, **self._command)["outcome"])
+            answer = worker.ask("watch", folder=folder, **self._command)
+            if answer.get("is_waiting"):
+                self._waiting.append(worker)
+            return to_outcome(answer["outcome"])
         except WorkerLost as lost:
             return lost
         except InternalError as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -53,7 +54,23 @@ def _refusal(error: BaseException) -> str | None:
     return None
 
 
+def _reduce_tensor(tensor: Any) -> Any:
+    attributes = {name: value for name, value in vars(tensor).items() if name != "host"}
+    return _rebuild_tensor, (tensor.host.detach(), tensor.requires_grad), attributes, None, None, _set_attributes
+
+
+def _rebuild_tensor(host: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    from .tensor import SimTensor
+
+    return SimTensor(host).requires_grad_(requires_grad)
+
+
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
 SIM = Backend(
+    reduce_tensor=_reduce_tensor,
     find=_find,
     scope=_scope,
     refusal=_refusal,

@@ -1,7 +1,6 @@
 """Checking a running program's hand-written derivatives on the values that they really receive."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,11 +10,8 @@ from torch import Tensor
 from ...._model.functions import SECOND_BACKWARD, WAIVED
 from ...._model.records import CheckStatus, Finding
 from ...._model.settings import Monitor, Settings
-from ...call.isolating import Unrepeatable, isolate
 from ...call.repeatable import Meter
-from ...call.targets import Target
-from ...checks.protocol import Context, Fault, Waive
-from ...checks.runner import CheckReport
+from ...checks.protocol import Waive
 from ...messages import functions as words
 from ...repro.calls import save_case
 from ...repro.scripts import Script
@@ -24,11 +20,9 @@ from ...trace.facts import Call, Sample
 from ...trace.graph import BackwardPass
 from ...trace.live import LiveTracer
 from ...trace.schedule import CallKind, kind_of
-from ...util.randomness import probe_generator
 from ...util.trees import tensors_in
-from ..isolation import repeating
-from ..modules import is_buffer
-from ..sampler import CallSampler, FunctionLog, has_other_ranks, not_repeatable
+from ..jobs import CheckedCall, Excuses, Job
+from ..sampler import CallSampler, FunctionLog, has_other_ranks
 from ..transformed import check_transformed
 from .cancelling import Cancellations
 from .delayed import DelayedGradients
@@ -59,7 +53,7 @@ class CallsInProgram:
         self._meter = Meter(monitor)  # of the calls that follow errors and delayed gradients
         self._cancellations = Cancellations(self._meter, settings.seed)
         self.delayed = DelayedGradients(self._meter, self._found_at_step)
-        self._on_ranks = CallsOnRanks(self._sampler, waive)
+        self._on_ranks = CallsOnRanks(self._sampler, self._meter)
         self._kinds: dict[Hashable, CallKind] = {}  # of each Function's latest call
         self._saved: list[str] = []
         self._spare_bytes = self._depth = 0
@@ -79,7 +73,7 @@ class CallsInProgram:
     @property
     def repeats(self) -> int:
         """The number of our own calls of the program's Functions."""
-        return self._meter.calls + sum(log.meter.calls for log in self._sampler.logs.values())
+        return self._meter.calls + sum(log.record.repeats for log in self._sampler.logs.values())
 
     def take(
         self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], tracked: Sequence[Tensor]
@@ -143,33 +137,26 @@ class CallsInProgram:
 
     def _withdraw_excuses(self, log: FunctionLog) -> None:
         """Report each fault whose output the program has now sent a gradient."""
-        if log.is_closed:
+        if log.is_closed and not log.is_given_up:
             return
         for excused in log.record.excused:
             if (verdict := excused.verdict(log.uses.values())).status in ("fail", "skipped"):
                 log.add(status=verdict)
                 self._report(excused.finding)
 
-    def _examine(self, log: FunctionLog, sample: Sample) -> CheckReport | None:
-        with repeating(sample, log.meter) as subject:
-            if has_other_ranks():
-                return self._on_ranks.check(log, sample, subject)
-            target = isolate(sample, subject, probe_generator(self._sampler.seed(log), "isolate"), is_buffer)
-            if isinstance(target, Unrepeatable):
-                return not_repeatable(target)
-            excuse = functools.partial(self._excuse, sample)
-            context = self._sampler.context(log, target, order=1 + sample.twice, source="program", excuse=excuse)
-            return self._sampler.check(log, sample, context, self._waive)
-
-    def _excuse(self, sample: Sample, target: Target, fault: Fault, context: Context) -> str | None:
-        """Excuse an error that the backward pass showed to cancel, or leave a parameter's gradient to the step."""
-        assert fault.wrong_input is not None
-        name = fault.wrong_input.name
-        if self._cancellations.cancels(sample, name):
-            return words.cancels_in_the_program(target.name)
-        slot = next(slot for slot in target.run.subject.slots if slot.name == name)
-        leaf = next((leaf for leaf, copy in sample.leaves if copy is slot.tensor), None)
-        return "" if self.delayed.defer(sample, fault.finding, leaf) else None
+    def _examine(self, log: FunctionLog, sample: Sample) -> CheckedCall | None:
+        job = Job(sample, replace(self._settings, order=1 + sample.twice), "program", self._waive)
+        if has_other_ranks():
+            return self._on_ranks.check(log, job)
+        delayed = {place: self.delayed.codes_left(sample, leaf) for place, (leaf, _) in enumerate(sample.leaves)}
+        checked = self._sampler.check(
+            log, replace(job, excuses=Excuses(self._cancellations.cancelled(sample), delayed))
+        )
+        for name in checked.cancelled:
+            self._cancellations.trust(sample, name)
+        for place, finding in checked.delayed:
+            self.delayed.defer(sample, finding, sample.leaves[place][0])
+        return checked
 
     def _found_at_step(self, sample: Sample, finding: Finding) -> None:
         finding, log = self._waive(finding), self._sampler.log_of(sample.call.callee)

@@ -8,8 +8,9 @@ A small share of the gradient shrinks both alike, and so excuses nothing.
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ from ...trace.graph import BackwardPass
 from ...util.precision import TOLERANCE, epsilon
 from ...util.randomness import probe_generator
 from ...util.tensors import is_readable
-from .derivatives import Gradients, InlinedCall, NoDerivative, inlining, through_builtin
+from .derivatives import Gradients, NoDerivative, sampled_upstream, through_builtin, true_derivative
 
 MAX_SOURCES = 32  # in one gradient; each costs a call of every node that it passes
 
@@ -63,13 +64,21 @@ class Cancellations:
     def any_seen(self) -> bool:
         return bool(self._proven)
 
-    def cancels(self, sample: Sample, name: str) -> bool:
-        """Near convergence an error can be too small to follow. One that has cancelled before is then trusted."""
-        source = self._sources.get((sample, name))
-        if source is None or source.survived or not (source.cancelled or source.place in self._proven):
-            return False
-        self._proven.add(source.place)
-        return True
+    def cancelled(self, sample: Sample) -> frozenset[str]:
+        """Return the inputs of a call whose error cancels.
+
+        Near convergence an error can be too small to follow. One that has cancelled before is then trusted.
+        """
+        sources = {name: source for (own, name), source in self._sources.items() if own is sample}
+        return frozenset(
+            name
+            for name, source in sources.items()
+            if not source.survived and (source.cancelled or source.place in self._proven)
+        )
+
+    def trust(self, sample: Sample, name: str) -> None:
+        """Note that the call was wrong by itself in that input, and that its error did cancel."""
+        self._proven.add(self._sources[sample, name].place)
 
     def forget_samples(self) -> None:
         self._sources.clear()
@@ -98,44 +107,43 @@ class Cancellations:
                 if readable and sample is not None:
                     self._through_call(node, sample, carried, real, len(upstream))
                 elif readable and carried.noise and torch_private.function_of(node) is None:
-                    self._pass_on(node, carried, len(upstream), lambda given: through_builtin(node, given, real))
+                    arrived = _arrived(carried, len(upstream))
+                    self._pass_on(node, carried, [through_builtin(node, given, real) for given in arrived])
                 else:  # a backward in Python is not run again on the program's own ctx
                     raise NoDerivative
             except NoDerivative:
                 self._settle(carried, upstream if readable else None, is_end=True)
 
     def _through_call(self, node: Node, sample: Sample, carried: _Carried, real: Gradients, outputs: int) -> None:
-        # The sample's copies, since a backward may have overwritten the upstream gradient itself.
-        copies = dict(zip(sample.call.output_numbers, sample.upstream, strict=True))
-        with inlining(sample, node, self._meter) as call:
-            self._pass_on(node, carried, outputs, call.through)
-            true = call.through([copies.get(number) for number in range(outputs)])
-        for edge, index in enumerate(call.inputs):
-            if index is not None and index not in call.inputs[:edge] and node.next_functions[edge][0] is not None:
-                returned = [g for g, i in zip(real, call.inputs, strict=True) if i == index and g is not None]
-                self._start(call, index, node.next_functions[edge], true[edge], returned)
+        upstreams = [sampled_upstream(sample, outputs), *_arrived(carried, outputs)]
+        derivative = true_derivative(sample, node, upstreams, self._meter)
+        true, *passed_on = derivative.gradients
+        self._pass_on(node, carried, passed_on)
+        for edge, index in enumerate(inputs := derivative.inputs):
+            if index is None or index in inputs[:edge] or node.next_functions[edge][0] is None:
+                continue
+            returned = [g.to_dense() for g, i in zip(real, inputs, strict=True) if i == index and g is not None]
+            if (some := next((g for g in (true[edge], *returned) if g is not None), None)) is not None:
+                zeros = torch.zeros_like(some)
+                gradients = zeros if true[edge] is None else true[edge], sum(returned, zeros)
+                self._start(
+                    sample, derivative.names[index], derivative.lowest_precision, node.next_functions[edge], *gradients
+                )
 
     def _start(
-        self, call: InlinedCall, index: int, edge: tuple[Node, int], true: Tensor | None, returned: list[Tensor]
+        self, sample: Sample, name: str, dtype: torch.dtype, edge: tuple[Node, int], true: Any, given: Tensor
     ) -> None:
-        zeros = torch.zeros_like(call.subject.inputs[index])
-        true, given = zeros if true is None else true, sum((gradient.to_dense() for gradient in returned), zeros)
+        """Begin to follow the error in one input's gradient, and noise as large as that gradient."""
         error, magnitude = true - given, torch.maximum(true.abs(), given.abs())
-        name, size, made_by = call.subject.names[index], _norm(magnitude), call.sample.call
-        place = made_by.callee.identity, made_by.site, name
-        source = _ErrorSource(place, size, _norm(error) / size if size else 0.0, call.lowest_precision)
-        self._sources[call.sample, name] = source
+        size, place = _norm(magnitude), (sample.call.callee.identity, sample.call.site, name)
+        source = self._sources[sample, name] = _ErrorSource(place, size, _norm(error) / size if size else 0.0, dtype)
         arriving = self._pending.setdefault(edge[0], _Carried())
         _add(arriving.error, edge[1], error)
         _add(arriving.noise.setdefault(source, {}), edge[1], 2 * magnitude * random_upstream([error], self._rng)[0])
 
-    def _pass_on(self, node: Node, carried: _Carried, outputs: int, through: Callable[[Gradients], Gradients]) -> None:
-        if len(carried.noise) > MAX_SOURCES:
-            raise NoDerivative
-        if not carried.noise:
-            return
-        for source, gradients in ((None, carried.error), *carried.noise.items()):
-            results = through([gradients.get(number) for number in range(outputs)])
+    def _pass_on(self, node: Node, carried: _Carried, passed: Sequence[Gradients]) -> None:
+        """Hand the node's children what it makes of the error and of each noise, in the order of `_arrived`."""
+        for source, results in zip((None, *carried.noise), passed, strict=False):
             for (child, number), result in zip(node.next_functions, results, strict=True):
                 if child is not None and result is not None:
                     arriving = self._pending.setdefault(child, _Carried())
@@ -165,6 +173,15 @@ class Cancellations:
             for source in noise:
                 source.survived = True
         return False
+
+
+def _arrived(carried: _Carried, outputs: int) -> list[Gradients]:
+    """Return the error and then each noise as upstream gradients of a node, or nothing if none has arrived."""
+    if len(carried.noise) > MAX_SOURCES:
+        raise NoDerivative
+    if not carried.noise:
+        return []
+    return [[one.get(number) for number in range(outputs)] for one in (carried.error, *carried.noise.values())]
 
 
 def _can_follow(tensor: Tensor | None) -> bool:

@@ -24,7 +24,7 @@ from ...util.precision import TOLERANCE, epsilon
 from ...util.source import Site
 from ...util.tensors import is_readable
 from ..modules import parameter_name
-from .derivatives import Gradients, NoDerivative, inlining
+from .derivatives import Gradients, NoDerivative, sampled_upstream, true_derivative
 
 
 @dataclass(eq=False)
@@ -62,17 +62,20 @@ class DelayedGradients:
     def any_open(self) -> bool:
         return bool(self._accounts)
 
-    def defer(self, sample: Sample, finding: Finding, leaf: Tensor | None) -> bool:
-        """Whether a finding about this argument is left to the step."""
+    def codes_left(self, sample: Sample, leaf: Tensor) -> frozenset[str]:
+        """Return the codes of the findings about this argument that would be left to the step."""
         identity, account = sample.call.callee.identity, self._accounts.get(id(leaf))
         if (deferred := self.deferred.get(identity)) is None or not isinstance(leaf, torch.nn.Parameter):
-            return False
+            return frozenset()
         if account is None or identity not in account.debtors:
-            return finding.code == "backward-missing" and id(leaf) in deferred.written
-        if finding.code != "backward-missing" and not (finding.code == "wrong-gradient" and account.complete):
-            return False
-        deferred.findings.setdefault(id(leaf), (sample, finding))
-        return True
+            return frozenset({"backward-missing"} if id(leaf) in deferred.written else ())
+        return frozenset({"backward-missing", "wrong-gradient"} if account.complete else {"backward-missing"})
+
+    def defer(self, sample: Sample, finding: Finding, leaf: Tensor) -> None:
+        """Keep such a finding, to report if the step gets no gradient for that parameter either."""
+        identity, account = sample.call.callee.identity, self._accounts.get(id(leaf))
+        if account is not None and identity in account.debtors:
+            self.deferred[identity].findings.setdefault(id(leaf), (sample, finding))
 
     def written(self, storage: int, site: Site | None) -> None:
         if self._accounts:
@@ -124,13 +127,13 @@ class DelayedGradients:
     def _true_gradients(self, sample: Sample | None, node: Node, outputs: int) -> tuple[Gradients | None, torch.dtype]:
         with contextlib.suppress(NoDerivative):
             if sample is not None:
-                copies = dict(zip(sample.call.output_numbers, sample.upstream, strict=True))
-                with inlining(sample, node, self._meter) as call:
-                    return call.through([copies.get(number) for number in range(outputs)]), call.lowest_precision
+                derivative = true_derivative(sample, node, [sampled_upstream(sample, outputs)], self._meter)
+                return derivative.gradients[0], derivative.lowest_precision
         return None, torch.float64
 
     def forget(self, leaves: Iterable[Tensor] | None = None) -> None:
-        for key in list(self._accounts) if leaves is None else map(id, leaves):
+        keys = list(self._accounts) if leaves is None else map(id, leaves)
+        for key in keys:
             self._accounts.pop(key, None)
         if not self._accounts:
             self._writers.clear()

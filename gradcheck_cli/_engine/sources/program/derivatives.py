@@ -1,22 +1,25 @@
 """The true derivative of one node of a live graph, applied to other gradients than those of the running pass."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...call.repeatable import Meter, Raised, RepeatableCall
+from ...._model.settings import Monitor
+from ...call.repeatable import Meter, Raised
 from ...call.rewrites import inlined
-from ...call.traced_run import observe
+from ...call.traced_run import TracedRun, observe
 from ...compat.torch_private import Node
+from ...isolation import Lost, Uncopyable, run_isolated
 from ...numeric.oracle import is_unbroken
 from ...trace.facts import Sample
 from ...trace.recorder import Recorder
 from ...util.trees import tensors_in
-from ..isolation import repeating
+from ..repeating import repeating
 
 Gradients = Sequence[Tensor | None]  # one for each output of a node's op, or one for each of its edges
 
@@ -44,41 +47,60 @@ def _conformed(gradient: Tensor | None, template: Tensor | None) -> Tensor | Non
 
 
 @dataclass(frozen=True)
-class InlinedCall:
-    """Autograd's own derivative of a sampled call's forward."""
+class TrueDerivative:
+    """Autograd's own derivative of a sampled call's forward, applied to some upstream gradients."""
 
-    subject: RepeatableCall
-    sample: Sample
-    outputs: Sequence[Tensor]
-    inputs: Sequence[int | None]  # for each edge of the node, its place among the subject's inputs
+    gradients: list[Gradients]  # for each of those, one for each edge. A tensor passed twice gets all at its first
+    inputs: Sequence[int | None]  # for each edge of the node, its place among the call's inputs
+    names: Sequence[str]  # of those inputs
     lowest_precision: torch.dtype
 
-    def through(self, upstream: Gradients) -> Gradients:
-        """A tensor that was passed twice gets its whole gradient at its first edge."""
-        given = (None if n is None else upstream[n] for n in self.sample.call.output_numbers)
-        filled = [torch.zeros_like(out) if g is None else g for out, g in zip(self.outputs, given, strict=True)]
-        try:
-            gradients = self.subject.evaluate(filled).gradients
-        except Raised as raised:
-            raise NoDerivative from raised
-        return [None if i is None or i in self.inputs[:edge] else gradients[i] for edge, i in enumerate(self.inputs)]
 
+def true_derivative(sample: Sample, node: Node, upstreams: Sequence[Gradients], meter: Meter) -> TrueDerivative:
+    """Run forward as plain code in an isolated process.
 
-@contextlib.contextmanager
-def inlining(sample: Sample, node: Node, meter: Meter) -> Iterator[InlinedCall]:
-    """Raises `NoDerivative` unless the trace shows an unbroken graph of torch's own ops through forward."""
-    direct = [arg for arg in sample.args if isinstance(arg, Tensor)]
-    edges = direct if len(direct) == len(node.next_functions) else tensors_in(sample.args, sample.kwargs)
-    if len(edges) != len(node.next_functions):
+    Raises `NoDerivative` unless the trace shows an unbroken graph of torch's own ops through it.
+    """
+    work = functools.partial(_differentiate, sample.without_history(), len(node.next_functions), upstreams)
+    devices = {tensor.device for tensor in tensors_in(sample.args, sample.kwargs)}
+    try:
+        derivative = run_isolated(work, devices, meter.monitor)
+    except (Lost, Uncopyable):
+        raise NoDerivative from None
+    meter.calls += 1 + len(upstreams)
+    if derivative is None:
         raise NoDerivative
-    with repeating(sample, meter) as subject:
-        if not subject.inputs:
-            raise NoDerivative
+    return derivative
+
+
+def _differentiate(
+    sample: Sample, edge_count: int, upstreams: Sequence[Gradients], monitor: Monitor
+) -> TrueDerivative | None:
+    direct = [arg for arg in sample.args if isinstance(arg, Tensor)]
+    edges = direct if len(direct) == edge_count else tensors_in(sample.args, sample.kwargs)
+    with repeating(sample, Meter(monitor)) as subject, contextlib.suppress(Raised):
+        if len(edges) != edge_count or not subject.inputs:
+            return None
         run = observe(inlined(subject, sample.call.callee.identity), np.random.default_rng(0), Recorder(samples=False))
         if not is_unbroken(run) or not run.is_differentiable or any(op.call for op in run.trace.ops):
-            raise NoDerivative
+            return None
         if len(run.evaluation.outputs) != len(sample.call.output_numbers):
-            raise NoDerivative
+            return None
         places = {id(slot.tensor): i for i, slot in enumerate(slot for slot in subject.slots if slot.differentiable)}
         inputs = [places.get(id(tensor)) for tensor in edges]
-        yield InlinedCall(run.subject, sample, run.evaluation.outputs, inputs, run.lowest_precision)
+        gradients = [_through(run, sample, inputs, upstream) for upstream in upstreams]
+        return TrueDerivative(gradients, inputs, subject.names, run.lowest_precision)
+    return None
+
+
+def _through(run: TracedRun, sample: Sample, inputs: Sequence[int | None], upstream: Gradients) -> Gradients:
+    given = (None if n is None else upstream[n] for n in sample.call.output_numbers)
+    filled = [torch.zeros_like(out) if g is None else g for out, g in zip(run.evaluation.outputs, given, strict=True)]
+    gradients = run.subject.evaluate(filled).gradients
+    return [None if i is None or i in inputs[:edge] else gradients[i] for edge, i in enumerate(inputs)]
+
+
+def sampled_upstream(sample: Sample, outputs: int) -> Gradients:
+    """Return the sample's copies of the real upstream gradients. A backward may have overwritten those themselves."""
+    copies = dict(zip(sample.call.output_numbers, sample.upstream, strict=True))
+    return [copies.get(number) for number in range(outputs)]

@@ -7,26 +7,24 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from ...call.isolating import Unrepeatable
-from ...call.repeatable import RepeatableCall
-from ...call.targets import Target
-from ...checks.protocol import Waive
-from ...checks.runner import CheckReport, run_checks
+from ...call.repeatable import Meter, RepeatableCall
+from ...checks.protocol import Context
+from ...checks.runner import run_checks
 from ...hooks import distributed
 from ...messages import functions as words
+from ...messages.assumptions import UNREPEATABLE
 from ...ranks.blame import Reached
-from ...ranks.calls import DistributedCall, isolate_alone, isolate_together
+from ...ranks.calls import DistributedCall, isolate_together
 from ...ranks.checks import RankCalls, RankChecks
 from ...ranks.dtensors import Holders
 from ...ranks.link import Link
-from ...ranks.lockstep import alone
-from ...trace.facts import Sample
 from ...trace.schedule import Turns
 from ...util.trees import named_leaves
+from ..jobs import CheckedCall, Job, leaves_a_gradient_to_others
 from ..modules import is_buffer
-from ..sampler import CallSampler, FunctionLog, in_doubt, not_repeatable
+from ..repeating import repeating
+from ..sampler import CallSampler, FunctionLog
 
 PATIENCE_SECONDS = 20.0  # for the other ranks, which have just been through the same backward pass
 POLL_SECONDS = 0.002
@@ -60,9 +58,9 @@ class Peers:
 
 
 class CallsOnRanks:
-    def __init__(self, sampler: CallSampler, waive: Waive) -> None:
+    def __init__(self, sampler: CallSampler, meter: Meter) -> None:
         self.communicating: set[Hashable] = set()
-        self._sampler, self._waive = sampler, waive
+        self._sampler, self._meter = sampler, meter
         self._peers, self._misses = Peers(), Counter[Hashable]()
         self._turns: dict[Hashable, Turns] = defaultdict(Turns)
         self._world_wide: set[Hashable] = set()  # the Functions that use more than the first group that they ask for
@@ -72,24 +70,19 @@ class CallsOnRanks:
         turn = self._turns[identity].next()
         return turn, bool(turn) or (is_due and identity not in self.communicating)
 
-    def check(self, log: FunctionLog, sample: Sample, subject: RepeatableCall) -> CheckReport | None:
+    def check(self, log: FunctionLog, job: Job) -> CheckedCall | None:
         """Check a call, alone or with its other ranks. None if it needs them, and this is not one of their turns."""
+        sample = job.sample
         if any(callable(leaf) for _, leaf in named_leaves((sample.args, sample.kwargs))):
-            return in_doubt(words.RUNS_CODE)
-        target = isolate_alone(sample, subject, self._sampler.seed(log), is_buffer)
-        if isinstance(target, Unrepeatable):
-            return not_repeatable(target)
-        if isinstance(target, tuple):
-            return self._with_others(log, sample, subject, target)
-        if _defers(target, sample):
-            return in_doubt(words.DEFERS)
-        with alone():
-            context = self._sampler.context(log, target, order=1 + sample.twice, source="program")
-            return self._sampler.check(log, sample, context, self._waive)
+            return CheckedCall.in_doubt(words.RUNS_CODE)
+        checked = self._sampler.check(log, replace(job, has_other_ranks=True))
+        if not checked.needs_ranks:
+            return checked
+        with repeating(sample, self._meter) as subject:  # only this process has the group's connections
+            return self._with_others(log, job, subject, checked.needs_ranks)
 
-    def _with_others(
-        self, log: FunctionLog, sample: Sample, subject: RepeatableCall, ranks: Holders
-    ) -> CheckReport | None:
+    def _with_others(self, log: FunctionLog, job: Job, subject: RepeatableCall, ranks: Holders) -> CheckedCall | None:
+        sample = job.sample
         identity = sample.call.callee.identity
         self.communicating.add(identity)
         if not sample.turn or self._misses[identity] >= MAX_MISSES:
@@ -97,32 +90,24 @@ class CallsOnRanks:
         ranks = tuple(range(distributed.world_size())) if identity in self._world_wide else ranks
         if (link := self._peers.meet(f"{sample.call.name} {sample.turn}", ranks)) is None:
             self._misses[identity] += 1
-            return in_doubt(words.MISSED)
+            return CheckedCall.in_doubt(words.MISSED)
         self._misses[identity] = 0
         seed = link.exchange(self._sampler.seed(log))[link.members[0]]
         call = isolate_together(link, sample, subject, seed, is_buffer)
         if call is Unrepeatable.UNEVEN:
             self._world_wide.add(identity)
-        return not_repeatable(call) if isinstance(call, Unrepeatable) else self._together(log, call, link, seed)
+        if isinstance(call, Unrepeatable):
+            return CheckedCall.in_doubt(UNREPEATABLE[call])
+        return self._together(job, call, link, seed)
 
-    def _together(self, log: FunctionLog, call: DistributedCall, link: Link, seed: int) -> CheckReport:
+    def _together(self, job: Job, call: DistributedCall, link: Link, seed: int) -> CheckedCall:
         target, run = call.target, call.target.run
         size = sum(tensor.numel() for tensor in (*run.subject.inputs, *run.evaluation.outputs))
         if sum(link.exchange(size).values()) > MAX_ELEMENTS:
-            return in_doubt(words.TOO_LARGE)
-        if any(link.exchange(_defers(target, call.sample)).values()):
-            return in_doubt(words.DEFERS)
+            return CheckedCall.in_doubt(words.TOO_LARGE)
+        if any(link.exchange(leaves_a_gradient_to_others(target, call.sample)).values()):
+            return CheckedCall.in_doubt(words.DEFERS)
         reached = [Reached(target, call)]
-        checks = RankChecks(call.share, call.launched, reached, log.meter, self._waive)
-        context = self._sampler.context(log, target, source="program")
-        return run_checks(
-            checks.specs(), replace(context, seed=seed, calls=RankCalls(target, link, reached)), self._waive
-        )
-
-
-def _defers(target: Target, sample: Sample) -> bool:
-    """Tell whether it returns None for a parameter, as a fused layer does that writes the gradient by other means."""
-    parameters = {id(copy) for leaf, copy in sample.leaves if isinstance(leaf, torch.nn.Parameter)}
-    slots = (slot for slot in target.run.subject.slots if slot.differentiable)
-    pairs = zip(slots, target.run.evaluation.gradients, strict=True)
-    return any(gradient is None and id(slot.tensor) in parameters for slot, gradient in pairs)
+        checks = RankChecks(call.share, call.launched, reached, self._meter, job.waive)
+        context = Context(target, RankCalls(target, link, reached), seed, assume=job.settings.assume, source="program")
+        return CheckedCall.of(run_checks(checks.specs(), context, job.waive))

@@ -4,43 +4,35 @@ No backward pass has to reach a call, since it gets upstream gradients of ours.
 """
 
 import contextlib
+import functools
 import math
 import traceback
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...._model import waivers
 from ...._model.frames import Owner, owner_of
 from ...._model.functions import FunctionRecord
-from ...._model.records import CheckStatus, Finding, Outcome
+from ...._model.records import CheckStatus, Finding
 from ...._model.settings import Monitor, Settings
-from ...call.isolating import Unrepeatable, isolate
-from ...checks.runner import CheckReport
 from ...compat import torch_private
-from ...compat.bugs import surfacing
 from ...compat.versions import TORCH
 from ...messages import functions as words
 from ...trace.calls import autocast_on, callee_of, kept_on_context, take_sample
 from ...trace.facts import Call, Callee, Sample
-from ...trace.finite import is_bad
 from ...trace.graph import node_of
 from ...trace.interceptor import CallInterceptor, PendingCall
 from ...trace.ledger import Ledger
 from ...trace.schedule import CallKind, kind_of
 from ...util import source
-from ...util.randomness import probe_generator
 from ...util.tensors import is_inexact
 from ...util.trees import tensors_in
-from ..isolation import lending, repeating, unobserved
-from ..modules import is_buffer
-from ..sampler import CallSampler, FunctionLog, has_other_ranks, not_repeatable
+from ..jobs import Job, Search
+from ..sampler import CallSampler, FunctionLog, has_other_ranks
 from ..transformed import check_transformed
-
-Search = Callable[[Sample, Settings], Outcome | None]  # gives what a search around the call adds, if there was one
 
 
 class CallsInTests:
@@ -56,6 +48,7 @@ class CallsInTests:
         self.bug: str | None = None  # the traceback of our first error, which must not reach the program
         self._settings, self._search = replace(settings, timeout=None), search
         self._sampler = CallSampler(settings, Monitor(), settings.timeout or math.inf)
+        self._waive = functools.partial(waivers.waive, waivers=settings.ignore, case_name=None)
         self._searched: set[Hashable] = set()
         self._depth = 0
         self._undo = contextlib.ExitStack()
@@ -132,48 +125,22 @@ class CallsInTests:
         self._check(log, replace(sample, call=call), pending)
 
     def _check(self, log: FunctionLog, sample: Sample, pending: PendingCall) -> None:
-        with (
-            surfacing(),
-            torch_private.outside_transforms(),
-            unobserved(),
-            lending(sample, pending.args, pending.kwargs) as lent,
-        ):
-            report = self._examine(log, lent)
-        if report is None:
-            log.add(obstacle=words.NOT_FINITE)
-            return
-        self._sampler.record(log, replace(report, findings=self._dated(log, report.findings)))
-        # A call that needed an assumption has preconditions that a variant would break.
-        is_plain = report.is_sound and not report.findings and not report.has_assumed
-        if is_plain and sample.call.callee.identity not in self._searched:
-            self._search_around(log, sample)
-
-    def _search_around(self, log: FunctionLog, sample: Sample) -> None:
-        if outcome := self._search(sample, self._settings):
-            self._searched.add(sample.call.callee.identity)
+        identity, given = sample.call.callee.identity, (pending.args, pending.kwargs)
+        search = self._search if self._settings.search and identity not in self._searched else None
+        with torch_private.outside_transforms():
+            checked = self._sampler.check(log, Job(sample, self._settings, "tests", self._waive, given, search=search))
+        self._sampler.record(log, replace(checked, findings=self._dated(log, checked.findings)))
+        if outcome := checked.searched:
+            self._searched.add(identity)
             has_failed = any(check.name == "search" and check.status == "fail" for check in outcome.checks)
             status = CheckStatus("gradient", "fail") if has_failed else None
             log.add(status=status, findings=tuple(self._dated(log, outcome.findings)), notes=outcome.searched)
-
-    def _examine(self, log: FunctionLog, sample: Sample) -> CheckReport | None:
-        """Check the call by itself. None if the test gave it values on which forward is not finite."""
-        with repeating(sample, log.meter) as subject:
-            target = isolate(sample, subject, probe_generator(self._sampler.seed(log), "isolate"), is_buffer)
-            if isinstance(target, Unrepeatable):
-                return not_repeatable(target)
-            if any(map(_is_beyond_a_mask, (*subject.inputs, *target.run.evaluation.outputs))):
-                return None
-            context = self._sampler.context(log, target, order=self._settings.order, source="tests")
-            return self._sampler.check(log, sample, context, self._waive)
 
     def _dated(self, log: FunctionLog, findings: Sequence[Finding]) -> list[Finding]:
         """Add the test that is running, and how many calls passed before this one."""
         passed = log.record.checked - log.record.unresolved
         evidence = {"test": self.test, "calls that passed": passed} if passed else {"test": self.test}
         return [replace(finding, evidence={**evidence, **finding.evidence}) for finding in findings]
-
-    def _waive(self, finding: Finding) -> Finding:
-        return waivers.waive(finding, self._settings.ignore, None)
 
     def records(self) -> list[FunctionRecord]:
         """Return one for each Function and custom op that was called, and for any other in the user's files."""
@@ -183,14 +150,6 @@ class CallsInTests:
                 self._sampler.log_of(callee)
         records = (log.current() for log in self._sampler.logs.values())
         return [replace(record, notes=(*record.notes, *TORCH.notes())) for record in records]
-
-
-def _is_beyond_a_mask(tensor: Tensor) -> bool:
-    """Tell whether it holds a NaN or an Inf, other than the -inf that masks some of its elements."""
-    if not is_bad(tensor):
-        return False
-    masked = torch.zeros_like(tensor, dtype=torch.bool) if tensor.is_complex() else tensor.isneginf()
-    return bool(masked.all() or not (masked | tensor.isfinite()).all())
 
 
 def _obstacle(pending: PendingCall) -> str | None:

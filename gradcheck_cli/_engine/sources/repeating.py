@@ -1,4 +1,4 @@
-"""Repeating a call in the middle of a program, unnoticed by it."""
+"""Repeating a call from the middle of a program, with all that was switched on around it set aside."""
 
 import contextlib
 import io
@@ -27,13 +27,21 @@ from ..util.trees import map_tensors, named_leaves, tensors_in
 
 @contextlib.contextmanager
 def repeating(sample: Sample, meter: Meter) -> Iterator[RepeatableCall]:
-    """The calls are hidden from the trace, the terminal and the program's autocast. The generators are put back."""
+    """Make the sample repeatable, hidden from the trace, the logs and the program's autocast and transforms."""
     with intercept.suspended(), contextlib.redirect_stdout(io.StringIO()), contextlib.ExitStack() as undo:
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        undo.enter_context(np.errstate(all="ignore"))
-        for kind in devices.autocast_types():
-            undo.enter_context(torch.autocast(kind, enabled=False))
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        for scope in (
+            np.errstate(all="ignore"),
+            torch_private.outside_transforms(),
+            torch_private.outside_the_running_pass(),
+            compiling.eagerly(),
+            _mocks_undisturbed(),
+            *(torch.autocast(kind, enabled=False) for kind in devices.autocast_types()),
+        ):
+            undo.enter_context(scope)
         for device in {tensor.device for tensor in tensors_in(sample.args, sample.kwargs)}:
             undo.enter_context(devices.backend_of(device).exact_arithmetic())
         subject = call_subject(sample, meter, live=True)
@@ -65,24 +73,8 @@ def _other_gradients_kept(subject: RepeatableCall) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """What `repeating` needs besides in the middle of a test's forward pass, where more is looking on."""
-    with contextlib.ExitStack() as undo:
-        undo.callback(logging.disable, logging.root.manager.disable)
-        logging.disable()
-        for scope in (
-            contextlib.redirect_stderr(io.StringIO()),
-            torch_private.outside_the_running_pass(),
-            compiling.eagerly(),
-            _mocks_undisturbed(),
-        ):
-            undo.enter_context(scope)
-        yield
-
-
-@contextlib.contextmanager
 def _mocks_undisturbed() -> Iterator[None]:
-    """A mock records none of our calls. One that gives out a series of results keeps its place in it."""
+    """Make a mock that gives out a series of results keep its place in it, so that each call gets the same."""
     mixin: Any = mock.CallableMixin
     execute = mixin._execute_mock_call
 
@@ -95,11 +87,7 @@ def _mocks_undisturbed() -> Iterator[None]:
         finally:
             self.side_effect = kept
 
-    quiet: dict[str, Any] = {
-        "_increment_mock_call": lambda *args, **kwargs: None,
-        "_execute_mock_call": without_advancing,
-    }
-    with mock.patch.multiple(mixin, **quiet):
+    with mock.patch.object(mixin, "_execute_mock_call", without_advancing):
         yield
 
 

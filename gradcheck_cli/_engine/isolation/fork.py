@@ -1,0 +1,120 @@
+"""Doing a piece of work in a fork, which sees the program's memory as it is and cannot change it."""
+
+import contextlib
+import faulthandler
+import gc
+import importlib
+import os
+import random
+import signal
+import sys
+import threading
+import warnings
+from typing import IO, Any, NoReturn, TypeVar
+
+import torch
+
+from ..._model.settings import Monitor
+from ..compat import torch_private
+from ..hooks import intercept
+from ..util.randomness import RandomState
+from .link import Listener, Lost, Reporter, Work, silence
+
+T = TypeVar("T")
+
+# A lock that another thread held at the fork stays held in the child. Such a child never begins, and is made again.
+START_SECONDS = (1.0, 2.0, 4.0, 8.0, 16.0)
+
+_is_possible = sys.platform == "linux"  # elsewhere, system libraries that torch loads do not survive a fork
+_forking = threading.Lock()  # so that no child inherits another thread's pipe, or a half-imported module
+
+
+class Unusable(Exception):
+    """A fork of this process cannot run autograd, as once that has started threads for a device."""
+
+
+def is_possible() -> bool:
+    return _is_possible
+
+
+def run(work: Work[T], monitor: Monitor) -> T:
+    global _is_possible
+    for seconds in START_SECONDS:
+        try:
+            return _attempt(work, monitor, seconds)
+        except Lost as lost:
+            if lost.has_begun:
+                raise
+            if not lost.has_hung:
+                _is_possible = False
+                break
+    raise Unusable
+
+
+def _attempt(work: Work[T], monitor: Monitor, seconds: float) -> T:
+    child, pipe = _fork(work)
+
+    def kill() -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child, signal.SIGKILL)
+
+    with pipe:
+        try:
+            message = Listener(pipe, seconds).result(monitor, kill)
+        finally:
+            with contextlib.suppress(ChildProcessError):  # the program has its children reaped for it
+                os.waitpid(child, 0)
+    with _forking, torch_private.untraced():
+        for name in message.imported:
+            importlib.import_module(name)
+    result: T = message.content
+    return result
+
+
+def _fork(work: Work[Any]) -> tuple[int, IO[bytes]]:
+    warnings.filterwarnings("ignore", ".*fork", DeprecationWarning, __name__)  # of the deadlock that `run` handles
+    python_state = random.getstate()  # Python seeds a child afresh
+    with _forking:
+        reading, writing = os.pipe()
+        try:
+            child = os.fork()
+        except OSError:  # there is no room for a second process of this size
+            os.close(reading)
+            os.close(writing)
+            raise Unusable from None
+        if not child:
+            _be_the_child(work, writing, python_state)
+        os.close(writing)
+    return child, os.fdopen(reading, "rb")
+
+
+def _be_the_child(work: Work[Any], descriptor: int, python_state: Any) -> NoReturn:
+    """Leave the program's objects, handlers and files alone, and never return into its code."""
+    try:
+        gc.freeze()  # or the finalisers of the program's garbage would run here too, and might delete its files
+        streams = sys.stdout, sys.stderr  # noqa: F841  # kept, since closing one would write out its buffer again
+        silence()
+        faulthandler.disable()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        torch.set_num_threads(1)  # OpenMP's threads are gone
+        random.setstate(python_state)
+        intercept.adopt_fork()
+        _try_the_locks()
+        Reporter(os.fdopen(descriptor, "wb")).answer(work)
+    finally:
+        os._exit(0)
+
+
+def _try_the_locks() -> None:
+    """Use the generators and autograd, which hangs or raises now if it would later."""
+    RandomState().restore()
+    with (
+        intercept.suspended(),
+        torch_private.untraced(),
+        torch_private.outside_transforms(),
+        torch_private.outside_the_running_pass(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        torch.ones((), device="cpu", requires_grad=True).neg().backward()

@@ -1,0 +1,139 @@
+"""Copying the user's code with its state, to run it where the program cannot feel it.
+
+What the user wrote goes by value, as it is now, and is never imported again. Installed packages go by name.
+These bytes pass only between our own processes.
+"""
+
+import contextlib
+import functools
+import importlib.machinery
+import importlib.util
+import io
+import pickle
+import sys
+from collections.abc import Iterator
+from types import MethodType, ModuleType
+from typing import Any
+
+import cloudpickle
+import torch
+
+from ..._model.frames import Owner, owner_of
+from ..compat import torch_private
+from ..compat.torch_messages import text_of
+from ..devices import backend_of
+from ..hooks import operator_copies
+from ..util.signatures import is_function_class
+
+MAX_ELEMENTS = 2**28  # of the tensors that one call reaches. More is a data set or a whole large model
+
+
+class Uncopyable(Exception):
+    """The work reaches something that cannot be copied, such as an open file. The message says what."""
+
+
+def dumps(value: object) -> bytes:
+    buffer = io.BytesIO()
+    try:
+        with _users_modules_by_value(), torch_private.untraced():
+            _CodePickler(buffer).dump((operator_copies.registered_by_the_user(), value))
+    except Exception as error:  # any object's own __reduce__ may raise anything
+        raise Uncopyable(text_of(error)[:120]) from None
+    return buffer.getvalue()
+
+
+def loads(copied: bytes) -> Any:
+    """Return a copy. A class that this process has already gets the copy's attributes."""
+    try:
+        return pickle.loads(copied)[1]
+    except Exception as error:
+        raise Uncopyable(text_of(error)[:120]) from None
+
+
+def dumps_plain(value: object) -> bytes:
+    """Pickle records and tensors of ours."""
+    buffer = io.BytesIO()
+    _TensorPickler(buffer).dump(value)
+    return buffer.getvalue()
+
+
+def _reduce_tensor(value: object) -> Any:
+    return backend_of(value.device).reduce_tensor(value) if isinstance(value, torch.Tensor) else NotImplemented
+
+
+class _TensorPickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        return _reduce_tensor(value)
+
+
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._elements = 0
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            self._elements += value.numel()
+            if self._elements > MAX_ELEMENTS:
+                raise ValueError(f"it reaches tensors of more than {MAX_ELEMENTS:,} elements")
+            return _reduce_tensor(value)
+        if isinstance(value, ModuleType) and (reduced := _reduce_module(value)):
+            return reduced
+        if _is_torchs_apply(value):
+            return torch_private.current_apply, (value.__self__,)
+        return operator_copies.reduce(value) or _reduce_kernel(value) or super().reducer_override(value)
+
+
+def _is_torchs_apply(value: object) -> bool:
+    """Tell whether it is `Function.apply` bound to a class. Each process has its own hook on that."""
+    if not isinstance(value, MethodType) or not is_function_class(value.__self__) or value.__name__ != "apply":
+        return False
+    return owner_of(value.__func__.__code__.co_filename) in (Owner.CHECKER, Owner.FRAMEWORK)
+
+
+def _reduce_module(module: ModuleType) -> Any:
+    file = str(vars(module).get("__file__") or "")
+    if file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES)) and owner_of(file) is Owner.USER:
+        return _extension, (module.__name__, file)
+    if _is_the_users(module):
+        attributes = {name: value for name, value in vars(module).items() if not name.startswith("__")}
+        return ModuleType, (module.__name__,), attributes
+    return None
+
+
+@functools.cache
+def _extension(name: str, file: str) -> ModuleType:
+    """Load a compiled module from its file, since one that torch built on the fly cannot be imported by name."""
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None and spec.loader is not None
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def _reduce_kernel(value: Any) -> Any:
+    """Make a Triton kernel again from its function. What it has compiled so far stays behind."""
+    if type(value) is not getattr(sys.modules.get("triton"), "JITFunction", None):
+        return None
+    options = {name: getattr(value, name) for name in ("do_not_specialize", "debug", "noinline")}
+    return functools.partial(value.__class__, **options), (value.fn,)
+
+
+def _is_the_users(module: object) -> bool:
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    return isinstance(file, str) and file.endswith(".py") and _is_users_file(file)
+
+
+@functools.cache
+def _is_users_file(file: str) -> bool:
+    return owner_of(file) is Owner.USER
+
+
+@contextlib.contextmanager
+def _users_modules_by_value() -> Iterator[None]:
+    known = cloudpickle.list_registry_pickle_by_value()
+    with contextlib.ExitStack() as undo:
+        for name, module in list(sys.modules.items()):
+            if _is_the_users(module) and module.__name__ == name and name not in known:
+                cloudpickle.register_pickle_by_value(module)
+                undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
