@@ -1,0 +1,3 @@
+"""A module whose attribute a Function counts in."""
+
+total = 0.0
