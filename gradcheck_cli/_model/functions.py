@@ -38,7 +38,7 @@ class Excused:
             return CheckStatus("gradient", "fail") if self.finding.severity == "error" else WAIVED
         if self.is_declared or (own and not any(output in use.sent for use in own for output in self.outputs)):
             return CheckStatus("gradient", "pass")
-        shown = "that output got only zeros" if own else "no backward pass reached it to show that"
+        shown = "that output got only zeros" if own else "no backward pass was seen to show that"
         flags = " and ".join(f"--assume {text}" for text in self.declarations)
         reason = f"its backward is wrong unless an output gets no gradient, and {shown}; declare it with {flags}"
         return CheckStatus("gradient", "inconclusive", reason, assume=self.declarations)

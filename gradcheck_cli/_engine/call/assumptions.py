@@ -31,7 +31,7 @@ from .traced_run import TracedRun, observe, random_upstream
 
 TRIANGLE_MOVE = 2.0**-5  # of the largest element, which is several roundings even in bfloat16
 UNIT_LENGTH = 1e-3  # how near to 1 the rows of an orthogonal matrix come in float32, with room to spare
-ROOT_OPS = op_names.SYMMETRIC | {"svd"}
+ROOT_OPS = {"eigh", "svd", "lobpcg"}  # a Cholesky factor is the only one of its kind
 OF_OUTPUTS = ("unused", "root")  # the other kinds are about inputs
 
 
@@ -71,7 +71,23 @@ def _reaching_a_factorisation(run: TracedRun) -> list[int]:
 
 def _is_factorised(target: Target) -> list[int]:
     reaching = _reaching_a_factorisation(target.run)
-    return [i for i in _symmetric_inputs(target) if i in reaching]
+    return [i for i in _symmetric_inputs(target) if i in reaching and not _is_symmetrised_first(target.run, i)]
+
+
+def _is_symmetrised_first(run: TracedRun, index: int) -> bool:
+    """Tell whether forward makes the matrix symmetric itself before it factorises it, and so takes any."""
+    if not any(op.name in op_names.SYMMETRIC for op in run.trace.ops):
+        return False
+    inputs = list(run.subject.inputs)
+    inputs[index] = laid_out_like(
+        value := inputs[index], value + TRIANGLE_MOVE * value.abs().max() * torch.ones_like(value).triu(1)
+    )
+    moved = run.subject.with_inputs(inputs)
+    try:
+        pairs = zip(moved.evaluate().outputs, under(moved, _Symmetriser).evaluate().outputs, strict=True)
+    except Raised:
+        return False
+    return all((ours - theirs).norm() <= TOLERANCE[run.lowest_precision] * theirs.norm() for ours, theirs in pairs)
 
 
 def _is_assembled_and_factorised(target: Target) -> list[None]:

@@ -20,7 +20,9 @@ def input_bit(index: int) -> int:
 
 def constrained(subject: RepeatableCall, trace: Recorder, written: Collection[int]) -> RepeatableCall:
     """Freeze the elements that have no derivative by design. `written` are the parameters that forward wrote to."""
-    frozen = dict(_padding(subject, trace)) | (dict(_overwritten(subject, written)) if written else {})
+    frozen: dict[int, Array] = {}
+    for index, mask in (*_padding(subject, trace), *(_overwritten(subject, written) if written else ())):
+        frozen[index] = frozen.get(index, False) | mask
     return replace(subject, frozen=frozen)
 
 

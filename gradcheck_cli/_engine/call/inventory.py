@@ -70,6 +70,7 @@ class Inventory:
         self._slots: dict[int, Slot] = {}
         self._seen: set[int] = set()
         self._owned: SlotKind = "state" if arguments_only else "parameter"
+        self.results: dict[int, Slot] = {}  # of earlier computations, which are no slots unless a case adopts them
         self.generators: list[Any] = []
         self.containers: list[Any] = []  # the attribute dictionaries and lists to put back after each call
         arguments = [*zip(argument_names(fn, len(args)), args, strict=True), *kwargs.items()]
@@ -106,6 +107,8 @@ class Inventory:
         elif slot is None:
             foreign = tensor.grad_fn is not None or not is_dense(tensor) or nn.parameter.is_lazy(tensor)
             if _RANKS[kind] < 2 and foreign:
+                if tensor.grad_fn is not None and is_dense(tensor) and setter is not None:
+                    self.results.setdefault(id(tensor), Slot(name, "parameter", tensor, True)).setters.append(setter)
                 return
             if kind in STAYING and tensor.numel() > MAX_CAPTURED_ELEMENTS:
                 return

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .inventory import Slot
 from .repeatable import RepeatableCall
+from .structure import is_constant
 
 
 @dataclass(frozen=True)
@@ -43,17 +44,25 @@ def pair_slots(subject: RepeatableCall) -> Pairing:
 
 
 def _candidates(slots: Sequence[Slot]) -> tuple[list[int], list[int]]:
-    """Return the weights and buffers of the reference that can be replaced, and those of the model."""
-    held = [i for i, slot in enumerate(slots) if slot.kind != "argument" and (slot.paths or slot.tensor.requires_grad)]
-    return [i for i in held if slots[i].is_of_helper and slots[i].setters], [
-        i for i in held if not slots[i].is_of_helper
-    ]
+    """Return the weights and buffers of the reference that can be replaced, and the tensors that the model holds."""
+    theirs, ours = [], []
+    for index, slot in enumerate(slots):
+        is_weight = bool(slot.paths) or slot.tensor.requires_grad
+        if slot.is_of_helper and is_weight and slot.setters:
+            theirs.append(index)
+        elif not slot.is_of_helper and slot.kind != "argument" and (is_weight or slot.kind == "attribute"):
+            ours.append(index)
+    return theirs, ours
 
 
 def _in_order(values: Sequence[Tensor], theirs: list[int], ours: list[int], known: dict[int, int]) -> dict[int, int]:
+    """Pair what is left by its order. The outputs will show if that is wrong, though not for constants of one shape."""
     their_rest, our_rest = [i for i in theirs if i not in known], [i for i in ours if i not in known.values()]
-    is_alike = [values[i].shape for i in their_rest] == [values[i].shape for i in our_rest]
-    return dict(zip(their_rest, our_rest, strict=True)) if is_alike else {}
+    shapes = [values[i].shape for i in our_rest]
+    if [values[i].shape for i in their_rest] != shapes:
+        return {}
+    pairs = zip(their_rest, our_rest, strict=True)
+    return {their: our for their, our in pairs if shapes.count(values[our].shape) == 1 or not is_constant(values[our])}
 
 
 def _unique_matches(
@@ -77,7 +86,20 @@ def tied_on_one_side(subject: RepeatableCall) -> tuple[str, str, bool] | None:
         for first, second in zip(holders, list(holders)[1:], strict=False):
             if holders[first] is not holders[second]:
                 return first, second, not tied.is_of_helper
+        copies = [slot.paths[0] for slot in others if slot.paths and _is_a_copy(slot.tensor, tied.tensor)]
+        if len(tied.paths) > 1 and len(copies) > 1:
+            return copies[0], copies[1], not tied.is_of_helper
     return None
+
+
+def _is_a_copy(tensor: Tensor, other: Tensor) -> bool:
+    return tensor.shape == other.shape and bool(tensor.to(other).equal(other)) and not is_constant(tensor)
+
+
+def only_in_the_reference(subject: RepeatableCall, pairs: dict[int, int]) -> list[str]:
+    """Return the weights that the reference trains, and that have no pair."""
+    slots = enumerate(subject.slots)
+    return [slot.name for i, slot in slots if slot.is_of_helper and slot.tensor.requires_grad and i not in pairs]
 
 
 def frozen_in_the_model(subject: RepeatableCall, pairs: dict[int, int]) -> list[str]:

@@ -21,7 +21,7 @@ def reaches_others(invocation: Invocation, leaves: Iterable[Tensor]) -> bool:
 
 
 def other_leaves(subject: RepeatableCall) -> list[Tensor]:
-    """Return the user's tensors that every call connects to its outputs, other than the inputs.
+    """Return the user's tensors that every call connects to its outputs, other than its inputs.
 
     Two calls tell them from a leaf that each makes afresh, and from one that lies behind a result of an earlier run.
     """
@@ -32,13 +32,25 @@ def other_leaves(subject: RepeatableCall) -> list[Tensor]:
             outputs = invocation.forward()
             lasting = {id(tensor) for tensor in (*_leaves(earlier), *invocation.live)}
             stale = {node for node in _nodes(outputs) if node in earlier and not _is_leaf(node)}
-            reached = [*_leaves(_nodes(outputs, stale)), *_reached_in_backward(invocation, _leaves(earlier))]
+            fresh = _nodes(outputs, stale)
+            reached = [*_leaves(fresh), *_reached_in_backward(invocation, _leaves(earlier))]
     except Raised:
         return []
     own = set(map(id, invocation.leaves))
     users = {id(live): slot.tensor for slot, live in zip(subject.slots, invocation.live, strict=True)}
     chosen = {id(leaf): users.get(id(leaf), leaf) for leaf in reached if id(leaf) in lasting - own}
-    return [leaf for leaf in chosen.values() if is_dense(leaf) and leaf.dtype.to_real() in DIFFERENCING]
+    found = [*chosen.values(), *_earlier_results(subject, fresh, own | chosen.keys())]
+    return [leaf for leaf in found if is_dense(leaf) and leaf.dtype.to_real() in DIFFERENCING]
+
+
+def _earlier_results(subject: RepeatableCall, fresh: Collection[Node], inputs: Collection[int]) -> list[Tensor]:
+    """Return the tensors that were computed beforehand and that the call uses, such as `0.1 * leaf`.
+
+    One that was computed from an input stays as it is: that it does not follow its input is the fault to find.
+    """
+    used = {child for node in fresh for child, _ in node.next_functions}
+    results = (slot.tensor for slot in subject.inventory.results.values() if node_of(slot.tensor) in used)
+    return [result for result in results if not any(id(leaf) in inputs for leaf in _leaves(_nodes([result])))]
 
 
 def _reached_in_backward(invocation: Invocation, in_the_graph: Iterable[Tensor]) -> list[Tensor]:

@@ -216,7 +216,8 @@ class RepeatableCall:
             replace(slot, kind="parameter", differentiable=True) if id(slot.tensor) in wanted else slot
             for slot in self.slots
         ]
-        new = [Slot(name, "parameter", leaf, True) for name, leaf in leaves if id(leaf) not in known]
+        results, unknown = self.inventory.results, [(name, leaf) for name, leaf in leaves if id(leaf) not in known]
+        new = [results.get(id(leaf)) or Slot(name, "parameter", leaf, True) for name, leaf in unknown]
         values = (*self.values, *(plain(slot.tensor) for slot in new))
         return replace(self, inventory=self.inventory.with_slots([*slots, *new]), values=values)
 
@@ -245,13 +246,13 @@ class RepeatableCall:
                 _install(slot, next(supply) if fresh_inputs and slot.differentiable else _copy(slot, value, keep), undo)
                 for slot, value in zip(self.slots, self.values, strict=True)
             ]
-            for replaced, stand_in in self.stand_ins.items():
-                for setter in self.slots[replaced].setters:
-                    setter(live[stand_in])
-                    undo.callback(setter, live[replaced])
             undo.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self.default_dtype or torch.get_default_dtype())
             undo.enter_context(torch.enable_grad())
+            for replaced, stand_in in self.stand_ins.items():
+                for setter in self.slots[replaced].setters:
+                    setter(live[stand_in].to(live[replaced].device, live[replaced].dtype))
+                    undo.callback(setter, live[replaced])
             torch.clear_autocast_cache()  # it knows a tensor by its identity, and the values have just changed
             self.random.restore()
             kernel_log = undo.enter_context(

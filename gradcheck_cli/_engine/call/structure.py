@@ -15,7 +15,7 @@ def is_diagonal(value: Tensor) -> bool:
 
 
 def is_constant(value: Tensor) -> bool:
-    return bool((value == value.flatten()[:1]).all())
+    return bool((value.flatten() == value.flatten()[:1]).all())
 
 
 def has_repeats(value: Tensor) -> bool:

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..call.pairing import frozen_in_the_model, pair_slots, tied_on_one_side
+from ..call.pairing import frozen_in_the_model, only_in_the_reference, pair_slots, tied_on_one_side
 from ..call.repeatable import Evaluation, Raised, RepeatableCall
 from ..call.rewrites import inlined
-from ..call.targets import Target
-from ..call.traced_run import TracedRun
+from ..call.targets import CallUsage, Target
+from ..call.traced_run import TracedRun, observe
 from ..explain.stores import at_its_store
 from ..messages.comparisons import (
     GIVEN_THE_VALUES,
@@ -41,7 +41,8 @@ from ..trace.facts import Call
 from ..util.precision import TOLERANCE, loose_tolerance
 from ..util.tensors import duplicate, is_dense, is_inexact, plain
 from ..util.trees import named_leaves
-from .protocol import CheckResult, Context, Found, Passed, Skipped
+from .gradient.ordinary import at_an_ordinary_point
+from .protocol import CheckResult, Context, Fault, Found, Inconclusive, Passed, Skipped
 
 SAME_VALUES = 1e-4  # for the hint that the values are the same in another order
 CONDITIONING = 1e-2  # the relative gap that is put down to rounding, if it vanishes in float64
@@ -71,16 +72,20 @@ def _ask(subject: RepeatableCall, run: TracedRun) -> _Answer:
 
 
 def _answer(run: TracedRun, context: Context) -> _Answer:
-    """Ask the reference, with the model's tensors in place of those of its own that hold the same values.
+    """Ask the reference, with the model's tensors in place of its own.
 
-    Only if its outputs then differ does it get the others too: it may keep a weight in another form on purpose.
+    If only its own values give the model's outputs, it keeps those: it may hold a weight in another form on purpose.
     """
     pairing = pair_slots(run.subject)
-    answer = _answer_with(run, context, pairing.equal)
-    is_comparable = same_shapes(run.evaluation, answer.evaluation)
-    if pairing.unequal and is_comparable and _difference(run, answer, of_gradients=False):
-        return _answer_with(run, context, pairing.equal | pairing.unequal)
+    answer = _answer_with(run, context, pairing.equal | pairing.unequal)
+    if pairing.unequal and not _has_the_outputs(run, answer):
+        as_given = _answer_with(run, context, pairing.equal)
+        return as_given if _has_the_outputs(run, as_given) else answer
     return answer
+
+
+def _has_the_outputs(run: TracedRun, answer: _Answer) -> bool:
+    return same_shapes(run.evaluation, answer.evaluation) and not _difference(run, answer, of_gradients=False)
 
 
 def _answer_with(run: TracedRun, context: Context, stand_ins: dict[int, int]) -> _Answer:
@@ -165,12 +170,39 @@ def reference_gradient(target: Target, context: Context) -> CheckResult:
     if frozen := frozen_in_the_model(run.subject, dict(answer.subject.stand_ins)):
         return Found.of(frozen_here(target, frozen))
     unpaired = _unpaired(run, answer)
-    notes = (not_paired([run.subject.names[i] for i in unpaired]),) if unpaired else ()
+    left_over = [run.subject.names[i] for i in unpaired] + only_in_the_reference(
+        run.subject, dict(answer.subject.stand_ins)
+    )
+    notes = (not_paired(left_over),) if left_over else ()
     if len(unpaired) == len(run.subject.inputs):
         return Skipped("none of the parameters could be paired with the reference's", notes)
     if (difference := _difference(run, answer, of_gradients=True, without=unpaired)) is None:
-        return Passed(notes=notes)
+        return _with_other_weights(target, context, answer, unpaired) or Passed(notes=notes)
     return Found.of(other_gradient(target, difference, target.call or _responsible(run, answer, unpaired)))
+
+
+def _with_other_weights(
+    target: Target, context: Context, answer: _Answer, unpaired: Collection[int]
+) -> Found | Inconclusive | None:
+    """Compare the two again with the paired weights moved. Gains of one and biases of zero hide where they are used."""
+    subject, stand_ins = target.run.subject, dict(answer.subject.stand_ins)
+    paired = {subject.slots[our] for our in stand_ins.values()}
+    inputs = [slot for slot in subject.slots if slot.differentiable]
+    staying = frozenset(i for i, slot in enumerate(inputs) if slot not in paired)
+
+    def faults_at(moved: RepeatableCall) -> list[Fault] | None:
+        run = observe(moved, context.rng("first run"))
+        if run.raised or not run.is_finite:
+            return None
+        there, other = replace(target, run=run), _answer_with(run, replace(context, on_cpu=None), stand_ins)
+        if difference := _difference(run, other, of_gradients=False):
+            return [Fault(other_output(there, difference, reordered=False))]
+        difference = _difference(run, other, of_gradients=True, without=unpaired)
+        return [Fault(other_gradient(there, difference, None))] if difference else []
+
+    with contextlib.suppress(Raised):
+        return at_an_ordinary_point(replace(target, usage=CallUsage(computed=staying)), context, faults_at)
+    return None
 
 
 def _unpaired(run: TracedRun, answer: _Answer) -> list[int]:

@@ -1,5 +1,8 @@
 """A call keeps its state to itself: neither a second forward nor a second backward changes its result."""
 
+from dataclasses import replace
+
+import torch
 from torch import Tensor
 
 from ..._model.records import Finding
@@ -11,9 +14,9 @@ from ..compat import torch_private
 from ..messages.effects import corrupted, second_backward_differs
 from ..messages.errors import summary
 from ..numeric.closeness import compare
-from ..util.precision import loose_tolerance
+from ..util.precision import DIFFERENCING, loose_tolerance
 from ..util.randomness import RandomState
-from ..util.tensors import cloned, duplicate, of_class, plain
+from ..util.tensors import cloned, duplicate, is_dense, laid_out_like, of_class, plain
 from .protocol import CheckResult, Context, Found, Passed, Skipped
 
 
@@ -50,7 +53,7 @@ def _second_backward(target: Target, context: Context) -> Finding | None:
 
 
 def _others(subject: RepeatableCall, passed: list[Tensor], outputs: list[Tensor], shuffle: bool) -> list[Tensor]:
-    """Other values for the differentiable arguments, from the same range, and a new buffer for an `out` argument."""
+    """Return other values for the differentiable arguments and masks, from the same range, and a new `out` buffer."""
     returned = set(map(torch_private.storage_key, outputs))
 
     def other(value: Tensor) -> Tensor:
@@ -61,9 +64,23 @@ def _others(subject: RepeatableCall, passed: list[Tensor], outputs: list[Tensor]
             return live
         if slot.differentiable:
             return cloned(of_class(live, other(value)).requires_grad_())
+        if shuffle and _is_mask(value):
+            return laid_out_like(value, value.flatten().roll(1).view(value.shape))
         return duplicate(value) if torch_private.storage_key(live) in returned else live
 
     return list(map(argument, subject.slots, subject.values, passed))
+
+
+def _is_mask(value: Tensor) -> bool:
+    """Tell whether it holds only zeros and one other number, so that any order of its elements is as valid."""
+    if not is_dense(value) or not (value.dtype == torch.bool or value.dtype in DIFFERENCING):
+        return False
+    return bool(value.numel() > 1 and ((value == 0) | (value == value.max())).all())
+
+
+def _with_other_numbers(subject: RepeatableCall) -> RepeatableCall:
+    """Return the call with other values for its plain floats, such as a scale."""
+    return replace(subject, args=tuple(0.75 * arg if type(arg) is float else arg for arg in subject.args))
 
 
 def _after_another_forward(target: Target) -> Finding | None:
@@ -74,6 +91,7 @@ def _after_another_forward(target: Target) -> Finding | None:
                 outputs = invocation.forward()
                 # A backward that draws afresh is wrong without a second forward too, and is reported as that.
                 generators = RandomState(run.subject.inventory.generators, (v.device for v in run.subject.values))
+                invocation.subject = _with_other_numbers(run.subject) if shuffle else run.subject
                 invocation.forward(_others(run.subject, invocation.passed, outputs, shuffle))
                 generators.restore()
             except Raised:  # those values are outside its domain

@@ -31,6 +31,8 @@ COPIES = {
     *("View", "UnsafeView", "ReshapeAlias", "T", "Transpose", "Permute", "Squeeze", "Unsqueeze", "Alias", "Clone"),
     *(CAST, "Select", "Slice", "Split", "SplitWithSizes", "Unbind", "Flip"),
 }
+# With one operand in the graph, these can give any result near the one that they gave.
+SHIFTS = {"Add", "Sub", "Rsub", "Neg", "Exp", "Softplus"}
 # These move values about and keep them as they are, or nearly.
 MOVES = {
     *(*COPIES, "Index", "Stack", "Cat", "Expand"),
@@ -44,7 +46,7 @@ LOGARITHMS = {LOG_SOFTMAX, "Log", "Log1P", LOGSUMEXP, "LogSigmoid", "Softplus", 
 
 KINDS = {
     *(LAYER_NORM, SIGMOID, f"{ATTENTION_PREFIX}FlashAttentionForCpu"),
-    *(*FLAT, *SOFTMAXES, *CLAMPS, *FACTOR_EDGES, *KEEPING_ZERO, *MOVES, *MIXES, *LAYERS, *LOGARITHMS),
+    *(*FLAT, *SOFTMAXES, *CLAMPS, *FACTOR_EDGES, *KEEPING_ZERO, *MOVES, *MIXES, *SHIFTS, *LAYERS, *LOGARITHMS),
 }
 
 

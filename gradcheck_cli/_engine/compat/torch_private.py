@@ -288,22 +288,27 @@ def is_transformed(tensor: Tensor) -> bool:
     return bool(_C._functorch.is_functorch_wrapped_tensor(tensor) or _C._functorch.is_legacy_batchedtensor(tensor))
 
 
+def tracked_levels(tensor: Tensor) -> list[Tensor]:
+    """Return the tensor as each level of autograd sees it that follows it, through the transforms that wrap it."""
+    levels = [tensor] if tensor.requires_grad else []
+    if _C._functorch.is_functorch_wrapped_tensor(tensor):
+        return levels + tracked_levels(_C._functorch.get_unwrapped(tensor))
+    return levels
+
+
 def is_tracked(tensor: Tensor) -> bool:
-    """Tell whether autograd follows the tensor, at any level of the transforms that wrap it."""
-    if tensor.requires_grad:
-        return True
-    return _C._functorch.is_functorch_wrapped_tensor(tensor) and is_tracked(_C._functorch.get_unwrapped(tensor))
+    return tensor.requires_grad or bool(tracked_levels(tensor))
 
 
-def first_sample(tensor: Tensor) -> Tensor | None:
-    """Return a transform's tensor as a plain one: under vmap, that of the first sample. None for an empty batch."""
+def one_sample(tensor: Tensor, place: float) -> Tensor | None:
+    """Return a transform's tensor as a plain one: under vmap, the sample that far along. None if there is none."""
     if not _C._functorch.is_functorch_wrapped_tensor(tensor):
         return tensor
-    inner = first_sample(_C._functorch.get_unwrapped(tensor))
+    inner = one_sample(_C._functorch.get_unwrapped(tensor), place)
     if inner is None or not _C._functorch.is_batchedtensor(tensor):
         return inner
     axis = _C._functorch.maybe_get_bdim(tensor)
-    return inner.select(axis, 0) if inner.shape[axis] else None
+    return inner.select(axis, int(place * inner.shape[axis])) if inner.shape[axis] else None
 
 
 def outside_transforms() -> contextlib.AbstractContextManager[object]:

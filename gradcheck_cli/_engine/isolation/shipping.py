@@ -8,10 +8,11 @@ import contextlib
 import functools
 import importlib.machinery
 import importlib.util
+import inspect
 import io
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -25,6 +26,7 @@ from ..devices import backend_of
 from ..hooks import operator_copies
 from ..util.signatures import is_function_class
 
+_CACHED: Any = type(functools.cache(len))  # which pickles by its name alone
 MAX_ELEMENTS = 2**28  # of the tensors that one call reaches. More is a data set or a whole large model
 
 
@@ -79,9 +81,15 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_tensor(value)
         if isinstance(value, ModuleType) and (reduced := _reduce_module(value)):
             return reduced
+        if isinstance(value, _CACHED) and _is_the_users(inspect.getmodule(value)):
+            return _cached, (value.__wrapped__, value.cache_parameters())
         if _is_torchs_apply(value):
             return torch_private.current_apply, (value.__self__,)
         return operator_copies.reduce(value) or _reduce_kernel(value) or super().reducer_override(value)
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _is_torchs_apply(value: object) -> bool:

@@ -89,7 +89,7 @@ def frozen_here(target: Target, names: Sequence[str]) -> Finding:
 
 
 def not_paired(names: Sequence[str]) -> str:
-    return f"the reference has no parameter to pair with {_some(names)}, so only finite differences judged that"
+    return f"{_some(names)} could not be paired between the case and its reference, and so was not compared"
 
 
 def _some(names: Sequence[str]) -> str:

@@ -240,7 +240,7 @@ def _along_paths(inputs: Sequence[Unmeasured], rng: np.random.Generator) -> Agre
             return None
         if fit is not None and fit.disagrees:
             return Unresolved(Obstacle.OFF_ALONG_A_PATH, name)
-        if fit is None or not fit.sensitivity <= one.goal:
+        if fit is None:
             return None
         agreements.append(Agreement(fit.sensitivity, (Caveat("along a path"),)))
     return combined(agreements)

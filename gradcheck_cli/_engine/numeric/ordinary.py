@@ -15,6 +15,7 @@ from ..util.tensors import from_array, laid_out_like, to_array
 # The share of its way to another value in its tensor's range that an element moves. An error that the given point
 # hides is about this large at the ordinary one, so it has to be many times what the dtype lets a check see.
 MOVE, MOVE_IN_ROUNDINGS = 2.0**-4, 32
+NEARLY_ZERO = 2.0**-6  # a constant below this is a gate that starts shut, and hides what is behind it as zero does
 
 
 def move_for(dtype: torch.dtype) -> float:
@@ -52,6 +53,6 @@ def _moved(value: Tensor, rng: np.random.Generator, share: float, frozen: Array 
     low, high = numbers[movable].min(), numbers[movable].max()
     must_part = low == high or is_symmetric(value) or has_repeats(torch.from_numpy(numbers))
     if low == high:
-        low, high = sorted((0.0, 0.75 * high)) if high else (0.25, 1.0)
+        low, high = sorted((0.0, 0.75 * high) if abs(high) > NEARLY_ZERO else np.copysign((0.25, 1.0), high))
     goals = rng.uniform(low, high, numbers.size if must_part else 1)
     return from_array(np.where(movable, numbers + share * (goals - numbers), numbers), value).to(value)

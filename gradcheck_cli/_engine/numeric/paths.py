@@ -46,18 +46,29 @@ class PathFit:
 
 
 def fit_along_a_path(unmeasured: Unmeasured, rng: np.random.Generator) -> PathFit | None:
-    """Move the input along its gradient, ever further until the fit is sharp. None if no path moves the outputs."""
+    """Move the input along its gradient, ever further until the fit is sharp. None if it never is."""
     function, index, dtype, goal, floor = unmeasured
     upstream = function.random_upstream(rng)
     direction = function.direction(rng, [index], along=function.gradient(upstream))
-    fits = []
     for length in _lengths(function, index, direction, dtype)[:MAX_LENGTHS]:
         with contextlib.suppress(Raised):
             upstream = _sharpest_upstream(function, direction, length, dtype)
-            fits.append(fit := _Path(function, direction * length, upstream, dtype).fit(goal, floor))
-            if fit.sensitivity <= goal or fit.disagrees:
+            fit = _Path(function, direction * length, upstream, dtype).fit(goal, floor)
+            if fit.disagrees:
                 return fit
-    return min(fits, key=lambda fit: fit.sensitivity, default=None)
+            if fit.sensitivity <= goal:
+                others = _other_directions(function, index, upstream, rng)
+                is_whole = all(_Path(function, other * length, upstream, dtype).is_explained(floor) for other in others)
+                return fit if is_whole else PathFit(math.inf, fit.bound)
+    return None
+
+
+def _other_directions(function: VectorFunction, index: int, upstream: Array, rng: np.random.Generator) -> list[Array]:
+    """Return directions for what a path along backward's own gradient misses: above all, where that is zero."""
+    is_zero = function.gradient(upstream) == 0
+    rising = function.direction(rng, [index], along=np.ones_like(function.point))
+    directions = [function.direction(rng, [index]), rising * is_zero, function.direction(rng, [index]) * is_zero]
+    return [function.constrained(direction) for direction in directions if direction.any()]
 
 
 def closes_along_a_path(mismatch: Mismatch, dtype: torch.dtype) -> bool:
@@ -133,6 +144,28 @@ class _Path:
                 break
         return fit
 
+    def is_explained(self, floor: float) -> bool:
+        """Tell whether backward's slopes add up to the change of the output, which may well be none."""
+        try:
+            visits = [self._visit(k / SEGMENTS[0]) for k in range(SEGMENTS[0] + 1)]
+        except Raised:
+            return True
+        values, sums = self._values(visits), _summed(visits)
+        if not np.isfinite([*values, *sums]).all():  # it has left the domain
+            return True
+        jitter = float(np.diff(values - sums).std())
+        summing = np.abs(sums[::2] - _summed(visits[::2])).max() + self._function.underflow(self._step)
+        own = max(floor, epsilon(self._dtype)) * norm(visits[0][2] * self._step) * len(visits) ** 0.5
+        limit = MARGIN * (2 * max(self._rounding(visits), jitter) + summing + own)
+        return bool(np.abs(values - sums).max() <= limit)
+
+    def _values(self, visits: list[tuple[Array, Array, Array]]) -> Array:
+        return np.array([dot(outputs - visits[0][1], self._upstream) for _, outputs, _ in visits])
+
+    def _rounding(self, visits: list[tuple[Array, Array, Array]]) -> float:
+        """Return the standard deviation of the rounding in one value."""
+        return max(norm(self._upstream * _roundings(outputs, self._dtype)) for _, outputs, _ in visits) / math.sqrt(12)
+
     def _visit(self, share: float) -> tuple[Array, Array, Array]:
         """Return the point that far along, the outputs there, and the gradient."""
         if share not in self._visited:
@@ -146,12 +179,11 @@ class _Path:
 
     def _fit(self, segments: int, floor: float) -> PathFit:
         visits = [self._visit(k / segments) for k in range(segments + 1)]
-        values = np.array([dot(outputs - visits[0][1], self._upstream) for _, outputs, _ in visits])
-        sums, coarse = _summed(visits), _summed(visits[::2])
+        values, sums, coarse = self._values(visits), _summed(visits), _summed(visits[::2])
         if not np.isfinite([*values, *sums]).all() or not (spread := float(sums.std())):
             return PathFit(1.0, math.inf)
         ratio = float(np.polyfit(sums / spread, values / spread, 1)[0])
-        rounding = max(norm(self._upstream * _roundings(outputs, self._dtype)) for _, outputs, _ in visits) / 12**0.5
+        rounding = self._rounding(visits)
         # Points between which the output does not move by a rounding share their error.
         independent = np.clip(np.ptp(sums) / (12**0.5 * rounding), 1, segments)
         jitter = float(np.diff(values - ratio * sums).std()) / 2**0.5

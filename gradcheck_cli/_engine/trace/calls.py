@@ -1,6 +1,7 @@
 """Recording a call of a Function or custom op, so that it can be checked by itself."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -46,11 +47,36 @@ def take_sample(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], trac
 
 
 def _is_computed(tensor: Tensor) -> bool:
-    """Tell whether it is more than a leaf that was reshaped, sliced, copied or cast."""
+    """Tell whether it is more than a leaf that was reshaped, sliced, copied, cast or shifted."""
     node = node_of(tensor)
-    while node is not None and node_names.kind_of(type(node)) in node_names.COPIES:
-        node = node.next_functions[0][0]
-    return node is not None and type(node) is not torch_private.LEAF_NODE
+    while node is not None and node_names.kind_of(type(node)) in node_names.COPIES | node_names.SHIFTS:
+        node, *others = (child for child, _ in node.next_functions if child is not None)
+        if others:
+            return True
+    return node is not None and (type(node) is not torch_private.LEAF_NODE or node.variable.numel() < tensor.numel())
+
+
+def unwrapped_sample(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], place: float) -> Sample | None:
+    """Copy what a call inside a transform receives, as plain tensors. None if its batch is empty.
+
+    Under vmap they are those of one sample: `place` says which, from 0 up to 1.
+    """
+    plain: dict[int, Tensor] = {}
+    computed = set()
+    with torch_private.untraced(), torch_private.outside_transforms():
+        for number, tensor in enumerate(tensors_in(args, kwargs)):
+            if (one := torch_private.one_sample(tensor, place)) is None:
+                return None
+            if any(map(_is_computed, torch_private.tracked_levels(tensor))):
+                computed.add(number)
+            plain[id(tensor)] = one.detach().requires_grad_(torch_private.is_tracked(tensor))
+        own_args, own_kwargs = map_tensors((tuple(args), dict(kwargs)), lambda tensor: plain[id(tensor)])
+        sample = take_sample(call, own_args, own_kwargs, list(plain.values()))
+    twice = any(len(torch_private.tracked_levels(tensor)) > 1 for tensor in tensors_in(args, kwargs))
+    # Their graph lies inside the transform, where no gradient can be sent through it.
+    return replace(
+        sample, leaves=(), symmetry=dict.fromkeys(sample.symmetry), computed=frozenset(computed), twice=twice
+    )
 
 
 def _is_plainly_symmetric(tensor: Tensor) -> bool:

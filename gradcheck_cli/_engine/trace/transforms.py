@@ -11,7 +11,7 @@ from ..compat import torch_private
 from ..hooks import operators
 from ..util.tensors import is_inexact, is_readable
 from ..util.trees import tensors_in
-from .calls import autocast_on, take_sample
+from .calls import autocast_on, take_sample, unwrapped_sample
 from .facts import UPSTREAM_BIT, Call, Callee, Op, Sample
 from .schedule import Schedule, kind_of
 
@@ -44,17 +44,24 @@ class TransformCalls:
         if taken >= MAX_KINDS or not (defines_jvp(callee) or defines_vmap(callee)):
             return
         operands = tensors_in(args, kwargs)
-        if not operands or not all(map(is_readable, operands)):
+        is_transformed = any(map(torch_private.is_transformed, operands))
+        if not operands or not (is_transformed or all(map(is_readable, operands))):
             return
         backward = callee.cls and torch_private.user_backward(callee.cls)
         call = Call(callee, op.site, (), backward, autocast_on(operands[0].device))
         if not self._schedules[callee.identity].is_due(kind_of(call, args, kwargs)._replace(site=None)):
             return
-        sample = replace(take_sample(call, args, kwargs, operands), leaves=())
+        sample = (
+            unwrapped_sample(call, args, kwargs, 0) if is_transformed else take_sample(call, args, kwargs, operands)
+        )
+        if sample is None:
+            return
+        sample = replace(sample, leaves=())
         # Nothing requires grad in backward, but to differentiate that pass is to move its upstream gradient too.
         for copy, info in zip(tensors_in(sample.args, sample.kwargs), op.operands, strict=True):
             if is_inexact(copy) and info.lineage.sources & UPSTREAM_BIT:
-                copy.requires_grad_()
+                with torch_private.outside_transforms():
+                    copy.requires_grad_()
         self.samples.append(sample)
 
     def having(self, defines: Callable[[Callee], bool]) -> list[Sample]:

@@ -88,4 +88,6 @@ def test_a_weight_in_another_form_is_reported_as_not_paired():
 
     result = examine(build)
     assert_clean(result)
-    assert any("no parameter to pair with kernel," in note for note in result.notes), summary(result)
+    assert any(note.startswith("kernel, reference.weight could not be paired") for note in result.notes), summary(
+        result
+    )

@@ -80,7 +80,7 @@ def test_a_teacher_under_no_grad_stays_a_constant():
 
 
 @sound
-def test_a_weight_behind_features_that_were_computed_beforehand_stays_a_constant():
+def test_features_that_were_computed_beforehand_are_no_stale_graph():
     features = nn.Linear(4, 3)(torch.randn(5, 4))
     return lambda scale: (features * scale).sin(), (leaf(3),)
 

@@ -35,7 +35,7 @@ from ..protocol import Context, Fault, WrongInput
 
 MOSTLY = 8.0  # the error that cancels is at least this many times the gap that the whole has
 MAX_OTHERS = 8  # Functions that are mended in turn
-SHARE_PROBES = 2
+SHARE_PROBES = 3
 DIRECTIONS = 4  # one may miss an error by chance
 
 
@@ -44,23 +44,27 @@ def wrong_input(target: Target, wrong: Wrong, index: int) -> WrongInput:
     if isinstance(wrong, Outside):
         share, only_here = 1.0, True
     elif isinstance(wrong, Mismatch):
-        share, only_here = _share_of_the_error(wrong, index), wrong.only_here
+        only_here = wrong.only_here
+        share = wrong.probe.share if only_here else _share_of_the_error(target, wrong.function, wrong.sizes, index)
     else:
-        share, only_here = wrong.share, False
+        sizes, only_here = StepSizes.of(wrong.function.precision), False
+        share = min(wrong.share, _share_of_the_error(target, wrong.function, sizes, index))
     could_cancel = functools.partial(_could_cancel, target, wrong)
     return WrongInput(index, target.run.subject.names[index], min(share, 1.0), only_here, could_cancel)
 
 
-def _share_of_the_error(mismatch: Mismatch, index: int) -> float:
-    """Return how much of one input's gradient is wrong. One probe may have seen only a little of that."""
-    function, rng, shares = mismatch.function, np.random.default_rng(0), [mismatch.probe.share]
-    with contextlib.suppress(Raised):
-        for _ in range(0 if mismatch.only_here else SHARE_PROBES):
-            direction, upstream = function.direction(rng, [index]), function.random_upstream(rng)
-            other = probe(function, direction, upstream, replace(mismatch.sizes), weighted=True)
-            if other.mismatch:
-                shares.append(other.share)
-    return rms(np.array(shares))
+def _share_of_the_error(target: Target, function: VectorFunction, sizes: StepSizes, index: int) -> float:
+    """Return how much of one input's gradient is wrong, for the upstream gradient that the call really got.
+
+    An error that hardly shows there is small, and the whole cannot show that it cancels.
+    """
+    rng, upstream = np.random.default_rng(0), function.flat_upstream(target.run.upstream)
+    try:
+        directions = (function.direction(rng, [index]) for _ in range(SHARE_PROBES))
+        probes = [probe(function, direction, upstream, replace(sizes), weighted=True) for direction in directions]
+    except Raised:
+        return 0.0
+    return rms(np.nan_to_num([one.share * max(1 - one.bound / one.gap, 0) if one.gap else 0.0 for one in probes]))
 
 
 def cancels_in_the_whole(target: Target, fault: Fault, context: Context) -> str | None:

@@ -32,7 +32,7 @@ from ...numeric.decision import Budget
 from ...trace.recorder import Recorder
 from ...util.randomness import probe_generator
 from ..modules import parameter_name, parameter_names
-from .loading import Unusable, make_subject
+from .loading import Unusable, make_subject, warm_up
 from .placement import domains_guarded, with_integers_on_cpu
 from .summaries import summaries
 
@@ -69,7 +69,10 @@ class Examiner:
 
     def adopt(self, subject: RepeatableCall) -> bool:
         """Make an input of every other leaf that the outputs' graph reaches. Returns whether there was one."""
-        leaves, known = other_leaves(subject), {id(slot.tensor) for slot in subject.slots}
+        leaves, known = (
+            other_leaves(subject),
+            {*(id(slot.tensor) for slot in subject.slots), *subject.inventory.results},
+        )
         names = parameter_names() if any(id(leaf) not in known for leaf in leaves) else {}
         taken = {slot.name for slot in subject.slots}
         for leaf in leaves:
@@ -132,7 +135,9 @@ class Examiner:
         outcome = Outcome(tuple(report.statuses), tuple(findings), tensors, tuple(report.comparisons), notes)
         return Examined(case, replace(outcome, fatal_check=report.fatal_check), run, tuple(report.failed))
 
-    def _first_run(self, case: Case, trace: Recorder) -> tuple[RepeatableCall | None, TracedRun]:
+    def _first_run(
+        self, case: Case, trace: Recorder, *, is_warm: bool = False
+    ) -> tuple[RepeatableCall | None, TracedRun]:
         """Run the case as it is given. Returns its twin on the CPU, if it has one, and the run."""
         subject, on_cpu = self.subjects(case)
         self.meter.monitor.stage("runs")
@@ -142,10 +147,22 @@ class Examiner:
             runs = (observe(s, probe_generator(seed, "first run")) for s in with_integers_on_cpu(subject, on_cpu))
             run = max((run, *runs), key=lambda one: (not one.raised, len(one.trace.ops), not _wants_cpu(one)))
         if run.backward.reaches_others and not self.adopted and self.adopt(run.subject):
-            return self._first_run(case, trace)
+            return self._first_run(case, trace, is_warm=is_warm)
+        if not is_warm and _builds_parameters(run):
+            warm_up(case, self.meter)
+            return self._first_run(case, trace, is_warm=True)
         if not subject.inputs:
             raise Unusable(NO_INPUT)
         return on_cpu, run
+
+
+def _builds_parameters(run: TracedRun) -> bool:
+    """Tell whether forward has made parameters of its own, as a module does that builds a layer on its first call."""
+    return any(
+        op.name == "Parameter" and op.is_recorded and not op.operands[0].lineage.sources
+        for op in run.trace.ops
+        if op.operands
+    )
 
 
 def _wants_cpu(run: TracedRun) -> bool:

@@ -108,10 +108,15 @@ def make_subject(
         raise Unusable(f"the inputs cannot be moved to {device}: {text_of(error)[:200]}") from None
 
 
+def warm_up(case: Case, meter: Meter) -> None:
+    """Call the function once, and keep whatever it builds on its first call."""
+    with contextlib.suppress(Raised), meter.user_code(backward=False), torch.no_grad():
+        source.enter(case.fn, *case.args, **case.kwargs)
+
+
 def _initialise_lazy(case: Case, meter: Meter) -> None:
     owner = getattr(case.fn, "__self__", case.fn)
     if isinstance(owner, torch.nn.Module) and any(map(torch.nn.parameter.is_lazy, owner.parameters())):
-        with contextlib.suppress(Raised), meter.user_code(backward=False), torch.no_grad():
-            source.enter(case.fn, *case.args, **case.kwargs)
+        warm_up(case, meter)
         if any(map(torch.nn.parameter.is_lazy, owner.parameters())):
             raise Unusable(STILL_LAZY)

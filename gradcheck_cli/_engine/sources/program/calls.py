@@ -96,7 +96,7 @@ class CallsInProgram:
     def transformed(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         log = self._sampler.log_of(call.callee)
         log.calls += 1
-        if report := check_transformed(self._sampler, call, args, kwargs, self._waive):
+        for report in check_transformed(self._sampler, call, args, kwargs, self._waive):
             self._sampler.record(log, report)
             self._report_all(report.findings)
 

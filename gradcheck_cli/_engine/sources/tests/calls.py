@@ -49,6 +49,8 @@ class CallsInTests:
         self._settings, self._search = replace(settings, timeout=None), search
         self._sampler = CallSampler(settings, Monitor(), settings.timeout or math.inf)
         self._waive = functools.partial(waivers.waive, waivers=settings.ignore, case_name=None)
+        self._latest: dict[Hashable, Job] = {}  # of each Function whose backward no test has differentiated yet
+        self._done_twice: set[Hashable] = set()
         self._searched: set[Hashable] = set()
         self._depth = 0
         self._undo = contextlib.ExitStack()
@@ -105,7 +107,7 @@ class CallsInTests:
 
     def _check_transformed(self, log: FunctionLog, call: Call, pending: PendingCall) -> None:
         call = replace(call, backward=pending.backward)
-        if report := check_transformed(self._sampler, call, pending.args, pending.kwargs, self._waive):
+        for report in check_transformed(self._sampler, call, pending.args, pending.kwargs, self._waive):
             self._sampler.record(log, replace(report, findings=self._dated(log, report.findings)))
 
     def _after(self, pending: PendingCall, kind: CallKind, sample: Sample | None, returned: Any) -> None:
@@ -113,6 +115,10 @@ class CallsInTests:
         with torch_private.untraced():
             outputs = [tensor for tensor in tensors_in([returned]) if is_inexact(tensor)]
             self._sampler.follow(log, kind, outputs)
+            if pending.callee.identity not in self._done_twice and (
+                node := next(filter(None, map(node_of, outputs)), None)
+            ):
+                node.register_prehook(functools.partial(self._on_backward, pending.callee))
             if sample is None:
                 return
             numbers = tuple(tensor.output_nr if tensor.requires_grad else None for tensor in outputs)
@@ -127,8 +133,23 @@ class CallsInTests:
     def _check(self, log: FunctionLog, sample: Sample, pending: PendingCall) -> None:
         identity, given = sample.call.callee.identity, (pending.args, pending.kwargs)
         search = self._search if self._settings.search and identity not in self._searched else None
+        job = Job(sample, self._settings, "tests", self._waive, given)
+        if identity not in self._done_twice:
+            self._latest[identity] = job
+        self._do(log, replace(job, search=search))
+
+    def _on_backward(self, callee: Callee, upstream: object) -> None:
+        """Check the second derivative too, the first time that a test records this backward to differentiate it."""
+        if torch.is_grad_enabled() and self._depth and not source.is_entered() and callee.identity in self._latest:
+            job, log = self._latest.pop(callee.identity), self._sampler.log_of(callee)
+            self._done_twice.add(callee.identity)
+            if not log.is_closed and job.settings.order < 2:
+                self._guarded(self._do, log, replace(job, settings=replace(job.settings, order=2)))
+
+    def _do(self, log: FunctionLog, job: Job) -> None:
+        identity = job.sample.call.callee.identity
         with torch_private.outside_transforms():
-            checked = self._sampler.check(log, Job(sample, self._settings, "tests", self._waive, given, search=search))
+            checked = self._sampler.check(log, job)
         self._sampler.record(log, replace(checked, findings=self._dated(log, checked.findings)))
         if outcome := checked.searched:
             self._searched.add(identity)
