@@ -88,7 +88,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return operator_copies.reduce(value) or _reduce_kernel(value) or super().reducer_override(value)
 
 
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
