@@ -102,6 +102,8 @@ class CheckedCall:
 def check_call(job: Job, monitor: Monitor) -> CheckedCall:
     """Repeat the call by itself, and apply the checks to it."""
     meter, started = Meter(monitor), time.perf_counter()
+    if torch_private.in_forward_mode() and not job.has_other_ranks:  # the check of a jvp needs the only level there is
+        torch.autograd.forward_ad.exit_dual_level()
     with surfacing(), _as_called(job) as sample, repeating(sample, meter) as subject:
         if job.resets_its_code:
             subject.inventory.bindings.append(reset := functools.partial(shipping.loads, shipping.dumps(subject.fn)))

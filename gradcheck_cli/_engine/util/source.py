@@ -151,12 +151,13 @@ def library_caller() -> Site | None:
 def torch_entry_point() -> tuple[str, bool]:
     """Return the function of torch's that the user's line called, and whether a reparametrisation is at work."""
     frame: FrameType | None = sys._getframe(1)
-    entry, reparametrises = "", False
+    entry, reparametrises, assigns = "", False, False
     while frame is not None and is_machinery(frame.f_code.co_filename):
         entry = frame.f_code.co_name
         reparametrises = reparametrises or frame.f_code.co_filename.startswith(_REPARAMETRISATIONS)
+        assigns = assigns or entry == "right_inverse"  # which copies a value that is assigned to such a weight
         frame = frame.f_back
-    return entry, reparametrises
+    return entry, reparametrises and not assigns
 
 
 def frames(error: BaseException) -> list[tuple[FrameType, Site]]:
