@@ -91,3 +91,43 @@ def test_a_weight_in_another_form_is_reported_as_not_paired():
     assert any(note.startswith("kernel, reference.weight could not be paired") for note in result.notes), summary(
         result
     )
+
+
+def test_a_fresh_reference_whose_last_layer_starts_at_zero():
+    def adapter():
+        model = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 4, bias=False))
+        nn.init.zeros_(model[1].weight)
+        return model
+
+    assert_clean(examine(lambda: Case(adapter(), (leaf(3, 4),), reference=adapter())))
+
+
+def test_a_reference_in_a_wider_dtype():
+    def build():
+        model = nn.Linear(4, 3)
+        wide = copy.deepcopy(model).double()
+        return Case(model, (leaf(3, 4),), reference=lambda x: wide(x.double()).to(x.dtype))
+
+    assert_clean(examine(build))
+
+
+@pytest.mark.parametrize("bug", [True, False], ids=["faulty", "mended"])
+def test_a_gain_of_ones_does_not_hide_where_the_bias_is_added(bug):
+    class Norm(nn.LayerNorm):
+        def forward(self, x):
+            normed = nn.functional.layer_norm(x, (4,))
+            return (normed + self.bias) * self.weight if bug else normed * self.weight + self.bias
+
+    result = examine(lambda: Case(Norm(4), (leaf(3, 4),), reference=nn.LayerNorm(4)))
+    assert [finding.code for finding in result.findings] == (["wrong-output"] if bug else [])
+
+
+def test_a_plain_tensor_where_the_reference_trains_a_parameter():
+    def build():
+        old = nn.Linear(4, 3)
+        new = copy.deepcopy(old)
+        del new.bias
+        new.bias = old.bias.detach().clone()
+        return Case(new, (leaf(3, 4),), reference=old)
+
+    assert_found(examine(build), "graph-cut", None)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.gallery import assert_clean, assert_found, examine, leaf, marked_lines, sound, summary
+from tests.support.gallery import assert_clean, assert_found, examine, fault, leaf, marked_lines, sound, summary
 
 
 class Cosine(nn.Module):
@@ -92,3 +92,24 @@ def test_a_leaf_that_each_call_makes_is_no_input():
         return torch.autograd.grad((weight * x).sin().sum(), x, create_graph=True)[0]
 
     return slope, (leaf(4),)
+
+
+@fault("graph-cut")
+def test_a_weight_that_was_scaled_after_it_was_made(bug):
+    weight = 0.1 * leaf(4)
+
+    def program(x):
+        return x * weight * (weight.detach() if bug else weight)  # <-
+
+    return program, (leaf(4),)
+
+
+@pytest.mark.parametrize("bug", [True, False])
+def test_a_layer_that_is_built_on_the_first_call(bug):
+    class Lazy(nn.Module):
+        def forward(self, x):
+            if "built" not in self._modules:
+                self.built = Cosine(bug)
+            return self.built(x)
+
+    assert examine(lambda: (Lazy(), (leaf(5, 4),))).verdict == ("fail" if bug else "pass")

@@ -110,3 +110,32 @@ def test_probabilities_stay_between_their_bounds():
 
     p = torch.tensor([0.001, 0.999, 0.5, 0.5, 0.999, 0.001], dtype=torch.float64)
     return op(forward, lambda grad, p: grad / (p * (1 - p))), (trained(p),)
+
+
+@fault("graph-cut")
+def test_a_cut_behind_a_layer_scale(bug):
+    def block(x, weight, scale):
+        hidden = (x @ weight).tanh()
+        return x + scale * (hidden.detach() if bug else hidden)  # <-
+
+    return block, (leaf(5, 4), leaf(4, 4), trained(torch.full((4,), 1e-6)))
+
+
+@pytest.mark.parametrize("weight", [0.0, 1e-5])
+def test_an_ignored_output_with_a_small_weight_does_not_cancel(weight, seed):
+    class Both(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: (2 * x, x.square()))
+        backward = staticmethod(lambda ctx, grad, of_square: 2 * grad)
+
+    def program(x, a):
+        doubled, square = Both.apply(x)
+        return doubled + a * square
+
+    assert_found(
+        examine(lambda: (program, (leaf(6), trained(torch.tensor(weight)))), seed=seed), "wrong-gradient", None
+    )
+
+
+@sound
+def test_an_embedding_that_has_a_padding_row_and_renormalises():
+    return nn.Embedding(6, 4, max_norm=1.0, padding_idx=0), (torch.arange(6),)

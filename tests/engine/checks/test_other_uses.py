@@ -88,3 +88,16 @@ def test_the_calling_line_counts_in_a_running_program_too():
     with gradcheck_cli.watch(seed=0) as watched:
         kernel(leaf(3, 4).contiguous()).sum().backward()
     assert_clean(watched.result)
+
+
+@pytest.mark.parametrize("factor", [torch.arange(4) % 2 == 0, 0.5], ids=["a mask", "a number"])
+def test_an_argument_that_is_kept_on_the_class(factor):
+    class Scale(Function):
+        @staticmethod
+        def forward(ctx, x, factor):
+            Scale.factor = factor
+            return x * factor
+
+        backward = staticmethod(lambda ctx, grad: (grad * Scale.factor, None))
+
+    assert_found(examine(lambda: (Scale.apply, (leaf(4), factor))), "shared-state", None)

@@ -9,6 +9,7 @@ BACKWARDS = {
     "right": lambda slope: slope,
     "a fifth too large": lambda slope: 1.2 * slope,
     "rolled": lambda slope: slope.roll(1, -1),
+    "without its last columns": lambda slope: slope * (torch.arange(9) < 6),
     "zero": torch.zeros_like,
 }
 

@@ -45,3 +45,13 @@ def test_a_symmetrised_gradient_of_a_leaf_needs_declaring():
 def test_a_symmetrised_gradient_of_a_gram_matrix_does_not():
     weighted = symmetrising()
     assert_clean(examine(lambda: (lambda x: weighted(x @ x.T), (leaf(3, 5),))))
+
+
+def test_a_forward_that_symmetrises_before_it_factorises_assumes_nothing():
+    def forward(a):
+        return torch.linalg.cholesky((a + a.T) / 2).diagonal().log().sum() + a[0, 1]
+
+    def transposed(grad, a):
+        return grad * ((a + a.T).inverse() + torch.eye(3).to(a)[:, [1]] @ torch.eye(3).to(a)[[0]])
+
+    assert examine(lambda: (op(forward, transposed), (symmetric_leaf(),))).verdict == "fail"
