@@ -73,5 +73,6 @@ def _contents(value: Any, name: str, depth: int) -> Iterator[tuple[str, Tensor |
     if issubclass(type(value), Tensor | nn.Module):
         yield name, value
     elif depth and issubclass(type(value), list | tuple | dict) and len(value) <= MAX_ITEMS:
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in items:
             yield from _contents(item, f"{name}[{key!r}]", depth - 1)
