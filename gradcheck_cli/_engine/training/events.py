@@ -118,6 +118,7 @@ class BeforeBackward(Event):
 
     call: BackwardCall
     scaler: torch.amp.GradScaler | None  # the one that scaled its loss
+    upstream: tuple[Tensor, ...]  # the gradients that `backward` was given to start from
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from ..compat import node_names, torch_private
 from ..compat.patching import Patches
 from ..trace.graph import node_of
 from ..trace.live import BackwardCall
+from ..util.tensors import is_readable
 from ..util.trees import tensors_in
 from . import events
 from .emitter import EventEmitter
@@ -128,3 +129,17 @@ def constant_factors(losses: Sequence[Tensor]) -> list[Tensor]:
             factors += torch_private.saved_tensors(node, unpacks=False).values()
         node = below[0]
     return [factor for factor in factors if factor.numel() == 1 and not factor.is_complex()]
+
+
+def upstream_factors(upstream: Sequence[Tensor]) -> list[Tensor]:
+    """Return the number that fills each upstream gradient, as in `loss.backward(torch.tensor(scale))`.
+
+    It is 0 for one whose elements differ. The numbers stay tensors, so that no device is waited for.
+    """
+    factors = []
+    for gradient in upstream:
+        is_plain = is_readable(gradient) and not torch_private.is_wrapper(gradient) and gradient.layout == torch.strided
+        if is_plain and gradient.is_floating_point() and gradient.numel():
+            least, greatest = gradient.detach().aminmax()
+            factors.append(torch.where(least == greatest, greatest, 0))
+    return factors

@@ -45,6 +45,7 @@ class Watcher(EventEmitter):
         self._hand_steps = HandSteps(self)
         self.ranks = RankHooks(self)
         self._arguments: dict[int, tuple[Sequence[Any], Mapping[str, Any]]] = {}  # of the heard ops under way
+        self._upstream: tuple[Tensor, ...] = ()  # of the running call of `backward`
         overheard = {
             _TENSOR.grad.__set__: self._gradient_hooks.assigned,
             _TENSOR.requires_grad.__set__: self._requires_grad_set,
@@ -122,6 +123,7 @@ class Watcher(EventEmitter):
     def user_backward(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         if self.in_backward:
             return super().user_backward(func, args, kwargs)
+        self._upstream = tuple(tensors_in([kwargs.get("gradient"), kwargs.get("grad_tensors")]))
         try:
             return super().user_backward(func, args, kwargs)
         except Exception as error:
@@ -130,7 +132,7 @@ class Watcher(EventEmitter):
                     self.emit(events.Raised, "grad" if func is torch.autograd.grad else "backward", error)
             raise
         finally:
-            self.current_pass = None
+            self.current_pass, self._upstream = None, ()
 
     def run_backward(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         result = super().run_backward(func, args, kwargs)
@@ -153,7 +155,7 @@ class Watcher(EventEmitter):
             loss = self.ledger.fact(call.roots[0]).provenance.site if call.roots else None
             deposit = Accumulation(call.graph.site, loss, self.steps, source.route())
         scaler = self.scalers.scaler_of(call)
-        self.emit(events.BeforeBackward, call, scaler)
+        self.emit(events.BeforeBackward, call, scaler, self._upstream)
         self.current_pass = RunningPass(scaler, deposit)
 
     def after_backward(self, call: BackwardCall, nonfinite: tuple[Tensor, NonFiniteOrigin] | None) -> None:

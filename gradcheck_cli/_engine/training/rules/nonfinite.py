@@ -17,7 +17,7 @@ from ...trace.finite import all_finite, is_bad
 from ...util import source
 from ...util.source import Site
 from ..events import AfterBackward, BeforeBackward, BeforeScale, Event, GradientsTaken
-from ..scalers import constant_factors, has_float16
+from ..scalers import constant_factors, has_float16, upstream_factors
 from ..watcher import Watcher
 from .protocol import NO_BACKWARD, REPEATS, Rule
 
@@ -51,7 +51,7 @@ class NonFiniteRule(Rule):
         self._any_finite = False  # whether a pass or a step has had only finite gradients
         self._is_checked = False  # the gradients that the next step takes have been looked at
         self._in_grad: NonFiniteOrigin | None = None  # where a NaN or Inf began in the latest call of `grad`
-        self._factors: list[Tensor] = []  # of the loss of the running pass
+        self._factors: list[Tensor] = []  # of the loss of the running pass, or of its upstream gradient
         self._route = 0  # by which the program came to that pass, if it has any
         self._min_own_scale = MIN_OWN_SCALE
         self._overflow: _Overflow | None = None  # the latest
@@ -65,7 +65,7 @@ class NonFiniteRule(Rule):
                 yield from self._in_losses(event.losses)
         elif isinstance(event, BeforeBackward):
             self._is_checked, self._in_grad = False, None
-            self._factors = constant_factors(event.call.roots)
+            self._factors = constant_factors(event.call.roots) + upstream_factors(event.upstream)
             self._route = source.route() if self._factors else 0
             if event.call.accumulates and event.scaler is None and not self._current_overflow():
                 yield from self._in_losses(event.call.roots)

@@ -89,16 +89,39 @@ def a_gradient_penalty(bug):
 
 
 @faulty("non-finite")
-def a_scale_that_the_script_keeps(bug):
+def a_scale_that_the_script_keeps(bug, backward=lambda loss, scale: (loss * scale).backward()):
     (model, opt), scale = classifier(), START
     for x, y in batches(STEPS):
         opt.zero_grad()
-        (loss_in_half(model, x, y, bug) * scale).backward()
+        backward(loss_in_half(model, x, y, bug), scale)
         if all(p.grad.isfinite().all() for p in model.parameters()):
             torch._foreach_div_([p.grad for p in model.parameters()], scale)
             opt.step()
         else:
             scale /= 2
+
+
+@faulty("non-finite")
+def a_scale_given_as_the_upstream_gradient(bug):
+    a_scale_that_the_script_keeps(bug, lambda loss, scale: loss.backward(torch.tensor(scale)))
+
+
+@faulty("non-finite")
+def a_scale_that_fills_the_upstream_gradient(bug):
+    def backward(loss, scale):
+        torch.autograd.backward([loss.expand(2)], [torch.full((2,), scale / 2)])
+
+    a_scale_that_the_script_keeps(bug, backward)
+
+
+@faulty("non-finite")
+def an_upstream_gradient_that_never_falls(bug):
+    model, opt = classifier()
+    for step, (x, y) in enumerate(batches()):
+        opt.zero_grad()
+        loss_in_half(model, x, y, bug and step == 2).backward(torch.tensor(200.0))
+        if model[1].bias.grad.isfinite().all():
+            opt.step()
 
 
 @faulty("non-finite")
