@@ -83,6 +83,8 @@ def cleared_before_step(name: str, backward: Site | None, cleared: Site | None, 
     message = f"the gradient of {name} is always cleared before its optimiser steps, so that step has nothing to apply"
     hint = "Clear each optimiser's gradients only after its own step."
     labels = [(cleared, "it is cleared here"), (backward, "it is made here"), (step, "the step is here")]
+    if cleared is None:  # as by an assignment in a hook, which is not traced
+        labels = [(step, "it is gone by this step"), (backward, "it is made here")]
     return _finding("discarded-gradient", message, hint, labels, name)
 
 

@@ -36,6 +36,12 @@ class EventEmitter(LiveTracer):
         """Whether `gradients` is up to date here. It is not in a skimmed round, another thread or a backward pass."""
         return self.pace.is_whole and self.in_own_thread() and self.current_pass is None
 
+    @property
+    def hooked_pass(self) -> RunningPass | None:
+        """The traced pass, adding to the gradients, from whose hook this is called."""
+        running = self.current_pass
+        return running if running and running.deposit and self.in_own_thread() else None
+
     def emit(self, kind: Callable[..., events.Event], *fields: object) -> None:
         """Send an event of that class, with the current step and the user's line in front of its own fields."""
         site = source.nearest_line() if self.pace.skims and kind in events.EACH_ROUND else source.here()

@@ -129,6 +129,8 @@ class AfterBackward(Event):
     nonfinite: tuple[Tensor, NonFiniteOrigin] | None
     returned: tuple[Tensor, ...]  # by `grad`
     has_stepped: bool  # its hooks have stepped an optimiser
+    # The parameters whose new gradients its hooks gave to `zero_grad` and to no step: by id, with that line.
+    discarded: Mapping[int, Site | None]
 
 
 @dataclass(frozen=True, eq=False)

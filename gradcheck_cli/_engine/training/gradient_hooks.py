@@ -18,7 +18,7 @@ from ..util.tensors import is_readable
 from ..util.trees import tensors_in
 from . import events
 from .emitter import EventEmitter
-from .gradients import GradState
+from .gradients import GradState, RunningPass, are_empty
 from .parameters import parameters_of
 from .wrappers import with_hooks
 
@@ -51,6 +51,9 @@ class GradientHooks:
                 patches.wrap(
                     module, name, with_hooks(self._errors, first=_listed, before=self._before_clip, inside=untraced)
                 )
+            by_value = with_hooks(self._errors, first=_listed, before=self._before_clip_by_value)
+            for module in (torch.nn.utils, torch.nn.utils.clip_grad):
+                patches.wrap(module, "clip_grad_value_", by_value)
             yield
 
     @contextlib.contextmanager
@@ -72,9 +75,11 @@ class GradientHooks:
             self._gradients.clearing = source.here()
             self._gradients.refresh(parameters_of(owner) if isinstance(owner, Optimizer) else None)
             self._watcher.emit(events.ZeroGrad, owner)
-        elif self._watcher.current_pass and self._watcher.current_pass.deposit and self._watcher.in_own_thread():
+        elif running := self._watcher.hooked_pass:
+            parameters = parameters_of(owner) if isinstance(owner, Optimizer) else tuple(owner.parameters())
             self._gradients.clearing = source.here()
-            self._gradients.drop_cleared(parameters_of(owner) if isinstance(owner, Optimizer) else owner.parameters())
+            self._gradients.drop_cleared(parameters)
+            running.zeroed.update(dict.fromkeys(map(id, parameters), self._gradients.clearing))
 
     def _before_unscale(self, scaler: torch.amp.GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         if self._watcher.follows_gradients and scaler.is_enabled():
@@ -82,14 +87,36 @@ class GradientHooks:
                 held.scale = 1.0
 
     def _before_clip(self, parameters: Any, max_norm: float, total_norm: Tensor, foreach: Any = None) -> None:
-        if not self._watcher.follows_gradients or not isinstance(parameters, Tensor | Sequence):
-            return  # a generator can be walked only once
-        leaves = [parameters] if isinstance(parameters, Tensor) else parameters
-        gradients = self._rescaling(leaves)
+        if (leaves := _leaves_in(parameters)) is None:
+            return
+        if self._watcher.follows_gradients:
+            gradients = self._rescaling(leaves)
+        elif running := self._watcher.hooked_pass:
+            gradients = self._rescaling_in_hook(running, leaves)
+        else:
+            return
         # While the trace is paused, the clip is a part of an optimiser's own step.
         if math.isfinite(limit := float(max_norm)) and not self._watcher.paused:
             norm = float(total_norm)
             self._watcher.emit(events.Clip, tuple(leaves), tuple(gradients), norm != 0, limit, norm > limit)
+
+    def _before_clip_by_value(self, parameters: Any, clip_value: float, foreach: Any = None) -> None:
+        """Announce a clip by value in a hook. Anywhere else, the trace sees its ops."""
+        running, leaves = self._watcher.hooked_pass, _leaves_in(parameters)
+        if running is None or leaves is None or self._watcher.paused:
+            return
+        gradients = self._rescaling_in_hook(running, leaves)
+        if 0 < (limit := float(clip_value)) < math.inf:
+            changes = _any_above([leaf.grad for leaf in leaves if leaf.grad is not None], limit)
+            self._watcher.emit(events.Clip, tuple(leaves), tuple(gradients), not are_empty(leaves), limit, changes)
+
+    def _rescaling_in_hook(self, running: RunningPass, leaves: Sequence[Tensor]) -> list[GradState]:
+        """Return the states of the gradients that a hook in backward is about to clip."""
+        self._gradients.add_before_clip(running, leaves)
+        gradients = self._gradients.among(leaves)
+        for held in gradients:
+            held.rescaled = True
+        return gradients
 
     def _rescaling(self, leaves: Sequence[Tensor]) -> list[GradState]:
         """Announce that these leaves' gradients are about to be scaled, and return their states."""
@@ -133,8 +160,18 @@ class GradientHooks:
         for held in gradients:
             held.rescaled = True
         if 0 < limit < math.inf:
-            changes = any(bool((part.abs() > limit).any()) for part in map(local_shard, tensors) if is_readable(part))
-            self._watcher.emit(events.Clip, (), tuple(gradients), True, float(limit), changes)
+            self._watcher.emit(events.Clip, (), tuple(gradients), True, float(limit), _any_above(tensors, limit))
+
+
+def _any_above(tensors: Sequence[Tensor], limit: float) -> bool:
+    return any(bool((part.abs() > limit).any()) for part in map(local_shard, tensors) if is_readable(part))
+
+
+def _leaves_in(parameters: Any) -> Sequence[Tensor] | None:
+    """Return the tensors that a clip is given, or None for a generator, which can be walked only once."""
+    if isinstance(parameters, Tensor):
+        return [parameters]
+    return parameters if isinstance(parameters, Sequence) else None
 
 
 def _listed(parameters: Any) -> Any:

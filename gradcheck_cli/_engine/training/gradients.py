@@ -63,10 +63,16 @@ class RunningPass:
     deposit: Accumulation | None  # None if it does not accumulate, or its round is skimmed
     returned: tuple[Tensor, ...] = ()  # by `grad`
     stepped: dict[int, Tensor] = field(default_factory=dict)  # the parameters of those optimisers, by id
+    arrived: dict[int, float] = field(default_factory=dict)  # the size of what it has sent each parameter, by id
+    zeroed: dict[int, Site | None] = field(default_factory=dict)  # where a hook called `zero_grad` on each, by id
 
     @property
     def scale(self) -> float:
         return self.scaler.get_scale() if self.scaler else 1.0
+
+    def discarded(self) -> dict[int, Site | None]:
+        """Return the part of `zeroed` that got a gradient, and that no hook has stepped."""
+        return {key: site for key, site in self.zeroed.items() if key in self.arrived and key not in self.stepped}
 
 
 class GradTracker:
@@ -74,6 +80,7 @@ class GradTracker:
         self._parameters = parameters
         self.latest: Accumulation | None = None
         self.clearing: Site | None = None  # the last line that cleared a gradient
+        self.is_used_in_hooks = False  # whether a hook in backward has stepped, cleared or clipped
         self.read = WeakIdKeyDictionary()  # the leaves whose gradients the program has computed something from
         self._held = WeakIdKeyDictionary()
         self._by_storage: dict[int, GradState] = {}
@@ -133,6 +140,7 @@ class GradTracker:
 
     def drop_cleared(self, leaves: Iterable[Tensor]) -> None:
         """Forget the gradients that have been cleared or replaced. Unlike `refresh`, this may run during a pass."""
+        self.is_used_in_hooks = True
         known = [leaf for leaf in leaves if leaf in self._held]
         for leaf, size in zip(known, sizes([leaf.grad for leaf in known]), strict=True):
             if not size or self._held[leaf].grad() is not leaf.grad:
@@ -148,6 +156,24 @@ class GradTracker:
             if self._is_spent(leaf, running.deposit):
                 self._drop(leaf, used=True)
         self._add(running.deposit, leaves, running.scale)
+        for leaf in leaves:
+            # A hook may also have unscaled it. Only one that is as it arrived is known to be scaled.
+            if (held := self.of(leaf)) and held.size != running.arrived.get(id(leaf)):
+                held.scale = 1.0
+
+    def add_before_clip(self, running: RunningPass, leaves: Sequence[Tensor]) -> None:
+        """Record what a pass has added to these leaves until now, when one of its hooks clips them.
+
+        A gradient that is as a step of this pass left it stays spent, which shows that the clip is too late.
+        """
+        self.drop_cleared(leaves)
+        changed = []
+        for leaf, size in zip(leaves, sizes([leaf.grad for leaf in leaves]), strict=True):
+            held = self.of(leaf)
+            is_spent = running.deposit is not None and self._is_spent(leaf, running.deposit)
+            if not (held and is_spent and (held.rescaled or held.size == size)):
+                changed.append(leaf)
+        self.add_so_far(running, changed)
 
     def add_rest(self, running: RunningPass, leaves: Sequence[Tensor]) -> None:
         """Record what a pass that has ended added to these leaves, and what its hooks did after their steps."""
@@ -174,8 +200,9 @@ class GradTracker:
                 continue
             held = self._held[leaf] = held or GradState(WeakIdRef(leaf), WeakIdRef(leaf.grad), size)
             held.grad, held.size, held.fresh, held.scale = WeakIdRef(leaf.grad), size, True, scale
-            held.deposits = [*held.deposits[1 - MAX_DEPOSITS :], deposit]
-            deposit.holders += leaf in self._parameters
+            if deposit not in held.deposits:  # it is there already if a hook has clipped this gradient
+                held.deposits = [*held.deposits[1 - MAX_DEPOSITS :], deposit]
+                deposit.holders += leaf in self._parameters
             if not math.isfinite(size):
                 for part in held.deposits:
                     part.overflowed = True

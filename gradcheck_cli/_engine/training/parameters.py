@@ -33,10 +33,13 @@ class Parameters:
             self._live[key] = weakref.ref(tensor, lambda _: self._free.append(self._live.pop(key)[1])), bit
         return self.bit(tensor)
 
+    def tensors(self) -> list[Tensor]:
+        tensors = (reference() for reference, _ in list(self._live.values()))
+        return [tensor for tensor in tensors if tensor is not None]
+
     def sharded(self) -> list[Tensor]:
         """Return the DTensors. FSDP gives them gradients although its gathered copies are the graph's leaves."""
-        tensors = (reference() for reference, _ in list(self._live.values()))
-        return [tensor for tensor in tensors if tensor is not None and is_dtensor(tensor)]
+        return [tensor for tensor in self.tensors() if is_dtensor(tensor)]
 
     def bit(self, leaf: Tensor) -> int:
         return self._live[id(leaf)][1] if leaf in self else ANY_LEAF

@@ -19,6 +19,7 @@ from ..trace.tracer import BACKWARDS
 from ..util import source
 from ..util.trees import tensors_in
 from . import events
+from .arrivals import Arrivals
 from .emitter import EventEmitter
 from .gradient_hooks import GradientHooks
 from .gradients import Accumulation, RunningPass
@@ -42,7 +43,7 @@ class Watcher(EventEmitter):
         self.has_hooks = False  # whether the program hooks a tensor's gradient, or retains it
         self._step_hooks, self._gradient_hooks = StepHooks(self), GradientHooks(self)
         self.scalers = ScalerHooks(self, self._gradient_hooks.around_unscale)
-        self._hand_steps = HandSteps(self)
+        self._hand_steps, self._arrivals = HandSteps(self), Arrivals(self)
         self.ranks = RankHooks(self)
         self._arguments: dict[int, tuple[Sequence[Any], Mapping[str, Any]]] = {}  # of the heard ops under way
         self._upstream: tuple[Tensor, ...] = ()  # of the running call of `backward`
@@ -133,6 +134,7 @@ class Watcher(EventEmitter):
             raise
         finally:
             self.current_pass, self._upstream = None, ()
+            self._arrivals.stop()
 
     def run_backward(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         result = super().run_backward(func, args, kwargs)
@@ -157,6 +159,7 @@ class Watcher(EventEmitter):
         scaler = self.scalers.scaler_of(call)
         self.emit(events.BeforeBackward, call, scaler, self._upstream)
         self.current_pass = RunningPass(scaler, deposit)
+        self._arrivals.start(self.current_pass)
 
     def after_backward(self, call: BackwardCall, nonfinite: tuple[Tensor, NonFiniteOrigin] | None) -> None:
         running, self.current_pass = self.current_pass or RunningPass(None, None), None
@@ -174,7 +177,8 @@ class Watcher(EventEmitter):
         if running.deposit:
             leaves = {id(leaf): leaf for leaf in (*call.graph.all_leaves(), *self.parameters.sharded())}
             self.gradients.add_rest(running, list(leaves.values()))
-        self.emit(events.AfterBackward, call, running.scaler, nonfinite, running.returned, bool(running.stepped))
+        has_stepped, discarded = bool(running.stepped), running.discarded()
+        self.emit(events.AfterBackward, call, running.scaler, nonfinite, running.returned, has_stepped, discarded)
 
     def next_round(self) -> None:
         was_whole = self.pace.is_whole

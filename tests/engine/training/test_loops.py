@@ -77,6 +77,18 @@ def test_a_step_leaves_none_of_our_hooks_on_the_optimiser(diagnose):
     assert not opt._optimizer_step_pre_hooks and not opt._optimizer_step_post_hooks
 
 
+def test_a_pass_leaves_none_of_our_hooks_on_the_parameters(diagnose):
+    model = network()
+
+    def program():
+        hooked_steps.step_in_backward(model, hooked_steps.set_to_none)
+        for x, y in batches():
+            F.cross_entropy(model(x), y).backward()
+
+    assert_clean(diagnose.call(program, steps=3))
+    assert not any(parameter._backward_hooks for parameter in model.parameters())
+
+
 def test_the_thread_in_which_autograd_runs_a_watched_pass_is_our_own():
     watcher, seen = Watcher(Monitor(), lambda event: None, lambda: None), []
 

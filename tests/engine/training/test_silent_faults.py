@@ -24,6 +24,7 @@ from tests.programs.training.idioms import (
     kept_on_purpose,
     left_out_on_purpose,
     odd_clips,
+    odd_hooks,
     odd_losses,
     zero_on_purpose,
 )
@@ -43,7 +44,9 @@ FAULTS = programs_in(
     loss_inputs,
     delayed_writes,
 )
-IDIOMS = programs_in(left_out_on_purpose, kept_on_purpose, cleared_on_purpose, odd_clips, zero_on_purpose, odd_losses)
+IDIOMS = programs_in(
+    left_out_on_purpose, kept_on_purpose, cleared_on_purpose, odd_clips, odd_hooks, zero_on_purpose, odd_losses
+)
 
 
 @pytest.mark.parametrize("name", FAULTS)

@@ -24,7 +24,7 @@ class _Line:
     limit: float = 0.0
     useful: bool = False  # a step has taken gradients after it clipped them
     found_any: bool = False
-    waiting: set[int] = field(default_factory=set)  # the ids of the parameters that it last found no gradient in
+    waiting: set[int] = field(default_factory=set)  # the ids of the parameters that it has found no gradient in
     too_early: int = 0  # the steps at which those did have one
     given_nothing: int = 0  # the calls in a row with no parameters at all, as from a generator that is used up
     steps: set[int] = field(default_factory=set)  # the first few at which it ran
@@ -60,7 +60,10 @@ class MisplacedClips(OptimiserRule):
         line.limit, line.found_any = event.limit, line.found_any or event.any_gradient
         line.clipped = {held: part for held, part in line.clipped.items() if held.deposits}
         line.clipped |= {held: held.deposits[-1] for held in gradients}
-        line.waiting = set() if event.any_gradient else set(map(id, event.leaves))
+        if event.any_gradient:
+            line.waiting.clear()
+        else:  # one line may clip each parameter in turn
+            line.waiting.update(id(leaf) for leaf in event.leaves if leaf in self.watcher.parameters)
         line.given_nothing = 0 if event.leaves or event.any_gradient else line.given_nothing + 1
         if len(line.steps) < REPEATS:
             line.steps.add(event.step)
@@ -70,7 +73,8 @@ class MisplacedClips(OptimiserRule):
         if _is_unscaled_limit(event.limit, scaled.scale):
             yield Fault(clip_while_scaled(event.site, scaled.deposits[-1].site, event.limit, scaled.scale))
         elif any(held.fresh for held in gradients):
-            line.changed = next(held for held in gradients if held.fresh).deposits[-1]
+            if not self.watcher.hooked_pass:  # a hook is not traced, and may go on to use the gradient itself
+                line.changed = next(held for held in gradients if held.fresh).deposits[-1]
         else:
             line.after_step = next(iter(gradients[0].spent.values()))
 

@@ -132,3 +132,98 @@ def a_step_from_the_hook_of_another_optimiser(bug):
         (first if bug else model).zero_grad()
         F.cross_entropy(model(x), y).backward()  # <-
         first.step()
+
+
+def train_with_hooks(hook, register=torch.Tensor.register_post_accumulate_grad_hook, count=4):
+    """Give each parameter an optimiser, and call `hook(opt, parameter)` in each backward pass."""
+    model = network()
+    for parameter in model.parameters():
+        opt = torch.optim.SGD([parameter], lr=0.1)
+        register(parameter, lambda _, opt=opt, parameter=parameter: hook(opt, parameter))
+    for x, y in batches(count):
+        F.cross_entropy(model(x), y).backward()
+
+
+@faulty("discarded-gradient")
+def cleared_before_the_step_in_a_hook(bug, set_to_none=True, **options):
+    def hook(opt, parameter):
+        if bug:
+            opt.zero_grad(set_to_none)  # <-
+        opt.step()
+        opt.zero_grad(set_to_none)
+
+    train_with_hooks(hook, **options)
+
+
+@faulty("discarded-gradient")
+def zeroed_before_the_step_in_a_hook(bug):
+    cleared_before_the_step_in_a_hook(bug, set_to_none=False)
+
+
+@faulty("discarded-gradient")
+def cleared_in_a_hook_that_steps_on_the_last_pass(bug):
+    cleared_before_the_step_in_a_hook(bug, register=torch.Tensor.register_hook)
+
+
+@faulty("discarded-gradient")
+def the_biases_are_set_to_none_before_the_step_in_a_hook(bug):
+    def hook(opt, parameter):
+        if bug and parameter.dim() == 1:
+            parameter.grad = None
+        opt.step()  # <-
+        opt.zero_grad()
+
+    train_with_hooks(hook)
+
+
+@faulty("discarded-gradient")
+def cleared_in_a_hook_before_a_step_after_the_pass(bug):
+    model, opt = classifier()
+
+    def hook(parameter):
+        if bug:
+            opt.zero_grad()  # <-
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(hook)
+    for x, y in batches():
+        update(opt, F.cross_entropy(model(x), y))
+
+
+@faulty("misplaced-clip")
+def a_clip_after_the_step_in_a_hook(bug, clip="clip_grad_norm_", is_cleared_first=False):
+    def hook(opt, parameter):
+        if bug:
+            opt.step()
+        if bug and is_cleared_first:
+            opt.zero_grad()
+        getattr(nn.utils, clip)(parameter, 0.01)  # <-
+        if not bug:
+            opt.step()
+        parameter.grad = None
+
+    train_with_hooks(hook)
+
+
+@faulty("misplaced-clip")
+def a_clip_by_value_after_the_step_in_a_hook(bug):
+    a_clip_after_the_step_in_a_hook(bug, "clip_grad_value_")
+
+
+@faulty("misplaced-clip")
+def a_clip_after_zero_grad_in_a_hook(bug):
+    a_clip_after_the_step_in_a_hook(bug, is_cleared_first=True)
+
+
+@faulty("misplaced-clip")
+def a_clip_in_a_hook_that_runs_before_the_gradient_is_stored(bug):
+    model, opt = classifier()
+
+    def clip(parameter):
+        nn.utils.clip_grad_norm_(parameter, 0.01)  # <-
+
+    for parameter in model.parameters():
+        register = parameter.register_hook if bug else parameter.register_post_accumulate_grad_hook
+        register(lambda _, parameter=parameter: clip(parameter))
+    for x, y in batches():
+        update(opt, F.cross_entropy(model(x), y))
