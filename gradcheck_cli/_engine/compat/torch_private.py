@@ -190,6 +190,11 @@ def clipping_functions() -> tuple[Sequence[tuple[object, str]], Sequence[tuple[o
     return measuring, clipping
 
 
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    """Whether a leaf has a hook that runs before or after its gradient is stored."""
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
 def hook_next_to_step(optimiser: Any, before: Callable[..., Any], after: Callable[..., Any]) -> Callable[[], None]:
     """Add an optimiser's last step pre-hook and its first post-hook, and return what removes them.
 

@@ -1,5 +1,7 @@
 """Wording what goes wrong between a backward pass and the optimiser's step."""
 
+from dataclasses import replace
+
 from ..._model.records import Finding
 from ..._model.wording import count
 from ..trace.facts import Call
@@ -113,3 +115,21 @@ def clip_while_scaled(clip: Site | None, backward: Site | None, limit: float, sc
     labels = [(clip, "they are clipped here"), (backward, "the loss is scaled here")]
     hint = "Call scaler.unscale_(optimiser) before the clip."
     return _finding("misplaced-clip", message, hint, labels, limit=limit, scale=scale)
+
+
+def stepped_while_scaled(
+    name: str, step: Site | None, backward: Site | None, scale: float, *, is_certain: bool
+) -> Finding:
+    """The finding for a step that goes round the GradScaler. It is an error if the update is certain to be scaled too."""
+    message = f"the optimiser steps on the gradient of {name} while a GradScaler has it scaled by {scale:g}"
+    if is_certain:
+        effect = f"Each update is {scale:g} times what the learning rate says."
+    else:
+        effect = "Even if the optimiser cancels the scale, as Adam mostly does, it will not skip an overflow."
+    hint = (
+        f"{effect} Call scaler.step(optimiser) and scaler.update() in place of optimiser.step(). "
+        "If this is meant, waive it with --ignore wrong-gradient:GradScaler."
+    )
+    places = source.locations([(step, "the step is here"), (backward, "the scaled gradient is made here")])
+    finding = Finding("wrong-gradient", message, hint, places, {"scale": scale}, names=("GradScaler", name))
+    return finding if is_certain else replace(finding, severity="warning")

@@ -25,10 +25,8 @@ from .wrappers import with_hooks
 _CLEARING = {"zero_", "fill_", "_foreach_zero_"}
 _NOT_READING = {"data", "detach", "detach_", "requires_grad_", *_CLEARING, *op_names.TEMPLATED}
 _CLAMPS = {"clamp_", "clip_", "clamp_min_", "clamp_max_", "_foreach_clamp_min_", "_foreach_clamp_max_"}
-_RESCALING = {
-    *("mul", "mul_", "div", "div_", "true_divide", "_foreach_mul_", "_foreach_div_", "clamp", "clip", "sign", "sign_"),
-    *_CLAMPS,
-}
+_MULTIPLYING = {"mul_", "div_", "_foreach_mul_", "_foreach_div_"}
+_RESCALING = {"mul", "div", "true_divide", "clamp", "clip", "sign", "sign_", *_MULTIPLYING, *_CLAMPS}
 _GLANCES = {"norm", "vector_norm", "_foreach_norm", "mean", "std", "max", "min", "isfinite", "isnan", "isinf"}
 _WRITING = {"add_", "sub_", "copy_", "addmm_", "addcmul_", "index_add_", "scatter_add_", "__setitem__"}
 
@@ -154,6 +152,8 @@ class GradientHooks:
         elif op.name not in _NOT_READING:
             for held in gradients:
                 self._gradients.note_read(held, is_glance=op.name in _GLANCES)
+                if op.name in _MULTIPLYING:  # it may be unscaled by hand, which its size does not show after a clip
+                    held.scale = 1.0
 
     def _before_clamp(self, gradients: Sequence[GradState], tensors: Sequence[Tensor], bounds: Sequence[Any]) -> None:
         limit = min((abs(bound) for bound in bounds if isinstance(bound, int | float)), default=math.inf)

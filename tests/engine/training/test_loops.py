@@ -14,7 +14,7 @@ from tests.programs.training.common import batches, classifier, network
 from tests.programs.training.faults import caught_errors, hooked_steps, loss_scaling, sharded
 from tests.programs.training.idioms import caught_on_purpose
 from tests.support.gallery import assert_clean, summary
-from tests.support.training_scripts import assert_at_mark, programs_in
+from tests.support.training_scripts import assert_at_mark, is_marked, programs_in
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -116,6 +116,22 @@ def test_a_run_that_ends_while_the_scale_is_falling_is_inconclusive(diagnose):
 
     result = diagnose.call(program)
     assert (result.verdict, "the backward of sqrt" in result.reason) == ("inconclusive", True), summary(result)
+
+
+@pytest.mark.parametrize(
+    "program", [loss_scaling.adam_on_scaled_gradients, loss_scaling.a_hook_that_steps_on_scaled_gradients]
+)
+def test_a_scaled_step_that_may_be_harmless_is_a_warning(diagnose, program):
+    result = diagnose.faulty(program)
+    assert [(f.code, f.severity) for f in result.findings] == [("wrong-gradient", "warning")], summary(result)
+    assert is_marked(result.findings[0].locations[0])
+    assert_clean(diagnose.mended(program))
+
+
+def test_a_scaled_step_fails_unless_it_is_waived(diagnose):
+    program = loss_scaling.a_step_on_scaled_gradients
+    assert diagnose.faulty(program).verdict == "fail"
+    assert diagnose.faulty(program, ignore=("wrong-gradient:GradScaler",)).verdict == "pass"
 
 
 def test_overflows_in_skimmed_steps_are_left_alone(diagnose, monkeypatch):

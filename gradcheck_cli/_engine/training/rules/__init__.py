@@ -16,6 +16,7 @@ from .nonfinite import NonFiniteRule
 from .old_weights import OldWeights
 from .protocol import Rule
 from .replicas import Replicas
+from .scaled_steps import ScaledSteps
 from .stale import StaleGradients
 from .starved import StarvedParameters
 from .zeros import ZeroGradients
@@ -40,6 +41,7 @@ RULES: tuple[type[Rule], ...] = (
     StaleGradients,
     OldWeights,
     MisplacedClips,
+    ScaledSteps,
     Replicas,
     SqueezedIndices,
 )

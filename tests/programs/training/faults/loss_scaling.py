@@ -196,3 +196,63 @@ def a_clip_after_two_scaled_passes(bug):
         nn.utils.clip_grad_norm_(model.parameters(), 1)  # <-
         scaler.step(opt)
         scaler.update()
+
+
+@faulty("wrong-gradient")
+def a_step_on_scaled_gradients(bug, optimiser=torch.optim.SGD):
+    model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=16.0)
+    opt = optimiser(model.parameters(), lr=0.01)
+    for x, y in batches():
+        opt.zero_grad()
+        scaler.scale(loss_in_half(model, x, y, False)).backward()
+        if bug:
+            opt.step()  # <-
+        else:
+            scaler.step(opt)
+            scaler.update()
+
+
+@faulty("wrong-gradient")
+def a_second_optimiser_that_goes_round_the_scaler(bug):
+    model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=16.0)
+    first, second = (torch.optim.SGD(part.parameters(), lr=0.01) for part in model)
+    for x, y in batches():
+        model.zero_grad()
+        scaler.scale(F.cross_entropy(model(x), y)).backward()
+        scaler.step(first)
+        if not bug:
+            scaler.unscale_(second)
+        second.step()  # <-
+        scaler.update()
+
+
+@faulty("wrong-gradient")
+def clipped_at_a_scaled_limit_and_never_unscaled(bug):
+    (model, opt), scaler = classifier(), torch.amp.GradScaler("cpu", init_scale=256.0)
+    for x, y in batches():
+        opt.zero_grad()
+        scaler.scale(F.cross_entropy(model(x), y)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1 * scaler.get_scale())
+        if not bug:
+            for parameter in model.parameters():
+                parameter.grad /= scaler.get_scale()
+        opt.step()  # <-
+
+
+def adam_on_scaled_gradients(bug):
+    a_step_on_scaled_gradients(bug, torch.optim.Adam)
+
+
+def a_hook_that_steps_on_scaled_gradients(bug):
+    (model, opt), scaler = classifier(), torch.amp.GradScaler("cpu", init_scale=16.0)
+
+    def hook(parameter):
+        if not bug:
+            parameter.grad /= scaler.get_scale()
+        opt.step()  # <-
+        opt.zero_grad()
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(hook)
+    for x, y in batches():
+        scaler.scale(F.cross_entropy(model(x), y)).backward()
