@@ -120,7 +120,7 @@ def clip_while_scaled(clip: Site | None, backward: Site | None, limit: float, sc
 def stepped_while_scaled(
     name: str, step: Site | None, backward: Site | None, scale: float, *, is_certain: bool
 ) -> Finding:
-    """The finding for a step that goes round the GradScaler. It is an error if the update is certain to be scaled too."""
+    """The finding for a step that goes round the GradScaler. It is an error if the update is surely scaled too."""
     message = f"the optimiser steps on the gradient of {name} while a GradScaler has it scaled by {scale:g}"
     if is_certain:
         effect = f"Each update is {scale:g} times what the learning rate says."

@@ -27,7 +27,7 @@ class Arrivals:
         for parameter in self._watcher.parameters.tensors():
             if parameter.requires_grad:
                 hook = self._watcher.own_errors.guarded(functools.partial(_arrived, running, id(parameter)))
-                self._hooks.enter_context(parameter.register_hook(hook))  # type: ignore[no-untyped-call]
+                self._hooks.enter_context(parameter.register_hook(hook))
 
     def stop(self) -> None:
         self._hooks.close()

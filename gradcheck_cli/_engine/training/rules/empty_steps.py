@@ -54,7 +54,7 @@ class EmptySteps(OptimiserRule):
                 self._findings[steps] = cleared_before_step(parameter_name(parameter), latest.site, site, event.site)
 
     def _first_cleared(self, event: GradientsTaken, latest: Accumulation) -> tuple[Tensor, Site | None] | None:
-        """Return a parameter of an empty step that did get a gradient, and the line that cleared it if that is known."""
+        """Return a parameter of an empty step that did get a gradient, and the line that cleared it, if known."""
         running = self.watcher.hooked_pass
         is_partly_used = latest.stepped or latest.holders  # a pass that is lost as a whole has a rule of its own
         for parameter in event.parameters:
