@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from ..._model.frames import Owner, owner_of
 from ..compat.torch_private import current_apply, original_apply
+from ..util.heap import whole_heap
 
 
 class Replacement(NamedTuple):
@@ -36,12 +37,14 @@ def rebound(classes: Collection[Any]) -> Iterator[None]:
 
     It searches the whole heap several times, so it is for once in a case or a session.
     """
-    pairs = _with_replacements(classes)
-    _replace(pairs)
+    with whole_heap():
+        pairs = _with_replacements(classes)
+        _replace(pairs)
     try:
         yield
     finally:  # by a new search, since the code inside may have moved an alias or given its name to another
-        _replace({id(new): Replacement(new, old) for old, new in pairs.values()})
+        with whole_heap():
+            _replace({id(new): Replacement(new, old) for old, new in pairs.values()})
 
 
 def _with_replacements(classes: Collection[Any]) -> Replacements:

@@ -10,10 +10,11 @@ import importlib.machinery
 import importlib.util
 import inspect
 import io
+import marshal
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from types import MethodType, ModuleType
+from types import CodeType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -79,6 +80,8 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             if self._elements > MAX_ELEMENTS:
                 raise ValueError(f"it reaches tensors of more than {MAX_ELEMENTS:,} elements")
             return _reduce_tensor(value)
+        if isinstance(value, CodeType):  # cloudpickle leaves out its file, which findings and Triton need
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, ModuleType) and (reduced := _reduce_module(value)):
             return reduced
         if isinstance(value, _CACHED) and _is_the_users(inspect.getmodule(value)):
@@ -123,7 +126,12 @@ def _reduce_kernel(value: Any) -> Any:
     if type(value) is not getattr(sys.modules.get("triton"), "JITFunction", None):
         return None
     options = {name: getattr(value, name) for name in ("do_not_specialize", "debug", "noinline")}
-    return functools.partial(value.__class__, **options), (value.fn,)
+    return object.__new__, (type(value),), (value.fn, options), None, None, _set_up_kernel
+
+
+def _set_up_kernel(kernel: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    """This comes last, since the function's globals may hold the kernel."""
+    type(kernel).__init__(kernel, state[0], **state[1])
 
 
 def _is_the_users(module: object) -> bool:

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from ..compat import torch_private
 from ..trace.facts import TensorInfo
+from ..util.heap import whole_heap
 
 T = TypeVar("T")
 
 
 def live_instances(cls: type[T], attribute: str) -> list[T]:
     """Those whose constructor has got as far as setting `attribute`."""
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), cls) and attribute in vars(thing)]
+    with whole_heap():
+        return [thing for thing in gc.get_objects() if issubclass(type(thing), cls) and attribute in vars(thing)]
 
 
 def live_modules() -> list[torch.nn.Module]:

@@ -51,6 +51,8 @@ def test_the_comparison_is_tabulated_or_skipped(cases):
     assert [(row["role"], row["name"]) for row in cases["case_fine_closure"]["comparisons"]] == [
         ("output", "output"),
         ("gradient", "x"),
+        ("gradient", "model.weight"),
+        ("gradient", "model.bias"),
     ]
     assert statuses(cases["case_fine_random_stream"])["device"] == "skipped"
     assert statuses(cases["case_fine_device_only"])["device"] == "skipped"
@@ -63,8 +65,13 @@ def test_the_report_says_what_the_device_was(cases, device):
     assert cases["case_needs_the_runtime"]["verdict"] == {"sim": "inconclusive", "cuda": "pass"}[device]
 
 
-def test_the_bundled_ops_and_their_placement_fault(device, project):
+@pytest.mark.thorough
+def test_the_bundled_ops(device, project):
     assert project.run("run", "all", "--device", device).status == 0
+
+
+def test_a_bundled_op_and_its_placement_fault(device, project):
+    assert project.run("run", "mask-pair", "--device", device).status == 0
     finished = project.run("run", "mask-pair-faults", "-k", "accumulator", "--device", device, "--format", "json")
     assert [finding["code"] for case in finished.cases.values() for finding in case["findings"]] == ["device-mismatch"]
 

@@ -101,6 +101,16 @@ def test_checks_in_two_threads_are_seen_by_no_third():
         assert_clean(result)
 
 
+def test_an_earlier_alias_of_apply_is_seen_beside_a_thread():
+    faint, results = op(lambda x: 2 * x, lambda grad, x: 3 * grad, "Faint"), []
+    thread = threading.Thread(
+        target=lambda: results.append(gradcheck_cli.check(lambda x: x + 1e-7 * faint(x), leaf(4)))
+    )
+    thread.start()
+    thread.join()
+    assert [finding.names[0] for finding in results[0].findings] == ["Faint"]
+
+
 SAVING = {
     "list": (["list", "train.py"], 2, "gradcheck-cli diagnose train.py"),
     "run": (["run", "train.py"], 2, "gradcheck-cli diagnose train.py"),

@@ -73,6 +73,7 @@ def test_each_case_on_two_ranks(cases):
     assert any('declare replicated=("output",)' in note for note in cases["sound_subgroups"]["notes"])
 
 
+@pytest.mark.thorough
 def test_four_ranks_go_on_after_a_skip_a_crash_and_a_hang(ranked, simulated):
     ranked.write("four.py", BREAKDOWNS)
     cases = ranked.run("run", "four.py", "--format", "json", "--timeout", "20", *simulated).cases

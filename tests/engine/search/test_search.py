@@ -13,7 +13,7 @@ from torch import nn
 from gradcheck_cli import Case, check
 from gradcheck_cli._engine.search import invariants, mutations, resizing, searcher, shrinking
 from gradcheck_cli._engine.search.budget import SearchBudget
-from tests.support.gallery import leaf, statuses, summary
+from tests.support.gallery import examine, leaf, statuses, summary
 from tests.support.search_gallery import coverage, errors, op, searched
 
 quickly = settings(max_examples=40, deadline=None, derandomize=True)
@@ -199,11 +199,8 @@ def test_every_edit_goes_with_a_tensor_that_is_left_out_or_is_invalid(monkeypatc
     plans, make_plan = [], searcher.make_plan
     monkeypatch.setattr(searcher, "make_plan", lambda b, s: plans.append((b, make_plan(b, s))) or plans[0][1])
     bounds = torch.rand(3), torch.rand(3) + 2
-    check(
-        fn,
-        (leaf(2, 2, 3), leaf(2, 2, 3), *bounds, torch.tensor([0, 2, 1]), torch.rand(2, 3) < 2),
-        search=True,
-        search_budget=1,
+    examine(
+        lambda: (fn, (leaf(2, 2, 3), leaf(2, 2, 3), *bounds, torch.tensor([0, 2, 1]), torch.rand(2, 3) < 2)), search=1
     )
     ((runner, plan),) = plans
     few = [mutation for dimension in plan.dimensions for mutation in dimension.mutations if (mutation.size or 0) < 5]

@@ -238,7 +238,7 @@ def test_an_operator_of_torchs_own_is_no_custom_op():
 
 
 def test_an_error_of_ours_does_not_reach_the_program(monkeypatch):
-    monkeypatch.setattr(CallsInTests, "_examine", lambda *args: 1 / 0)
+    monkeypatch.setattr(CallsInTests, "_check", lambda *args: 1 / 0)
     before, x = vars(Function)["apply"], leaf(3)
     with calls_in_tests(Settings()) as sampler:
         sine()(x).sum().backward()

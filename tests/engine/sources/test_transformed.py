@@ -89,10 +89,10 @@ def test_a_second_derivative_is_checked_once_a_test_takes_it(use, is_right):
 
 @pytest.mark.parametrize("factor", [3, 2])
 def test_a_jvp_is_checked_where_it_is_used(factor):
-    function = cube(tangent_factor=factor)
+    function = cube(tangent_factor=factor).__self__
 
     def program(x):
-        return torch.func.jvp(function, (x,), (torch.ones_like(x),))[1]
+        return torch.func.jvp(function.apply, (x,), (torch.ones_like(x),))[1]
 
     expected = [] if factor == 3 else ["wrong-jvp"]
     assert [finding.code for finding in gradcheck_cli.check(program, leaf(4)).findings] == expected

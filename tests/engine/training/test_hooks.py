@@ -63,7 +63,7 @@ def test_the_watcher_emits_dated_events_and_leaves_no_hook():
 def test_the_rules_see_an_optimiser_that_they_did_not_see_built(copied):
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
     optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
-    runner = RuleRunner(Settings(), Monitor())
+    runner = RuleRunner(Settings(), Monitor(), None, lambda status: None)
 
     def features():
         return model[0](torch.ones(2)).detach()

@@ -11,6 +11,7 @@ from ...call.traced_run import TracedRun, observe
 from ...explain.advice import try_without_cuts
 from ...messages.graph import disconnected
 from ...numeric.decision import Budget
+from ...util.precision import SIXTEEN_BITS
 from ..protocol import CheckResult, Context, Fault, Found, Inconclusive, Passed
 from .alone import check_call, check_unexcused, unless_excused, wrong_calls
 from .ordinary import at_an_ordinary_point
@@ -48,7 +49,8 @@ def _faults_at(whole: Target, context: Context, subject: RepeatableCall) -> list
         return None
     moved = replace(whole, run=run) if whole.call else Target(run)
     later = context.about(moved)
-    quick = replace(later, budget=Budget.QUICK)
+    # A glance cannot tell a fault of the size of the move from the rounding of 16 bits.
+    quick = later if run.lowest_precision in SIXTEEN_BITS else replace(later, budget=Budget.QUICK)
     calls = [] if whole.call else later.calls.chosen()
     doubtful = (call for call in calls if not isinstance(check_unexcused(call, quick), Passed))
     if faults := _errors(Found(tuple(wrong_calls(doubtful, later)))):

@@ -31,7 +31,7 @@ if "--break-the-trace" in sys.argv:
 
 with contextlib.suppress(Exception):
     is_forgiving = True
-    scaler, scheduler = torch.amp.GradScaler("cpu"), torch.optim.lr_scheduler.StepLR(opt, 1)
+    scaler, scheduler = torch.amp.GradScaler("cpu", init_scale=1.0), torch.optim.lr_scheduler.StepLR(opt, 1)
     opt.add_param_group({"params": [torch.ones(1, requires_grad=True)]})
     update(scaler.scale(Double.apply(model(torch.randn(4))).sum()))
     scheduler.step()
