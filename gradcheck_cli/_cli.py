@@ -29,7 +29,7 @@ Device = Annotated[
 Seed = Annotated[int | None, typer.Option(metavar="N", help="The same seed gives the same report. Default: 0.")]
 Keyword = Annotated[str | None, typer.Option("-k", metavar="TEXT", help="Only cases whose id contains TEXT.")]
 Format = Annotated[
-    str | None, typer.Option("--format", metavar="NAME", help="text (default), json, junit, github or html.")
+    str | None, typer.Option("--format", metavar="NAME", help="text (default), json, junit, github, html or patch.")
 ]
 Outputs = Annotated[
     list[str] | None,

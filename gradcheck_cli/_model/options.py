@@ -24,7 +24,7 @@ DEFAULT_MEMORY_SHARE = 0.75
 DEFAULT_SEARCH_BUDGET = 200
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
-FORMATS = ("text", "json", "junit", "github", "html")
+FORMATS = ("text", "json", "junit", "github", "html", "patch")
 FLOATING = ("float16", "bfloat16", "float32", "float64")
 DTYPE_ALIASES = {
     **{"half": "float16", "float": "float32", "double": "float64", "cfloat": "complex64", "cdouble": "complex128"},

@@ -12,6 +12,8 @@ Grid = tuple[tuple[float, ...], ...]
 
 MAX_LOCATIONS = 3
 MAX_EXCERPT_LINES = 4
+# The keys of evidence that hold a unified diff: for a file in the working folder, and for one elsewhere.
+PATCH, CHANGE = "patch", "change"
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,11 @@ class Finding:
     names: tuple[str, ...] = ()  # the Functions and inputs that `--ignore CODE:NAME` matches, most telling first
     picture: Picture | None = None
     verified: bool = False  # the hint's remedy was applied, and the check then passed
+
+    @property
+    def diff(self) -> str | None:
+        """The change that was seen to mend it."""
+        return self.evidence.get(PATCH) or self.evidence.get(CHANGE)
 
     @property
     def key(self) -> "FaultKey":

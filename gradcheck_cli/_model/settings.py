@@ -39,10 +39,13 @@ class Settings:
     is_wary: bool = False  # the search passes no tensors whose shapes may not match
     origin: CaseOrigin | None = None
     compile: str | None = None  # the backend to compare with eager mode
+    repairs: bool = True  # a wrong gradient is followed by a search for the edit that mends it
 
 
 class Monitor:
     """Hears from the engine as it works, so that a crash or a hang has a place. This one ignores everything."""
+
+    is_apart = False  # the engine has this process to itself, and may change the code that it has loaded
 
     def stage(self, name: str) -> None:
         """The engine begins a check, or a script's step."""

@@ -5,7 +5,7 @@ Others may import `WRITERS`, `record.Report`, `text`, `page` (wrapped, styled li
 
 from collections.abc import Callable
 
-from . import github, html_report, job_summary, json_report, junit, text
+from . import github, html_report, job_summary, json_report, junit, patches, text
 from .record import Report
 
 WRITERS: dict[str, Callable[[Report], str]] = {
@@ -15,4 +15,5 @@ WRITERS: dict[str, Callable[[Report], str]] = {
     "github": github.render,
     "summary": job_summary.render,  # goes along with `github`
     "html": html_report.render,
+    "patch": patches.render,
 }

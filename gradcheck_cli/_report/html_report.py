@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from importlib.resources import files
 
 from .._model.records import Finding, Location, Result
-from . import escaping, pictures, values
+from . import escaping, patches, pictures, values
 from .escaping import html_text
 from .record import VERDICT_WORDS, Report
 
@@ -74,7 +74,7 @@ def _finding(finding: Finding) -> str:
     parts = [
         f'<section class="finding {finding.severity}">',
         f"<h2><code>{finding.severity}[{html_text(finding.code)}]</code> {html_text(finding.message)}</h2>",
-        *map(_location, finding.locations),
+        *(_location(place, None if number else finding.diff) for number, place in enumerate(finding.locations)),
         _pairs(pairs, "evidence"),
         pictures.render(finding.picture) if finding.picture else "",
         f'<p class="hint"><b>Next step{mark}.</b> {hint}</p>' if finding.hint else "",
@@ -83,11 +83,18 @@ def _finding(finding: Finding) -> str:
     return "\n".join(filter(None, parts))
 
 
-def _location(location: Location) -> str:
+def _location(location: Location, diff: str | None) -> str:
     lines = textwrap.dedent(location.source).split("\n") if location.source.strip() else []
     rows = "\n".join(f"<i>{number}</i>{html_text(line)}" for number, line in enumerate(lines, location.line))
+    if diff:
+        rows = "\n".join(map(_changed_line, patches.changed_rows(diff)))
     place = f"<code>{html_text(values.path(location.file))}:{location.line}</code> {html_text(location.role)}"
     return f'<div class="location"><p>{place}</p>{f"<pre>{rows}</pre>" if rows else ""}</div>'
+
+
+def _changed_line(row: patches.Row) -> str:
+    tag = "ins" if row.sign == "+" else "del"
+    return f"<i>{row.number} {row.sign}</i><{tag}>{html_text(row.text)}</{tag}>"
 
 
 def _pairs(pairs: Iterable[tuple[str, str]], kind: str) -> str:

@@ -8,13 +8,14 @@ from collections.abc import Collection, Sequence
 from rich.cells import cell_len
 
 from .._model.records import Comparison, Finding, Location, Picture, Result
-from . import escaping, relevance, values
+from . import escaping, patches, relevance, values
 from .page import WIDTH, Page
 from .record import INCOMPLETE, Report
 
 VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow", "skipped": "bold dim"}
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "waived": "bold dim"}
 STATUS_STYLES = {0: "bold green", 1: "bold red", 2: "bold red", 3: "bold yellow"}
+SIGN_STYLES = {"|": "", "-": "red", "+": "green"}
 ORDER = ("skipped", "pass", "inconclusive", "fail")  # what needs reading comes last, where the terminal leaves it
 UNTROUBLED = ("skipped", "pass")
 
@@ -130,8 +131,8 @@ def _comparisons(page: Page, comparisons: Sequence[Comparison], verbose: bool) -
 def _finding(page: Page, finding: Finding, indent: int) -> None:
     lead = (f"{finding.severity}[{finding.code}]: ", SEVERITY_STYLES[finding.severity])
     page.prose(finding.message, indent, lead=lead, style="bold", hang=2)
-    for location in finding.locations:
-        _location(page, location, indent + 2)
+    for number, location in enumerate(finding.locations):
+        _location(page, location, indent + 2, finding.diff if number == 0 else None)
     helps = bool(finding.hint) and finding.severity != "waived"
     if helps:
         label = "help (verified): " if finding.verified else "help: "
@@ -147,14 +148,16 @@ def _finding(page: Page, finding: Finding, indent: int) -> None:
         _map(page, finding.picture, indent + 2)
 
 
-def _location(page: Page, location: Location, indent: int) -> None:
+def _location(page: Page, location: Location, indent: int, diff: str | None) -> None:
+    """Write a place with its source, or with the lines that a patch changes there."""
     place = f"{_fitted(values.path(location.file), page.width - indent - 10)}:{location.line}"
     page.line((" " * indent + "--> ", "blue"), (place, ""))
     lines = textwrap.dedent(location.source.expandtabs(4)).split("\n") if location.source.strip() else []
     digits = max(len(str(location.line + len(lines))), 3)
     margin = " " * (indent + digits) + " | "
-    for number, line in enumerate(lines, location.line):
-        page.verbatim(line, f"{number:>{indent + digits}} | ", continued=margin)
+    rows = patches.changed_rows(diff) if diff else [("|", *row) for row in enumerate(lines, location.line)]
+    for sign, number, line in rows:
+        page.verbatim(line, f"{number:>{indent + digits}} {sign} ", continued=margin, style=SIGN_STYLES[sign])
     if location.role:
         page.prose(location.role, indent + digits + 1, lead=("^ ", "blue"), style="blue")
 
@@ -173,7 +176,7 @@ def _map(page: Page, picture: Picture, indent: int) -> None:
     """Draw one mark for each cell, or for each band of rows in a tall map. A band is right only if all of it is."""
     grids = (picture.wrong, picture.analytic, picture.numeric)
     marks = [[_mark(*cell) for cell in zip(*row, strict=True)] for row in zip(*grids, strict=True)]
-    if sum(map(len, marks)) < 2:
+    if sum(map(len, marks)) < 2 or all(mark == "X" for row in marks for mark in row):  # neither shows a pattern
         return
     step = math.ceil(len(marks) / MAP_ROWS)
     bands = [marks[start : start + step] for start in range(0, len(marks), step)]

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from .._model.records import CheckStatus, Comparison, TensorSummary
+from .._model.records import CHANGE, PATCH, CheckStatus, Comparison, TensorSummary
 
 DIGITS = 6
 
@@ -22,7 +22,9 @@ def evidence(pairs: Mapping[str, object]) -> list[tuple[str, str]]:
     """A finding's evidence as pairs of key and text. Different numbers get enough digits to tell them apart."""
     numbers = {item for item in pairs.values() if isinstance(item, float) and math.isfinite(item)}
     digits = next(n for n in range(DIGITS, 18) if len({value(item, n) for item in numbers}) == len(numbers))
-    return [(key, value(item, 2 if key == "bound" else digits)) for key, item in pairs.items()]
+    return [
+        (key, value(item, 2 if key == "bound" else digits)) for key, item in pairs.items() if key not in (PATCH, CHANGE)
+    ]
 
 
 def is_installed(file: str) -> bool:

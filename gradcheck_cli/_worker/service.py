@@ -144,6 +144,7 @@ class Service:
                 f"{name} was gone when its file was imported again; a file must always hold the same cases"
             )
         self._monitor.stage("setup")
+        self._monitor.is_apart = True
         build = self._builders[name]
         bare = build if isinstance(build, BareCase) else None
         origin = self._origin and replace(

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from typing import Any
 
+import torch
 from torch.utils.checkpoint import CheckpointError
 
 from ..._model.records import Finding
@@ -19,6 +20,7 @@ from ..call.traced_run import TracedRun, observe
 from ..compat import torch_messages
 from ..compat.torch_messages import says
 from ..explain.advice import try_autograd, try_without_cuts
+from ..explain.repairs import try_edits
 from ..messages.backward import after_math_attention, recomputed_otherwise
 from ..messages.effects import after_contiguous, strided_upstream
 from ..messages.errors import error_finding
@@ -78,7 +80,13 @@ def _explain(finding: Finding, target: Target, context: Context, error: BaseExce
             if cuts and says(error, torch_messages.NO_GRAPH)
             else finding
         )
-    return try_autograd(finding, target, context, call) if call and finding.code != "inplace-modified" else finding
+    if call is None or finding.code == "inplace-modified":
+        return finding
+    subject = target.run.subject
+    edited = try_edits(
+        finding, target, context, subject.upcast_inputs(torch.float64) if subject.has_float64 else subject
+    )
+    return edited if edited and edited.diff else try_autograd(finding, target, context, call)
 
 
 def _first_change(run: TracedRun) -> tuple[Op | None, Op | None]:

@@ -272,6 +272,7 @@ TABLE: dict[Feature, list[Capability]] = {
         # The language, which the interpreter runs.
         *attributes("triton.language.semantic", "TritonSemantic"),
         *attributes("triton.language.core", "_reduce_with_indices"),
+        *attributes("triton:JITFunction", "_unsafe_update_src"),
         *attributes("triton.language.standard", "_sum_combine _elementwise_max _elementwise_min"),
         Capability(
             "the language's functions no longer take _semantic",

@@ -35,6 +35,7 @@ class Backend:
     notes: tuple[str, ...] = ()  # for every result
     notes_on_checks: tuple[str, ...] = ()  # for results that were measured under `exact_arithmetic`
     is_host: bool = False  # there is no other device to compare it with, and a bad index raises at once
+    survives_bad_kernels: bool = False  # a stray access cannot leave it unusable
     has_float64: bool = True
     autocast: str | None = None  # the device type that autocast goes by
     shown_as: str | None = None  # the type that the user's code sees, if it is another

@@ -31,5 +31,6 @@ CPU = Backend(
     refusal=_refusal,
     exact_arithmetic=_exact_arithmetic,
     is_host=True,
+    survives_bad_kernels=True,
     autocast="cpu",
 )

@@ -8,7 +8,7 @@ import torch
 
 from ..._model.records import Finding
 from ..call.remedies import without_tensor_hooks
-from ..call.repeatable import Evaluation
+from ..call.repeatable import Evaluation, RepeatableCall
 from ..call.targets import Target
 from ..call.traced_run import TracedRun, observe
 from ..call.writers import writer_of_element
@@ -32,6 +32,7 @@ from ..util.precision import HARMLESS, TOLERANCE, epsilon, is_floating, loose_to
 from ..util.tensors import duplicate
 from .advice import CLAMPS, ROUNDINGS, forward_ops, try_autograd, try_without_cuts
 from .protocol import Trials
+from .repairs import try_edits
 
 SAME_RATIO = 1e-4  # the relative spread within which the elements of two gradients have one ratio
 NEXT_TO_THE_POINT = 2.0**-10  # the relative distance at which comparisons are made again
@@ -74,11 +75,22 @@ def explained(
             return redrawn(finding)
         if cause and cause.name in ("sign", "scaled") and _is_identity(target):
             return reweighting(finding, target, cause)
+    if target.call and (reason := _why_meant(target, target.call, index)):
+        return probably_meant(finding, target, reason)
+    return _with_a_remedy(finding, target, context, wrong.function.source, cuts)
+
+
+def _with_a_remedy(
+    finding: Finding, target: Target, context: Trials, subject: RepeatableCall, cuts: Sequence[Cut]
+) -> Finding:
+    """Try one edit of the code, and failing that a way around it. `subject` is what the fault was measured on."""
+    lines = [cut.site for cut in cuts if cut.site]
+    edited = try_edits(finding, target, context, subject, lines) if target.call or lines else None
+    if edited and edited.diff:
+        return edited
     if not target.call:
         return try_without_cuts(finding, target, context, cuts)
-    if reason := _why_meant(target, target.call, index):
-        return probably_meant(finding, target, reason)
-    return try_autograd(finding, target, context, target.call)
+    return try_autograd(edited or finding, target, context, target.call)
 
 
 def _is_zero_where_wrong(found: Discrepancy) -> bool:

@@ -40,6 +40,8 @@ class Message(NamedTuple):
 class Reporter(Monitor):
     """The isolated end."""
 
+    is_apart = True
+
     def __init__(self, pipe: IO[bytes]) -> None:
         self._pipe, self._last = pipe, 0.0
 

@@ -13,7 +13,16 @@ from ..._model.paths import absolute, shown
 from ..._model.settings import UsageError
 from ..._model.wording import nearest
 
-EXTENSIONS = {".json": "json", ".xml": "junit", ".html": "html", ".htm": "html", ".txt": "text", ".log": "text"}
+EXTENSIONS = {
+    ".json": "json",
+    ".xml": "junit",
+    ".html": "html",
+    ".htm": "html",
+    ".txt": "text",
+    ".log": "text",
+    ".patch": "patch",
+    ".diff": "patch",
+}
 # What a slip of the arguments would otherwise overwrite.
 PROTECTED_EXTENSIONS = (".py", ".toml", ".pt", ".pth", ".npy", ".npz", ".safetensors")
 LINE_FORMATS = {"text", "github"}  # the only ones that can share a stream
@@ -114,7 +123,7 @@ def write(path: str, text: str) -> None:
     real = os.path.realpath(path)
     draft = _sibling(real)
     try:
-        with open(draft, "x", encoding="utf-8") as file:
+        with open(draft, "x", encoding="utf-8", newline="") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())

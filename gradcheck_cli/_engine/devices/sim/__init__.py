@@ -77,6 +77,7 @@ SIM = Backend(
     notes=("the device is simulated with CPU kernels: it finds placement faults, and no CUDA kernel ran",),
     synchronise=stream.synchronise,
     is_broken=stream.is_broken,
+    survives_bad_kernels=True,
     autocast="cuda",
     shown_as="cuda",
     checks_gradient_devices=False,

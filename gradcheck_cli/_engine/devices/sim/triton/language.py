@@ -192,14 +192,15 @@ def _takes_semantic(function: Function) -> bool:
 
 def callee(function: Any) -> Function:
     """Return the function that the interpreter runs when a kernel calls `function`."""
-    if (known := _callees.get(id(function))) is not None:
+    source = function.src if type(function) is triton.JITFunction else None  # which the search for a patch edits
+    if (known := _callees.get((id(function), source))) is not None:
         return known[1]
     if type(function) is MethodType:
         return functools.partial(callee(function.__func__), function.__self__)
     if type(function) is BuiltinMethodType:  # made afresh each time, so it must not be kept
         return function
-    _callees[id(function)] = function, _translated(function)
-    return _callees[id(function)][1]
+    known = _callees[id(function), source] = function, _translated(function)
+    return known[1]
 
 
 _MEMBERS = {"to": tl.cast, "cast": tl.cast, "reduce": tl.reduce, "associative_scan": tl.associative_scan}
@@ -222,7 +223,9 @@ _OWN: list[tuple[Any, Function]] = [
     *((hint, _hinted) for hint in (tl.multiple_of, tl.max_contiguous, tl.max_constancy, tl.condition)),
 ]
 # By identity, since hashing a kernel parses it. Each entry keeps its key alive.
-_callees: dict[int, tuple[Any, Function]] = {id(function): (function, own) for function, own in _OWN}
+_callees: dict[tuple[int, str | None], tuple[Any, Function]] = {
+    (id(function), None): (function, own) for function, own in _OWN
+}
 _HELPERS: dict[str, Function] = {
     **OPERATORS,
     "plain": from_triton,

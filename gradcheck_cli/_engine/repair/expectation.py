@@ -1,0 +1,109 @@
+"""What a right gradient has to give: a few measured slopes for each input, against which one backward is held."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..call.inventory import Slot
+from ..call.repeatable import Raised, RepeatableCall
+from ..numeric.probe import StepSizes, measure, probe_with, weigh
+from ..numeric.stencil import Slopes
+from ..numeric.vector import VectorFunction, flatten
+from ..util.precision import HARMLESS, Array, epsilon, loose_tolerance, norm
+from ..util.tensors import is_dense, is_inexact
+
+DIRECTIONS = 2  # for each input. A wrong gradient meets one slope by chance, and not two
+SHARP = 0.02  # of the slopes' size: under a wider bound, a wrong gradient could be called right
+MAX_LENGTHS = 4  # that are varied, each by itself
+SHRINK = 0.875  # of a copied element, so that it ties with no other and keeps its sign and range
+
+
+@dataclass(frozen=True)
+class Expectation:
+    function: VectorFunction
+    upstream: Array
+    slopes: dict[int, list[tuple[Array, Slopes]]]  # by input, with the direction of each
+    floor: float
+
+    @classmethod
+    def of(cls, subject: RepeatableCall, dtype: torch.dtype, rng: np.random.Generator) -> "Expectation | None":
+        """Measure the call's slopes. `dtype` is the narrowest that it really computes in. None if they are blunt."""
+        try:
+            function = VectorFunction(subject)
+        except Raised:
+            return None
+        if not function.movable or not function.live.all():
+            return None
+        sizes, slopes = StepSizes.of(function.precision), {}
+        for index in function.movable:
+            directions = [function.direction(rng, [index]) for _ in range(DIRECTIONS)]
+            slopes[index] = [(direction, measure(function, direction, sizes)) for direction in directions]
+        every = [one for pairs in slopes.values() for _, one in pairs]
+        worst = replace(every[0], bound=np.max([one.bound for one in every], axis=0))
+        upstream = weigh(function, worst, function.random_upstream(rng))
+        values, bounds = zip(*(one.project(upstream) for one in every), strict=True)
+        is_sharp = norm(np.array(bounds)) < SHARP * norm(np.array(values))
+        return cls(function, upstream, slopes, max(sizes.floor, HARMLESS[dtype])) if is_sharp else None
+
+    def gradient(self) -> Array | None:
+        """Run the call as its code is now. None if it raises, or if its outputs have changed."""
+        function = self.function
+        try:
+            evaluation = function.subject.evaluate(function.upstream_tensors(self.upstream))
+        except Raised:
+            return None
+        outputs = flatten([output for i, output in enumerate(evaluation.outputs) if i in function.kept])
+        tolerance = min(loose_tolerance(function.subject.dtype), 1e3 * epsilon(function.subject.dtype))
+        if outputs.shape != function.centre.shape or not norm(outputs - function.centre) <= tolerance * norm(outputs):
+            return None
+        pairs = zip(evaluation.gradients, function.inputs, strict=True)
+        return flatten([torch.zeros_like(value) if given is None else given for given, value in pairs])
+
+    def wrong_inputs(self, gradient: Array | None) -> set[int]:
+        if gradient is None or not np.isfinite(gradient).all():
+            return set(self.slopes)
+
+        def is_off(direction: Array, slopes: Slopes) -> bool:
+            return probe_with(self.function, direction, self.upstream, gradient, slopes, self.floor).mismatch
+
+        return {index for index, pairs in self.slopes.items() if any(is_off(*pair) for pair in pairs)}
+
+    def is_met(self) -> bool:
+        return not self.wrong_inputs(self.gradient())
+
+
+def other_shapes(subject: RepeatableCall) -> Iterator[RepeatableCall]:
+    """Yield the call with all axes of one length made longer, for each length, and then with one more axis in front."""
+    shapes = [value.shape for slot, value in zip(subject.slots, subject.values, strict=True) if _may_grow(slot, value)]
+    for length in list(dict.fromkeys(n for shape in shapes for n in shape if n > 1))[:MAX_LENGTHS]:
+        pairs = zip(subject.slots, subject.values, strict=True)
+        yield replace(subject, values=tuple(_longer(v, length) if _may_grow(s, v) else v for s, v in pairs), frozen={})
+    rank = max(map(len, shapes), default=0)
+    pairs = zip(subject.slots, subject.values, strict=True)
+    stacked = (torch.stack([v, _copied(v)]) if _may_grow(s, v) and v.dim() == rank else v for s, v in pairs)
+    yield replace(subject, values=tuple(stacked), frozen={})
+
+
+def with_other_numbers(subject: RepeatableCall) -> RepeatableCall | None:
+    """Return the call with other values for its plain floats, if it has any."""
+    if not any(type(arg) is float for arg in subject.args):
+        return None
+    return replace(subject, args=tuple(SHRINK**3 * arg if type(arg) is float else arg for arg in subject.args))
+
+
+def _may_grow(slot: Slot, value: Tensor) -> bool:
+    return slot.kind == "argument" and is_dense(value)
+
+
+def _longer(value: Tensor, length: int) -> Tensor:
+    for axis in range(value.dim()):
+        if value.shape[axis] == length:
+            value = torch.cat([value, _copied(value.narrow(axis, length - 1, 1))], axis)
+    return value
+
+
+def _copied(value: Tensor) -> Tensor:
+    return SHRINK * value if is_inexact(value) else value

@@ -1,0 +1,174 @@
+"""The search for one edit that makes a gradient right, and for the statements to suspect if there is none."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from ..call.repeatable import OutOfTime, RepeatableCall
+from ..numeric.ordinary import move_for, ordinary_point
+from ..util.source import Site
+from .containment import Stopped, contained
+from .edits import Edits, suffixes_in
+from .expectation import Expectation, other_shapes, with_other_numbers
+from .files import Edit
+from .functions import functions_of
+from .statements import Statement, statements_of
+
+T = TypeVar("T")
+
+MAX_CONFIRMED = 4  # statements. More of them only mean that a sign or a factor can go anywhere
+MAX_SUSPECTS = 3
+
+
+class Candidate(NamedTuple):
+    statement: Statement
+    edit: Edit
+    adds_code: bool
+
+    @property
+    def site(self) -> Site:
+        function = self.statement.function
+        return Site(function.file.path, function.file.line_of(self.edit), function.code.co_name)
+
+    def applied(self) -> contextlib.AbstractContextManager[None]:
+        return self.statement.function.edited(self.edit)
+
+
+@dataclass
+class Repair:
+    right: list[str] = field(default_factory=list)  # the inputs whose gradients are right as the code stands
+    wrong: list[str] = field(default_factory=list)
+    # The edits that are right on other values too, the best first, each with how many other shapes it held on.
+    mends: list[tuple[Candidate, int]] = field(default_factory=list)
+    shapes: int = 0  # the number of other shapes that were tried
+    suspects: list[Site] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Question:
+    subject: RepeatableCall  # in the dtype to measure in
+    dtype: torch.dtype  # the narrowest that it computes in as the user runs it
+    rng: np.random.Generator
+    budget: int  # of candidates
+    lines: Collection[Site] = ()  # the only ones to edit. Without any, it is backward's and what forward saves
+    may_try: Callable[[int], bool] = lambda number: True  # hears of each candidate before it runs
+
+
+def find_repair(question: Question) -> Repair:
+    """Run the code with one edit after another. It changes and runs the user's code, so it needs a process apart."""
+    if (expectation := Expectation.of(question.subject, question.dtype, question.rng)) is None:
+        return Repair()
+    search = _Search(question, expectation)
+    with contextlib.suppress(OutOfTime):
+        search.run()
+    return search.repair
+
+
+class _Search:
+    def __init__(self, question: Question, expectation: Expectation) -> None:
+        self._question, self._expectation, self._tried = question, expectation, 0
+        self._gradient = expectation.gradient()
+        self._wrong = expectation.wrong_inputs(self._gradient)
+        names = {i: question.subject.names[i] for i in expectation.slopes if self._gradient is not None}
+        self.repair = Repair(
+            right=[name for index, name in names.items() if index not in self._wrong],
+            wrong=[name for index, name in names.items() if index in self._wrong],
+        )
+
+    def run(self) -> None:
+        if not self._wrong:
+            return
+        function = self._expectation.function
+        functions = functions_of(function.subject, function.upstream_tensors(self._expectation.upstream))
+        suffixes = suffixes_in(functions)
+        statements = (statement for one in functions for statement in statements_of(one))
+        edits = {statement: Edits(statement, suffixes) for statement in statements if self._may_edit(statement)}
+        ranks = {statement: self._rank(statement, its) for statement, its in edits.items()}
+        likely = sorted((one for one in edits if ranks[one] is not None), key=lambda one: ranks[one] or (0, 0))
+        self.repair.suspects = _suspects(likely, ranks)
+        for group in (likely, [one for one in edits if ranks[one] is None]):
+            for adds_code in (False, True):
+                self._try_all(group, edits, adds_code=adds_code)
+                if any(held == self.repair.shapes for _, held in self.repair.mends):
+                    return
+
+    def _may_edit(self, statement: Statement) -> bool:
+        if not (lines := self._question.lines):
+            return statement.function.in_backward or statement.saves
+        return any(site.file == statement.function.file.path and site.line in statement.lines for site in lines)
+
+    def _rank(self, statement: Statement, edits: Edits) -> tuple[int, int] | None:
+        """Count the wrong gradients that a statement does not reach, and the right ones that it does.
+
+        None if it reaches no wrong one. One that cannot be disturbed comes after those that reach just the wrong ones.
+        """
+        if self._gradient is None or (edit := edits.disturbance()) is None:
+            return 0, 1
+        if (changed := self._under(Candidate(statement, edit, False), self._expectation.gradient)) is None:
+            return 0, 1
+        spans = self._expectation.function.spans
+        reached = {
+            i for i in self._expectation.slopes if not np.array_equal(changed[spans[i]], self._gradient[spans[i]])
+        }
+        return (len(self._wrong - reached), 2 * len(reached - self._wrong)) if reached & self._wrong else None
+
+    def _try_all(self, statements: Sequence[Statement], edits: dict[Statement, Edits], *, adds_code: bool) -> None:
+        for statement in statements:
+            if len(self.repair.mends) >= MAX_CONFIRMED:
+                break
+            its = edits[statement].with_more_code() if adds_code else edits[statement].without_more_code()
+            self._try_statement(Candidate(statement, edit, adds_code) for edit in dict.fromkeys(its))
+        self.repair.mends.sort(key=lambda mend: -mend[1])
+
+    def _try_statement(self, candidates: Iterator[Candidate]) -> None:
+        """Keep the edit of one statement that holds on the most shapes."""
+        best: tuple[Candidate, int] | None = None
+        for candidate in candidates:
+            if self._tried >= self._question.budget or (best and best[1] == self.repair.shapes):
+                break
+            if self._under(candidate, self._is_right_on_other_values):
+                held = sum(bool(self._under(candidate, other.is_met)) for other in self._on_other_shapes)
+                best = max(filter(None, [best, (candidate, held)]), key=lambda mend: mend[1])
+        if best:
+            self.repair.mends.append(best)
+
+    def _is_right_on_other_values(self) -> bool:
+        return self._expectation.is_met() and all(other.is_met() for other in self._on_other_values)
+
+    @functools.cached_property
+    def _on_other_values(self) -> list[Expectation]:
+        """Slopes do not depend on backward, so it does not matter that an edit is in place when they are measured."""
+        subject, dtype, rng = self._question.subject, self._question.dtype, self._question.rng
+        calls = [subject, ordinary_point(subject, rng, 4 * move_for(torch.float32), (), subject.symmetric)]
+        calls += filter(None, [with_other_numbers(subject)])
+        return list(filter(None, (Expectation.of(call, dtype, rng) for call in calls)))
+
+    @functools.cached_property
+    def _on_other_shapes(self) -> list[Expectation]:
+        """Leave out the shapes on which the code does not run as it stands: it was not written for them."""
+        question = self._question
+        others = (Expectation.of(call, question.dtype, question.rng) for call in other_shapes(question.subject))
+        usable = [other for other in others if other and other.gradient() is not None]
+        self.repair.shapes = len(usable)
+        return usable
+
+    def _under(self, candidate: Candidate, work: Callable[[], T]) -> T | None:
+        """Return what the work gives with the edit in place, or None if the edit does not compile or may not run."""
+        self._tried += 1
+        if not self._question.may_try(self._tried):
+            return None
+        with contextlib.suppress(SyntaxError, ValueError, Stopped), candidate.applied(), contained():
+            return work()
+        return None
+
+
+def _suspects(statements: Sequence[Statement], ranks: dict[Statement, tuple[int, int] | None]) -> list[Site]:
+    """Return the statements that every wrong gradient depends on and no right one, if they are few."""
+    exact = [one for one in statements if ranks[one] == (0, 0)]
+    sites = [Site(one.function.file.path, one.node.lineno, one.function.code.co_name) for one in exact]
+    return sites if len(sites) <= MAX_SUSPECTS else []
