@@ -75,13 +75,11 @@ def explained(
             return redrawn(finding)
         if cause and cause.name in ("sign", "scaled") and _is_identity(target):
             return reweighting(finding, target, cause)
-    if target.call and (reason := _why_meant(target, target.call, index)):
-        return probably_meant(finding, target, reason)
-    return _with_a_remedy(finding, target, context, wrong.function.source, cuts)
+    return _with_a_remedy(finding, target, context, wrong.function.source, index, cuts)
 
 
 def _with_a_remedy(
-    finding: Finding, target: Target, context: Trials, subject: RepeatableCall, cuts: Sequence[Cut]
+    finding: Finding, target: Target, context: Trials, subject: RepeatableCall, index: int, cuts: Sequence[Cut]
 ) -> Finding:
     """Try one edit of the code, and failing that a way around it. `subject` is what the fault was measured on."""
     lines = [cut.site for cut in cuts if cut.site]
@@ -90,6 +88,8 @@ def _with_a_remedy(
         return edited
     if not target.call:
         return try_without_cuts(finding, target, context, cuts)
+    if reason := _why_meant(target, target.call, index):
+        return probably_meant(finding, target, reason)
     return try_autograd(edited or finding, target, context, target.call)
 
 

@@ -87,6 +87,6 @@ def _search(
             file = candidate.statement.function.file
             diff = file.diff(file.tidied(candidate.edit), shown(file.path))
             others = [other.site for other, _ in repair.mends if other is not candidate]
-            is_certain = not others and not candidate.adds_code
+            is_certain = repair.is_complete and not others and not candidate.adds_code
             return with_patch(finding, Mend(candidate.site, diff, passes, held, repair.shapes, others, is_certain))
     return with_suspects(finding, repair.suspects)

@@ -2,13 +2,11 @@
 
 import ast
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-import torch
-
+from .borrowed import Borrowed
 from .files import CLOSE, OPEN, Edit
-from .functions import Editable
-from .statements import Statement, method_of
+from .statements import ARITHMETIC, Statement, base_of, is_a_value, method_of
 
 _OPERATORS: dict[type, tuple[str, ...]] = {  # each as it is written, and what it is mistaken for
     ast.Add: ("+", "-", "*"),
@@ -59,14 +57,11 @@ _KEYWORDS = {  # that a call may lack
     **dict.fromkeys(("sum", "mean", "norm", "amax"), "keepdim=True"),
     "grad": "create_graph=True",
 }
-_ATOMS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Constant)
-_ARITHMETIC = (*_ATOMS, ast.BinOp, ast.UnaryOp)
 
 
 class Edits:
-    def __init__(self, statement: Statement, suffixes: Iterable[str]) -> None:
-        """`suffixes` are the method calls and indexes that the code has elsewhere, such as `.sum(1)`."""
-        self._statement, self._file, self._suffixes = statement, statement.function.file, list(suffixes)
+    def __init__(self, statement: Statement, borrowed: Borrowed) -> None:
+        self._statement, self._file, self._borrowed = statement, statement.function.file, borrowed
         self._variables = statement.variables()
         self._nodes = [pair for value in statement.values for pair in _expressions(value, None)]
 
@@ -78,15 +73,15 @@ class Edits:
         yield from self._other_variables()
 
     def with_more_code(self) -> Iterator[Edit]:
-        loaded = [(node, parent) for node, parent in self._nodes if _is_a_value(node)]
-        for edits_of in (self._small_additions, self._borrowed_suffixes, self._with_a_variable):
+        loaded = [(node, parent) for node, parent in self._nodes if is_a_value(node)]
+        for edits_of in (self._small_additions, self._with_borrowed_code, self._with_a_variable):
             for node, parent in loaded:
                 yield from edits_of(node, parent)
 
     def disturbance(self) -> Edit | None:
         """Return an edit that changes what the statement computes, to see which gradients depend on it."""
         value = self._statement.values[0]
-        is_computed = isinstance(self._statement.node, ast.Assign | ast.AugAssign) and isinstance(value, _ARITHMETIC)
+        is_computed = isinstance(self._statement.node, ast.Assign | ast.AugAssign) and isinstance(value, ARITHMETIC)
         return self._replacing(value, f"{self._text(value)} * 1.25 + 0.125") if is_computed else None
 
     def _text(self, node: ast.expr) -> str:
@@ -121,7 +116,7 @@ class Edits:
             yield from (self._replacing(node, self._text(kept)) for kept in (node.left, node.right))
         elif isinstance(node, ast.UnaryOp):
             yield self._replacing(node, self._text(node.operand))
-        elif (base := _base_of(node)) and _is_a_value(node):
+        elif (base := base_of(node)) and is_a_value(node):
             yield self._replacing(node, self._text(base))
         if isinstance(node, ast.Call) and node.args and not isinstance(node.args[0], ast.Starred | ast.Constant):
             yield self._replacing(node, self._text(node.args[0]))
@@ -166,7 +161,7 @@ class Edits:
         """Put another variable in the place of one use of a variable, of all its uses, or of a constant."""
         uses: dict[str, list[ast.expr]] = {}
         for node, _ in self._nodes:
-            if _is_a_value(node) and (name := ast.unparse(node)) in self._variables:
+            if is_a_value(node) and (name := ast.unparse(node)) in self._variables:
                 uses.setdefault(name, []).append(node)
         for name, nodes in uses.items():
             for other in self._like(name):
@@ -205,14 +200,18 @@ class Edits:
             is_open = self._file.text[:end].rstrip().endswith(("(", ","))
             yield Edit(end, end, keyword if is_open else f", {keyword}")
 
-    def _borrowed_suffixes(self, node: ast.expr, parent: ast.expr | None) -> Iterator[Edit]:
+    def _with_borrowed_code(self, node: ast.expr, parent: ast.expr | None) -> Iterator[Edit]:
         if isinstance(node, ast.Constant) or self._variables.get(ast.unparse(node)) in ("integer", "number"):
             return
-        base = _base_of(node)
-        for suffix in self._suffixes:
+        base = base_of(node)
+        for suffix in self._borrowed.suffixes:
             if base:
                 yield self._replacing(node, self._text(base) + suffix)
             yield self._replacing(node, self._text(node) + suffix)
+        if isinstance(node, ast.Call):
+            for operand in filter(is_a_value, filter(None, (base, *node.args[:1]))):
+                formulas = self._borrowed.formulas_of(self._text(operand), self._variables)
+                yield from (self._replacing(node, formula) for formula in formulas)
 
     def _with_a_variable(self, node: ast.expr, parent: ast.expr | None) -> Iterator[Edit]:
         text = self._text(node)
@@ -238,12 +237,6 @@ def _expressions(node: ast.expr, parent: ast.expr | None) -> Iterator[tuple[ast.
             yield from _expressions(child, node)
 
 
-def _is_a_value(node: ast.expr) -> bool:
-    if isinstance(node, ast.Constant):
-        return type(node.value) in (int, float)
-    return isinstance(node, _ARITHMETIC) and not isinstance(getattr(node, "ctx", None), ast.Store)
-
-
 def _is_a_term(parent: ast.expr | None) -> bool:
     """Tell whether a factor on a child of this node is one that it would not get on the node itself."""
     if isinstance(parent, ast.BinOp):
@@ -253,29 +246,3 @@ def _is_a_term(parent: ast.expr | None) -> bool:
 
 def _mentions(value: ast.expr, target: ast.expr) -> bool:
     return ast.unparse(target) in {ast.unparse(node) for node in ast.walk(value) if isinstance(node, ast.expr)}
-
-
-def _base_of(node: ast.expr) -> ast.expr | None:
-    """Return `x` for `x.T`, `x.sum(1)` or `x[0]`."""
-    if isinstance(node, ast.Attribute | ast.Subscript):
-        return node.value
-    return node.func.value if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else None
-
-
-def suffixes_in(functions: Iterable[Editable]) -> list[str]:
-    """Return the calls of tensor methods and the indexes in these functions, as they are written."""
-    found = []
-    for function in functions:
-        for node in ast.walk(function.node):
-            if isinstance(node, ast.Call | ast.Subscript) and (base := _base_of(node)) and _is_a_value(node):
-                suffix = function.file.text[function.file.span(base)[1] : function.file.span(node)[1]].lstrip(") ")
-                is_of_a_module = isinstance(base, ast.Name) and base.id not in function.kinds
-                if not is_of_a_module and "\n" not in suffix and (isinstance(node, ast.Subscript) or _is_pure(node)):
-                    found.append(suffix)
-    return list(dict.fromkeys(found))
-
-
-def _is_pure(call: ast.Call) -> bool:
-    """Tell whether it is a method of tensors that only computes."""
-    name = method_of(call)
-    return hasattr(torch, name) and hasattr(torch.Tensor, name) and not name.endswith("_")

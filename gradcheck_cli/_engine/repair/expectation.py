@@ -71,6 +71,10 @@ class Expectation:
 
         return {index for index, pairs in self.slopes.items() if any(is_off(*pair) for pair in pairs)}
 
+    def is_flat(self, index: int) -> bool:
+        """Tell whether the outputs do not move with an input."""
+        return all(abs(value) <= bound for value, bound in (s.project(self.upstream) for _, s in self.slopes[index]))
+
     def is_met(self) -> bool:
         return not self.wrong_inputs(self.gradient())
 

@@ -63,7 +63,7 @@ class SourceFile:
             if isinstance(node, ast.Lambda) and (name, line) == ("<lambda>", node.lineno):
                 found.append(node)
             elif isinstance(node, ast.FunctionDef) and node.name == name:
-                found += [node] if line == (node.decorator_list or [node])[0].lineno else []
+                found += [node] if line in (node.lineno, (node.decorator_list or [node])[0].lineno) else []
         return found[0] if len(found) == 1 else None
 
     def tidied(self, edit: Edit) -> Edit:

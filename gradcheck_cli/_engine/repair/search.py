@@ -12,8 +12,9 @@ import torch
 from ..call.repeatable import OutOfTime, RepeatableCall
 from ..numeric.ordinary import move_for, ordinary_point
 from ..util.source import Site
+from .borrowed import Borrowed
 from .containment import Stopped, contained
-from .edits import Edits, suffixes_in
+from .edits import Edits
 from .expectation import Expectation, other_shapes, with_other_numbers
 from .files import Edit
 from .functions import functions_of
@@ -23,6 +24,7 @@ T = TypeVar("T")
 
 MAX_CONFIRMED = 4  # statements. More of them only mean that a sign or a factor can go anywhere
 MAX_SUSPECTS = 3
+AFTERWARDS = 0.1  # of the budget, to look for other statements once one is mended
 
 
 class Candidate(NamedTuple):
@@ -47,6 +49,7 @@ class Repair:
     mends: list[tuple[Candidate, int]] = field(default_factory=list)
     shapes: int = 0  # the number of other shapes that were tried
     suspects: list[Site] = field(default_factory=list)
+    is_complete: bool = True  # the budget did not run out
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,8 @@ def find_repair(question: Question) -> Repair:
 
 class _Search:
     def __init__(self, question: Question, expectation: Expectation) -> None:
-        self._question, self._expectation, self._tried = question, expectation, 0
+        self._question, self._expectation = question, expectation
+        self._tried, self._budget = 0, question.budget
         self._gradient = expectation.gradient()
         self._wrong = expectation.wrong_inputs(self._gradient)
         names = {i: question.subject.names[i] for i in expectation.slopes if self._gradient is not None}
@@ -83,11 +87,13 @@ class _Search:
     def run(self) -> None:
         if not self._wrong:
             return
+        if self._gradient is not None and any(map(self._expectation.is_flat, self._wrong)):
+            return  # a gradient that is there on purpose, as a quantiser's is. An edit that zeroes it is no mend
         function = self._expectation.function
         functions = functions_of(function.subject, function.upstream_tensors(self._expectation.upstream))
-        suffixes = suffixes_in(functions)
+        borrowed = Borrowed.of(functions)
         statements = (statement for one in functions for statement in statements_of(one))
-        edits = {statement: Edits(statement, suffixes) for statement in statements if self._may_edit(statement)}
+        edits = {statement: Edits(statement, borrowed) for statement in statements if self._may_edit(statement)}
         ranks = {statement: self._rank(statement, its) for statement, its in edits.items()}
         likely = sorted((one for one in edits if ranks[one] is not None), key=lambda one: ranks[one] or (0, 0))
         self.repair.suspects = _suspects(likely, ranks)
@@ -129,11 +135,15 @@ class _Search:
         """Keep the edit of one statement that holds on the most shapes."""
         best: tuple[Candidate, int] | None = None
         for candidate in candidates:
-            if self._tried >= self._question.budget or (best and best[1] == self.repair.shapes):
+            if self._tried >= self._budget:
+                self.repair.is_complete = False
                 break
             if self._under(candidate, self._is_right_on_other_values):
                 held = sum(bool(self._under(candidate, other.is_met)) for other in self._on_other_shapes)
                 best = max(filter(None, [best, (candidate, held)]), key=lambda mend: mend[1])
+                if held == self.repair.shapes:
+                    self._budget = min(self._budget, self._tried + int(AFTERWARDS * self._question.budget))
+                    break
         if best:
             self.repair.mends.append(best)
 

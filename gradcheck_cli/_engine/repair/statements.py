@@ -8,6 +8,7 @@ from .functions import Editable, Kind
 
 # The calls that are worth editing although their result is not used. So is any method whose name ends in "_".
 _WRITING = {"save_for_backward", "store", "atomic_add", "at", "append"}
+ARITHMETIC = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Constant, ast.BinOp, ast.UnaryOp)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,19 @@ class Statement:
 def method_of(node: ast.AST) -> str:
     """Return the name of the method or library function that a node calls, if it calls one."""
     return node.func.attr if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else ""
+
+
+def base_of(node: ast.expr) -> ast.expr | None:
+    """Return `x` for `x.T`, `x.sum(1)` or `x[0]`."""
+    if isinstance(node, ast.Attribute | ast.Subscript):
+        return node.value
+    return node.func.value if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else None
+
+
+def is_a_value(node: ast.expr) -> bool:
+    if isinstance(node, ast.Constant):
+        return type(node.value) in (int, float)
+    return isinstance(node, ARITHMETIC) and not isinstance(getattr(node, "ctx", None), ast.Store)
 
 
 def statements_of(function: Editable) -> Iterator[Statement]:
