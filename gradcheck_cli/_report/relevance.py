@@ -7,6 +7,8 @@ from dataclasses import replace
 from .._model.records import Finding, Result
 
 NAMING_KEYS = ("input", "output", "gradient", "element")  # evidence that holds a tensor's name, or one of its elements
+# The findings that the shapes, dtypes, devices or ranges of the tensors help with.
+ABOUT_RANGES = re.compile(r"non-finite|precision-loss|.*-(mismatch|shape)|index-.*")
 INDEX = re.compile(r"\[[\d, ]*\]$")
 
 
@@ -22,10 +24,11 @@ def trimmed(result: Result) -> Result:
     A check that failed, or that a failure cut short, says nothing that the findings have not.
     """
     names = _tensor_names(result)
+    is_about_ranges = any(ABOUT_RANGES.fullmatch(finding.code) for finding in result.findings)
     return replace(
         result,
         checks=tuple(check for check in result.checks if check.status == "pass"),
-        tensors=tuple(tensor for tensor in result.tensors if tensor.name in names),
+        tensors=tuple(tensor for tensor in result.tensors if tensor.name in names and is_about_ranges),
         comparisons=tuple(item for item in result.comparisons if item.name in names),
     )
 

@@ -4,10 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from ..devices.kernels import KernelLaunch
+from ..trace.recorder import Recorder
 from ..util.source import Site
 from .repeatable import Evaluation, Raised
-from .traced_run import TracedRun
+from .traced_run import Modification, TracedRun, observe
 
 MAX_STORES = 24  # each costs a forward and a backward
 
@@ -49,6 +52,18 @@ def writer_of_named(run: TracedRun, role: str, name: str, index: Sequence[int]) 
             same = [output.shape for output in evaluated.outputs] == [output.shape for output in run.evaluation.outputs]
             if same and (evaluated.outputs[position].isnan() & ~before.isnan())[tuple(index)].any():
                 return KernelStore(launch, site, True)
+    return None
+
+
+def writer_of_change(run: TracedRun, change: Modification, rng: np.random.Generator) -> KernelStore | None:
+    """Find the last store that wrote to a tensor of the caller's."""
+    stores = [(launch, site) for launch in run.kernel_log.launches.values() for site in launch.stores]
+    upstream = [tensor.contiguous() for tensor in run.upstream]
+    for launch, site in stores[::-1][:MAX_STORES]:
+        marked = run.subject.under(replace(run.subject.conditions, marked=site))
+        changes = observe(marked, rng, Recorder(samples=False), upstream).changes
+        if any(other.name == change.name and other.after.isnan().any() for other in changes):
+            return KernelStore(launch, site, True)
     return None
 
 

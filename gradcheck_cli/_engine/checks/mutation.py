@@ -1,5 +1,6 @@
 """The caller's tensors and the upstream gradients are left as they were."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from ..call.repeatable import Evaluation, Raised, RepeatableCall
 from ..call.targets import Target
 from ..call.traced_run import Modification, TracedRun, observe
+from ..explain.stores import at_the_overwriting_store
 from ..messages.effects import mutation_finding
 from ..messages.labels import writer_of
 from ..numeric.closeness import compare
@@ -17,22 +19,23 @@ from ..numeric.neighbourhood import shifted
 from ..trace.recorder import Recorder
 from ..util.precision import loose_tolerance
 from ..util.tensors import laid_out_like, plain
-from .protocol import CheckResult, Context, Found, Passed
+from .protocol import CheckResult, Context, Fault, Found, Passed
 
 
 def mutation(target: Target, context: Context) -> CheckResult:
     changes = [change for change in target.run.changes if not _is_meant(target.run, change)]
     if target.call and all(change.slot for change in changes):
         changes += _under_other_strides(target, context)
-    findings = [mutation_finding(target, change) for change in changes]
-    if not target.call:
-        # A write that the trace cannot see is in a kernel, and the call of that kernel has answered for it.
-        known = {
-            fault.finding.code for _, result in context.on_calls if isinstance(result, Found) for fault in result.faults
-        }
-        pairs = zip(changes, findings, strict=True)
-        findings = [f for change, f in pairs if f.code not in known or (change.write and not writer_of(change.write))]
-    return Found.of(*findings) if findings else Passed()
+    # A write that the trace cannot see is in a kernel, and the call of that kernel has answered for it.
+    results = [] if target.call else [result for _, result in context.on_calls if isinstance(result, Found)]
+    known = {fault.finding.code for result in results for fault in result.faults}
+    faults = []
+    for change in changes:
+        finding = mutation_finding(target, change)
+        if finding.code not in known or (change.write and not writer_of(change.write)):
+            explain = functools.partial(at_the_overwriting_store, finding, target.run, change, context.rng("store"))
+            faults.append(Fault(finding, explain))
+    return Found(tuple(faults)) if faults else Passed()
 
 
 def _under_other_strides(target: Target, context: Context) -> Iterator[Modification]:

@@ -13,6 +13,7 @@ from ..call.repeatable import DeviceLost, Meter, OutOfTime, Raised
 from ..call.targets import Target, whole_target
 from ..call.traced_run import observe
 from ..explain.protocol import Remedy
+from ..explain.repairs import try_usual_edits
 from ..messages import standings as words
 from ..messages.assumptions import calls_left_out, only_in_the_whole
 from ..messages.trials import Trial
@@ -219,9 +220,10 @@ class _Runner:
                 return None
         self._reported.append(_Reported(target, fault, finding.severity))
         self.report.findings.append(finding)
-        if self._explains and fault.explain is not None and finding.severity != "waived":
+        if self._explains and finding.severity != "waived":
             with contextlib.suppress(Raised, OutOfTime):  # the fault stands, with less to say about it
-                self.report.findings[-1] = fault.explain()
+                self.report.findings[-1] = explained = fault.explain() if fault.explain else finding
+                self.report.findings[-1] = try_usual_edits(explained, target, self._context)
         return finding.severity
 
     def _is_repeat(self, new: _Reported, old: _Reported) -> bool:

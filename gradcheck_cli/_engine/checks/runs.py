@@ -86,7 +86,7 @@ def _explain(finding: Finding, target: Target, context: Context, error: BaseExce
     edited = try_edits(
         finding, target, context, subject.upcast_inputs(torch.float64) if subject.has_float64 else subject
     )
-    return edited if edited and edited.diff else try_autograd(finding, target, context, call)
+    return edited if edited.diff else try_autograd(finding, target, context, call)
 
 
 def _first_change(run: TracedRun) -> tuple[Op | None, Op | None]:

@@ -16,6 +16,7 @@ INFERENCE_TENSOR = r"Inference tensors cannot be saved"
 NUMPY_OF_GRAPH = r"Can't call numpy\(\) on Tensor that requires grad"
 SCALAR_LOSS_NEEDED = r"implicitly created only for scalar"
 GRAPH_FREED = r"backward through the graph a second time"
+READY_TWICE = r"mark a variable ready only once"
 SAVED_TENSOR_WRITTEN = r"modified by an inplace operation"
 SAVED_TENSOR_SIZES = r"(?:Tensor|Type) ?\[([\d, ]*)\]"
 NO_DERIVATIVE = r"derivative for .* is not implemented|not implemented for.*backward"
@@ -57,6 +58,7 @@ MASK_SUBTRACTED = r"Subtraction, the `-` operator, with a bool tensor"
 
 MAX_TEXT = 600  # characters of an error that are shown, and matched
 
+_COMPILER_ERROR = re.compile(r"\S{0,200} (?:fatal )?error: ")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _QUOTES_A_SHAPE = r"constraint|between 0 and 1|be (odd|even|positive)"  # but is about values
 _BAD_CALL = r"argument|operand type"
@@ -87,7 +89,13 @@ def text_of(error: BaseException) -> str:
         text = str(error)
     except Exception:
         return ""
-    return _COLOUR.sub("", text).strip()[:MAX_TEXT].partition("\nException raised from")[0]
+    text = _COLOUR.sub("", text).partition("\nException raised from")[0].strip()
+    if len(text) <= MAX_TEXT:
+        return text
+    # A compiler's point is its first error, after a long command. Others make theirs at the start or at the end.
+    half = MAX_TEXT // 2
+    point = _COMPILER_ERROR.search(text, half)
+    return f"{text[:half]} [...] {text[point.start() :][:half] if point else text[-half:]}"
 
 
 def is_users_own(error: BaseException) -> bool:

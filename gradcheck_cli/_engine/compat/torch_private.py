@@ -8,6 +8,7 @@ import functools
 import inspect
 import keyword
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -553,3 +554,12 @@ def flags_unfrozen() -> contextlib.AbstractContextManager[None]:
     """Allow setting the flags of `torch.backends`. Importing torch's test helpers forbids that from then on."""
     unfrozen: Callable[[], contextlib.AbstractContextManager[None]] = torch.backends.__allow_nonbracketed_mutation
     return unfrozen()
+
+
+def is_no_grad_decorator(frame: FrameType) -> bool:
+    """Tell whether it is the frame in which `@torch.no_grad()` or `@torch.inference_mode()` calls its function."""
+    if frame.f_code.co_name != "decorate_context":
+        return False
+    return isinstance(
+        getattr(frame.f_locals.get("ctx_factory"), "__self__", None), torch.no_grad | torch.inference_mode
+    )

@@ -50,8 +50,10 @@ def forward_ops(run: TracedRun, call: Call) -> set[str] | None:
 
 
 def try_autograd(finding: Finding, target: Target, context: Trials, call: Call) -> Finding:
-    """Try autograd's own derivative in the place of the hand-written backward."""
+    """Try autograd's own derivative, if the backward is missing or forward is just one of torch's ops."""
     ops = forward_ops(target.run, call)
+    if finding.code != "backward-missing" and (ops is None or len(ops - _COPIES) > 1):
+        return finding
     # Such a Function is there for the sake of its backward. Without it the check passes, and the model stops learning.
     if ops is not None and (ops & ROUNDINGS or ops <= _COPIES or (target.run.raised and ops <= _COPIES | CLAMPS)):
         return finding

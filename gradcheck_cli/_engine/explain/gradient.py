@@ -83,14 +83,14 @@ def _with_a_remedy(
 ) -> Finding:
     """Try one edit of the code, and failing that a way around it. `subject` is what the fault was measured on."""
     lines = [cut.site for cut in cuts if cut.site]
-    edited = try_edits(finding, target, context, subject, lines) if target.call or lines else None
-    if edited and edited.diff:
+    edited = try_edits(finding, target, context, subject, lines) if target.call or lines else finding
+    if edited.diff:
         return edited
     if not target.call:
         return try_without_cuts(finding, target, context, cuts)
     if reason := _why_meant(target, target.call, index):
         return probably_meant(finding, target, reason)
-    return try_autograd(edited or finding, target, context, target.call)
+    return try_autograd(edited, target, context, target.call)
 
 
 def _is_zero_where_wrong(found: Discrepancy) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import mmap
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import torch
@@ -12,42 +12,67 @@ import torch
 from ..._model.paths import shown
 from ..._model.records import Finding
 from ..._model.settings import Monitor
-from ..call.repeatable import Meter, RepeatableCall
+from ..call.repeatable import Meter, Raised, RepeatableCall
 from ..call.targets import Target
 from ..devices import backend_of
 from ..isolation import Lost, can_fork, fork
-from ..messages.repairs import Mend, with_inputs_named, with_patch, with_suspects
-from ..repair.search import Question, find_repair
+from ..messages.labels import labels_of
+from ..messages.repairs import Mend, with_inputs_named, with_patch, with_suspects, with_usual_patch
+from ..numeric.closeness import compare, same_shapes
+from ..repair.containment import Stopped, contained
+from ..repair.search import Candidate, Question, find_repair
+from ..repair.usual import USUAL_EDITS, usual_candidates
+from ..util.precision import loose_tolerance
 from ..util.source import Site
 from .protocol import Trials
 
 MAX_ELEMENTS = 200_000  # of a call's inputs. On more, an edit that broadcasts the wrong way could take all memory
 MAX_CRASHES = 3
+MAX_USUAL = 8  # edits of a fault that is not in the arithmetic. Each takes a whole check
 # The search's work is counted and never timed. A candidate costs this much, in calls of a tiny Function...
 CALLS_PER_OP, CALLS_PER_ELEMENT, CALLS_PER_LAUNCH = 0.01, 5e-5, 5.0
 BUDGET = 8000  # ...and all of them together this much
 
+MayTry = Callable[[int], bool]  # hears the number of each candidate before it runs
+Search = Callable[[MayTry, Monitor], Finding]
+
 
 def try_edits(
     finding: Finding, target: Target, context: Trials, subject: RepeatableCall, lines: Collection[Site] = ()
-) -> Finding | None:
-    """Return the finding with what a search for one edit adds to it. None if there can be no search.
+) -> Finding:
+    """Return the finding with what a search for one edit of the arithmetic adds to it.
 
     `subject` is the target's call, in the dtype to measure in. `lines` are the only ones to edit.
     """
-    devices = {value.device for value in subject.values}
-    if not context.repairs or sum(value.numel() for value in subject.inputs) > MAX_ELEMENTS:
+    search = functools.partial(_search, finding, target, context, subject, lines)
+    return (context.repairs and _apart(search, subject)) or finding
+
+
+def try_usual_edits(finding: Finding, target: Target, context: Trials) -> Finding:
+    """Return the finding with a patch, if its code has a usual edit and that mends it."""
+    if finding.diff or finding.code not in USUAL_EDITS or not context.repairs:
+        return finding
+    return _apart(functools.partial(_try_usual, finding, target, context), target.run.subject) or finding
+
+
+def _apart(search: Search, subject: RepeatableCall) -> Finding | None:
+    """Run the search in a fork, and after a crash again without that candidate. None if it cannot run safely."""
+    if sum(value.numel() for value in subject.inputs) > MAX_ELEMENTS:
         return None
-    work = functools.partial(_search, finding, target, context, subject, lines)
-    monitor = subject.meter.monitor
+    devices, monitor = {value.device for value in subject.values}, subject.meter.monitor
     if not can_fork(devices):
         is_safe = monitor.is_apart and all(backend_of(device).survives_bad_kernels for device in devices)
-        return work(frozenset(), ctypes.c_int(), monitor) if is_safe else None
+        return search(lambda number: True, monitor) if is_safe else None
     current, crashed = ctypes.c_int.from_buffer(mmap.mmap(-1, ctypes.sizeof(ctypes.c_int))), set[int]()
+
+    def may_try(number: int) -> bool:
+        current.value = number  # in memory that the fork shares with us
+        return number not in crashed
+
     with contextlib.suppress(fork.Unusable):
         while len(crashed) <= MAX_CRASHES:
             try:
-                return fork.run(functools.partial(work, crashed, current), monitor)
+                return fork.run(functools.partial(search, may_try), monitor)
             except Lost:
                 if current.value in crashed:
                     break
@@ -61,20 +86,14 @@ def _search(
     context: Trials,
     subject: RepeatableCall,
     lines: Collection[Site],
-    crashed: Collection[int],
-    current: ctypes.c_int,
+    may_try: MayTry,
     monitor: Monitor,
 ) -> Finding:
-    """`current` is shared with the parent, which learns from it which candidate has crashed."""
-
-    def may_try(number: int) -> bool:
-        current.value = number
-        return number not in crashed
-
     run = target.run
     elements = sum(tensor.numel() for tensor in (*subject.inputs, *run.evaluation.outputs))
     cost = 1 + CALLS_PER_OP * len(run.trace.ops) + CALLS_PER_ELEMENT * elements
     cost += CALLS_PER_LAUNCH * len(run.kernel_log.launches)
+    subject.meter.monitor = monitor  # which the trials use
     subject = replace(subject, meter=Meter(monitor, subject.meter.deadline))
     question = Question(subject, run.lowest_precision, context.rng("repair"), int(BUDGET / cost), lines, may_try)
     with torch.no_grad():
@@ -82,11 +101,41 @@ def _search(
     finding = with_inputs_named(finding, repair.right, repair.wrong)
     for candidate, held in repair.mends:
         with candidate.applied():
-            passes = context.trial(target, finding, lambda subject: subject).passes
+            passes = context.trial(target, finding, _as_it_is).passes
         if passes:
-            file = candidate.statement.function.file
-            diff = file.diff(file.tidied(candidate.edit), shown(file.path))
             others = [other.site for other, _ in repair.mends if other is not candidate]
             is_certain = repair.is_complete and not others and not candidate.adds_code
-            return with_patch(finding, Mend(candidate.site, diff, passes, held, repair.shapes, others, is_certain))
+            return with_patch(finding, _mend(candidate, passes), held, repair.shapes, others, is_certain=is_certain)
     return with_suspects(finding, repair.suspects)
+
+
+def _try_usual(finding: Finding, target: Target, context: Trials, may_try: MayTry, monitor: Monitor) -> Finding:
+    run, sites = target.run, [site for site, _ in labels_of(finding) if site]
+    run.subject.meter.monitor = monitor
+    for number, candidate in enumerate(usual_candidates(finding.code, sites, run.subject, run.upstream)[:MAX_USUAL], 1):
+        with contextlib.suppress(SyntaxError, Raised, Stopped), candidate.applied():
+            is_promising = may_try(number) and _keeps_the_outputs(target)
+            if is_promising and (passes := context.trial(target, finding, _as_it_is).passes):
+                return with_usual_patch(finding, _mend(candidate, passes))
+    return finding
+
+
+def _keeps_the_outputs(target: Target) -> bool:
+    """Tell whether forward still computes the same, if it ran before. Any other function might pass the checks."""
+    run = target.run
+    with contained():
+        now = run.subject.evaluate()
+    if run.raised and not run.raised.in_backward:
+        return True
+    return same_shapes(now, run.evaluation) and not compare(
+        run, now, replace(run.evaluation, gradients=now.gradients), loose_tolerance(run.lowest_precision)
+    )
+
+
+def _as_it_is(subject: RepeatableCall) -> RepeatableCall:
+    return subject
+
+
+def _mend(candidate: Candidate, passes: str) -> Mend:
+    file = candidate.statement.function.file
+    return Mend(candidate.site, file.diff(file.tidied(candidate.edit), shown(file.path)), passes)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointError
+from torch.utils.checkpoint import CheckpointError, CheckpointFunction
 
 from ..._model.records import Finding
 from ..._model.wording import count
@@ -40,6 +40,8 @@ def after_math_attention(finding: Finding, trial: Trial) -> Finding:
 def backward_finding(error: BaseException, watched: BackwardPass, trace: Tracer) -> Finding | None:
     """The finding for an error that the autograd engine raised, if the running node explains it."""
     node, text = watched.running, text_of(error)
+    if says(error, torch_messages.READY_TWICE) and (twice := _ready_twice(trace)):
+        return twice
     if node is None:
         return None
     op = watched.op(node)
@@ -60,6 +62,24 @@ def backward_finding(error: BaseException, watched: BackwardPass, trace: Tracer)
     if maker := by_code.get(torch_messages.code_of(error) or ""):
         return maker(op, [info.provenance.site for info in op.operands], text, in_backward=True)
     return None
+
+
+def _ready_twice(trace: Tracer) -> Finding | None:
+    """The finding for DDP's refusal of a second gradient, if reentrant checkpoints run passes of their own."""
+    ops = [
+        graph.op(node)
+        for graph in trace.passes
+        for node in graph.notes
+        if torch_private.function_of(node) is CheckpointFunction
+    ]
+    if not ops:
+        return None
+    message = (
+        "DistributedDataParallel gets a parameter's gradient twice in one pass, once inside a reentrant checkpoint"
+    )
+    hint = "Pass use_reentrant=False. Such a checkpoint sums the gradients of a parameter that is used more than once."
+    places = source.locations([(site_of(op), "this checkpoint runs a backward pass of its own") for op in ops])
+    return Finding("backward-error", message, hint, places, {"error": "Expected to mark a variable ready only once"})
 
 
 def _call_of(node: torch_private.Node, op: Op | None) -> Call | None:
@@ -188,6 +208,9 @@ def _hand_written(error: BaseException, call: Call, watched: BackwardPass, trace
             f"Return one value for each of ({', '.join(argument_names(call.fn, wanted))}), "
             "with None for those that need no gradient."
         )
+        if source.lacks_return(call.backward):
+            message = f"the backward of {call.name} has no return statement"
+            places[0] = (places[0][0], "it ends here")
         return finding("grad-count", message, hint, expected=wanted, returned=given)
     if position := says(error, torch_messages.GRADIENT_OF_NON_TENSOR):
         name = argument_names(call.fn, int(position[1]))[-1]

@@ -60,7 +60,7 @@ def other_gradient(target: Target, difference: Difference, call: Call | None) ->
         f"the gradient at {element(difference.name, difference.index)} is {difference.ours:.6g}, "
         f"and the reference's is {difference.theirs:.6g}"
     )
-    hint = "Finite differences found nothing, so look at ties and kinks, and at a detach that only the reference has."
+    hint = "Finite differences found no fault in this gradient, so it may be the reference's that is wrong."
     evidence = {
         "input": difference.name,
         "index": difference.index,

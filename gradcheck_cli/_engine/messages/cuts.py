@@ -26,6 +26,7 @@ _WORDING = {
     "item": (".item()", _NUMBER),
     "tolist": (".tolist()", _NUMBER),
     "__float__": ("conversion to a Python float", _NUMBER),
+    "requires_grad_": ("requires_grad_(False)", "Switch it on again before the forward that needs the gradient."),
     "__deepcopy__": ("deepcopy", "Use the original, or clone()."),
     "grad": (
         "torch.autograd.grad",

@@ -240,7 +240,7 @@ def _plain_hint(error: BaseException, code: str, line: str, tensors: Iterable[Te
         return "If this code needs CUDA tensors, run it with --device cuda, or with --device sim, which needs no GPU."
     if says(error, torch_messages.SCALAR_LOSS_NEEDED):
         return "backward() needs a single number. Reduce the loss first, with .mean() or .sum()."
-    return _HINTS.get(code, "Start at the line that raised. It did so on the code's own inputs, unchanged.")
+    return _HINTS.get(code, "")
 
 
 def _misses_launcher_variable(error: BaseException) -> bool:

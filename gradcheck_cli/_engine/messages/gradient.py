@@ -150,9 +150,7 @@ def _by_facts(found: Discrepancy) -> str:
     among = (
         f"its {resolved} elements" if resolved == found.expected.size else f"the {resolved} elements that were measured"
     )
-    if 0 < wrong <= resolved / 2:
-        return f"It is wrong in {wrong} of {among}: compare the bounds, indices and masks of backward with forward's."
-    return f"It is wrong in {wrong} of {among}, and no pattern was found in that." if resolved > 1 else ""
+    return f"It is wrong in {wrong} of {among}." if resolved > 1 else ""
 
 
 def _returned_place(target: Target, name: str) -> int | None:

@@ -221,3 +221,9 @@ def at_writer(finding: Finding, kernel_log: KernelLog, difference: Difference, w
     written = _written(writer, difference.role, difference.name, difference.index)
     labels = [written, *(label for label in labels_of(finding) if label[0] not in stores)]
     return replace(finding, locations=source.locations(labels))
+
+
+def written_by(finding: Finding, writer: KernelStore) -> Finding:
+    """Put the store that overwrote a tensor of the caller's first, and the launch that gave it that tensor next."""
+    labels = [(writer.site, f"this overwrites it, as {writer.launch.stores[writer.site]}"), _launched(writer.launch)]
+    return replace(finding, locations=source.locations([*labels, *labels_of(finding)[:1]]))

@@ -138,6 +138,11 @@ def nonfinite_finding(
         hint = "Make the buffer with zeros, or write every element of it."
         places = source.locations([(origin.site, "the buffer is made here")])
         return Finding("nondeterministic", message, hint, places, names=tuple(names))
+    if op == OPTIMISER_STEP and origin.earlier:
+        message = f"{op} makes {origin.value} in float16 weights, where its eps rounds to 0, and it reaches {victim}"
+        hint = "Keep the weights in float32 and use autocast. With float16 weights, eps has to be 1e-4 or so."
+        places = source.locations([(origin.earlier, "the optimiser is built here"), (origin.site, "it begins here")])
+        return Finding("non-finite", message, hint, places, {"op": op, **origin.evidence}, names=tuple(names))
     if origin.kind == "input":
         message = f"{op} carries a non-finite value of {origin.evidence.get('input', 'its data')} into {victim}"
         hint = (

@@ -9,7 +9,7 @@ from ..._model.paths import shown
 from ..._model.records import CHANGE, PATCH, Finding
 from ..._model.wording import count
 from ..util import source
-from ..util.source import Site
+from ..util.source import Label, Site
 from .labels import labels_of
 
 
@@ -17,10 +17,6 @@ class Mend(NamedTuple):
     site: Site
     diff: str
     passes: str  # "the case" or "this call"
-    held: int  # the number of other shapes on which it is right too...
-    shapes: int  # ...and of those that were tried
-    others: Sequence[Site]  # where another edit does as well
-    is_certain: bool  # it is the only one, and adds no code
 
 
 def with_inputs_named(finding: Finding, right: Sequence[str], wrong: Sequence[str]) -> Finding:
@@ -30,19 +26,30 @@ def with_inputs_named(finding: Finding, right: Sequence[str], wrong: Sequence[st
     return replace(finding, evidence={**finding.evidence, **named})
 
 
-def with_patch(finding: Finding, mend: Mend) -> Finding:
-    """A file outside the working folder gets the same diff under another key, since `git apply` would refuse it."""
-    role = "this line is wrong" if mend.is_certain else "changing this line makes the gradient right"
-    others = [(site, "an edit of this line would do too") for site in mend.others]
+def with_patch(
+    finding: Finding, mend: Mend, held: int, shapes: int, others: Sequence[Site], *, is_certain: bool
+) -> Finding:
+    """The patch is right on `held` of the other `shapes` that were tried. At `others`, another edit does as well."""
+    role = "this line is wrong" if is_certain else "changing this line makes the gradient right"
     hint = f"With this change {mend.passes} passes, also on other values"
-    if mend.held == mend.shapes:
-        hint += f" and at {count(mend.held, 'other shape')}." if mend.held else "."
+    if held == shapes:
+        hint += f" and at {count(held, 'other shape')}." if held else "."
     else:
-        hint += f", but it is right at only {mend.held} of {count(mend.shapes, 'other shape')}."
-    key = CHANGE if os.path.isabs(shown(mend.site.file)) else PATCH
-    places = source.locations([(mend.site, role), *(others or labels_of(finding))])
-    evidence = {**finding.evidence, key: mend.diff}
-    return replace(finding, hint=hint, locations=places, evidence=evidence, verified=True)
+        hint += f", but it is right at only {held} of {count(shapes, 'other shape')}."
+    further = [(site, "an edit of this line would do too") for site in others] or labels_of(finding)
+    return _patched(finding, mend, hint, [(mend.site, role), *further])
+
+
+def with_usual_patch(finding: Finding, mend: Mend) -> Finding:
+    labels = labels_of(finding)
+    role = next((role for site, role in labels if site and site[:2] == mend.site[:2]), "changing this line mends it")
+    return _patched(finding, mend, f"With this change {mend.passes} passes.", [(mend.site, role), *labels])
+
+
+def _patched(finding: Finding, mend: Mend, hint: str, labels: Sequence[Label]) -> Finding:
+    """A file outside the working folder gets its diff under another key, since `git apply` would refuse it."""
+    evidence = {**finding.evidence, CHANGE if os.path.isabs(shown(mend.site.file)) else PATCH: mend.diff}
+    return replace(finding, hint=hint, locations=source.locations(labels), evidence=evidence, verified=True)
 
 
 def with_suspects(finding: Finding, suspects: Sequence[Site]) -> Finding:

@@ -22,7 +22,8 @@ def dated(finding: Finding, step: int) -> Finding:
 def lost_term(cuts: Sequence[Cut], added_at: Site | None) -> Finding:
     """The finding for a term of the loss that `cuts` keep out of the graph. One block of no_grad counts once."""
     places: dict[Site | None, Cut] = {}
-    for cut in cuts:
+    unfrozen = [cut for cut in cuts if cut.op != "requires_grad_"]  # a critic is frozen while its generator trains
+    for cut in unfrozen or cuts:
         places.setdefault(cut.cause.switch or cut.site, cut)
     shown = list(places.values())
     finding = cut_finding(shown, "a term of the loss", {}, after=added_at, names=_function_of(cuts[0]), most=len(shown))

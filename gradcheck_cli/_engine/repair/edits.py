@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from .borrowed import Borrowed
 from .files import CLOSE, OPEN, Edit
-from .statements import ARITHMETIC, Statement, base_of, is_a_value, method_of
+from .statements import ARITHMETIC, Statement, base_of, ends_without_return, is_a_value, method_of
 
+MAX_RETURNED = 4  # gradients that an edit adds to a return
 _OPERATORS: dict[type, tuple[str, ...]] = {  # each as it is written, and what it is mistaken for
     ast.Add: ("+", "-", "*"),
     ast.Sub: ("-", "+"),
@@ -67,6 +68,7 @@ class Edits:
 
     def without_more_code(self) -> Iterator[Edit]:
         yield from self._of_the_statement()
+        yield from self._missing_returns()
         for edits_of in (self._deletions, self._other_operators, self._other_orders, self._other_constants):
             for node, _ in self._nodes:
                 yield from edits_of(node)
@@ -108,8 +110,25 @@ class Edits:
             yield Edit(*self._file.span(node), f"return {self._file.segment(node)}")
         if isinstance(node, ast.Return | ast.expr):
             items = value.elts if isinstance(value, ast.Tuple) else [value]
-            for count in (1, 2, 3):
+            for count in range(1, 2 * MAX_RETURNED):
                 yield self._replacing(value, ", ".join([*map(self._text, items), *["None"] * count]))
+
+    def _missing_returns(self) -> Iterator[Edit]:
+        """After the last statement of a function that returns nothing, return its latest tensors in any order."""
+        node, function = self._statement.node, self._statement.function
+        if not isinstance(node, ast.Assign | ast.AugAssign) or not ends_without_return(function, node):
+            return
+        assigned = [one for one in ast.walk(function.node) if isinstance(one, ast.Name) and type(one.ctx) is ast.Store]
+        names = [
+            one.id for one in sorted(assigned, key=lambda one: -one.lineno) if function.kinds.get(one.id) == "array"
+        ]
+        end, newline = self._file.end_of_line(node.end_lineno or node.lineno)
+        start = self._file.span(node)[0]
+        indent = self._file.text[start - node.col_offset : start]
+        for count in range(1, MAX_RETURNED + 1):
+            for latest in itertools.permutations(list(dict.fromkeys(names))[:count]):
+                for nones in range(MAX_RETURNED):
+                    yield Edit(end, end, f"{newline}{indent}return {', '.join([*latest, *['None'] * nones])}")
 
     def _deletions(self, node: ast.expr) -> Iterator[Edit]:
         if isinstance(node, ast.BinOp):

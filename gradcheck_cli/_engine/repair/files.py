@@ -56,6 +56,11 @@ class SourceFile:
     def line_of(self, edit: Edit) -> int:
         return len(lines_of(self.text[: edit.start] + "."))
 
+    def end_of_line(self, line: int) -> tuple[int, str]:
+        """Return where the text of a line ends, and the file's line end."""
+        text = self._lines[line - 1].rstrip("\r\n")
+        return self._starts[line - 1] + len(text), "\r\n" if self._lines[0].endswith("\r\n") else "\n"
+
     def function_at(self, name: str, line: int) -> Function | None:
         """Return the one function of that name whose decorators or `def` begin on the line."""
         found: list[Function] = []
@@ -63,7 +68,8 @@ class SourceFile:
             if isinstance(node, ast.Lambda) and (name, line) == ("<lambda>", node.lineno):
                 found.append(node)
             elif isinstance(node, ast.FunctionDef) and node.name == name:
-                found += [node] if line in (node.lineno, (node.decorator_list or [node])[0].lineno) else []
+                firsts = [node.lineno, *(decorator.lineno for decorator in node.decorator_list[:1])]
+                found += [node] if line in firsts else []
         return found[0] if len(found) == 1 else None
 
     def tidied(self, edit: Edit) -> Edit:

@@ -19,6 +19,7 @@ from torch import Tensor
 from ..._model.frames import is_machinery
 from ..call.repeatable import Raised, RepeatableCall
 from ..compat.patching import Patches
+from ..util.heap import whole_heap
 from .files import Edit, Function, SourceFile
 
 Kind = Literal["array", "integer", "number"]
@@ -43,7 +44,7 @@ class Editable:
     def edited(self, edit: Edit) -> Iterator[None]:
         """Raises SyntaxError if the edit does not compile."""
         start, end = self.file.span(self.node)
-        text = edit.applied_to(self.file.text[start:end], start)
+        text = edit.applied_to(self.file.text[start : max(end, edit.end)], start)
         with Patches() as patches:
             if self.is_kernel:
                 source = textwrap.dedent(" " * self.node.col_offset + text).replace("\r\n", "\n") + "\n"
@@ -100,6 +101,23 @@ def functions_of(subject: RepeatableCall, upstream: Sequence[Tensor]) -> list[Ed
     return [one for one in found if one.holders and not _is_inside_another(one, found)]
 
 
+def lines_run(work: Callable[[], object]) -> set[tuple[str, int]]:
+    """Return the lines of the user's and of libraries that some work runs, each with its file."""
+    lines = set()
+
+    def on_line(frame: FrameType, *_: object) -> Any:
+        lines.add((frame.f_code.co_filename, frame.f_lineno))
+        return on_line
+
+    earlier = sys.gettrace()
+    sys.settrace(lambda frame, *_: None if is_machinery(frame.f_code.co_filename) else on_line)
+    try:
+        work()
+    finally:
+        sys.settrace(earlier)
+    return lines
+
+
 @contextlib.contextmanager
 def _profiled(note: Callable[[FrameType, str, object], None]) -> Iterator[None]:
     earlier = sys.getprofile()
@@ -136,11 +154,13 @@ def _read(path: str) -> SourceFile | None:
 
 
 def _find_holders(functions: Sequence[Editable]) -> None:
-    """Search the heap, with the objects that a fork has set aside."""
+    """Find the functions and kernels that have each code."""
     by_code = {one.code: one for one in functions}
     by_name = {(one.file.path, one.code.co_name): one for one in functions}
     kernel_class = getattr(sys.modules.get("triton"), "JITFunction", None)
-    for thing in _all_objects():
+    with whole_heap():
+        things = gc.get_objects()
+    for thing in things:
         if type(thing) is FunctionType and (one := by_code.get(thing.__code__)) and one.code is thing.__code__:
             one.holders.append(thing)
         elif type(thing) is kernel_class and (one := by_name.get((thing.fn.__code__.co_filename, thing.fn.__name__))):
@@ -148,16 +168,6 @@ def _find_holders(functions: Sequence[Editable]) -> None:
     for one in functions:
         if one.holders and one.is_kernel:  # the function that ran is only the interpreter's copy
             one.holders = [holder for holder in one.holders if not isinstance(holder, FunctionType)]
-
-
-def _all_objects() -> list[Any]:
-    if not gc.get_freeze_count():
-        return gc.get_objects()
-    gc.unfreeze()
-    try:
-        return gc.get_objects()
-    finally:
-        gc.freeze()
 
 
 def _is_inside_another(function: Editable, others: Sequence[Editable]) -> bool:

@@ -17,7 +17,7 @@ from .containment import Stopped, contained
 from .edits import Edits
 from .expectation import Expectation, other_shapes, with_other_numbers
 from .files import Edit
-from .functions import functions_of
+from .functions import functions_of, lines_run
 from .statements import Statement, statements_of
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class _Search:
     def __init__(self, question: Question, expectation: Expectation) -> None:
         self._question, self._expectation = question, expectation
         self._tried, self._budget = 0, question.budget
-        self._gradient = expectation.gradient()
+        self._gradient, self._lines = expectation.gradient(), set[tuple[str, int]]()
         self._wrong = expectation.wrong_inputs(self._gradient)
         names = {i: question.subject.names[i] for i in expectation.slopes if self._gradient is not None}
         self.repair = Repair(
@@ -91,11 +91,14 @@ class _Search:
             return  # a gradient that is there on purpose, as a quantiser's is. An edit that zeroes it is no mend
         function = self._expectation.function
         functions = functions_of(function.subject, function.upstream_tensors(self._expectation.upstream))
+        self._lines = lines_run(self._expectation.gradient)
         borrowed = Borrowed.of(functions)
         statements = (statement for one in functions for statement in statements_of(one))
         edits = {statement: Edits(statement, borrowed) for statement in statements if self._may_edit(statement)}
         ranks = {statement: self._rank(statement, its) for statement, its in edits.items()}
-        likely = sorted((one for one in edits if ranks[one] is not None), key=lambda one: ranks[one] or (0, 0))
+        likely = sorted(
+            (one for one in edits if ranks[one] is not None), key=lambda one: (ranks[one], one.only_hands_on)
+        )
         self.repair.suspects = _suspects(likely, ranks)
         for group in (likely, [one for one in edits if ranks[one] is None]):
             for adds_code in (False, True):
@@ -138,7 +141,7 @@ class _Search:
             if self._tried >= self._budget:
                 self.repair.is_complete = False
                 break
-            if self._under(candidate, self._is_right_on_other_values):
+            if self._under(candidate, self._is_right_on_other_values) and not self._goes_around(candidate):
                 held = sum(bool(self._under(candidate, other.is_met)) for other in self._on_other_shapes)
                 best = max(filter(None, [best, (candidate, held)]), key=lambda mend: mend[1])
                 if held == self.repair.shapes:
@@ -146,6 +149,16 @@ class _Search:
                     break
         if best:
             self.repair.mends.append(best)
+
+    def _goes_around(self, candidate: Candidate) -> bool:
+        """Tell whether the edit only takes another path, and leaves out a line that ran before."""
+        now = self._under(candidate, functools.partial(lines_run, self._expectation.gradient)) or set()
+        statement, edit = candidate.statement, candidate.edit
+        file, last = statement.function.file, statement.lines.stop - 1
+        if file.text.count("\n", edit.start, edit.end) != edit.text.count("\n"):  # the lines below it have moved
+            last = statement.function.node.end_lineno or last
+        own = {(file.path, line) for line in range(statement.lines.start, last + 1)}
+        return self._gradient is not None and bool(self._lines - now - own)
 
     def _is_right_on_other_values(self) -> bool:
         return self._expectation.is_met() and all(other.is_met() for other in self._on_other_values)

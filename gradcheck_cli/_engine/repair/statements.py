@@ -31,6 +31,11 @@ class Statement:
         stored = (part for target in targets for part in ast.walk(target) if isinstance(part, ast.Attribute))
         return any(ast.unparse(part) in self.function.kinds for part in stored)
 
+    @property
+    def only_hands_on(self) -> bool:
+        """Whether it saves or unpacks values. An edit there can make up for a wrong use of them further on."""
+        return self.saves or (isinstance(self.node, ast.Assign) and isinstance(self.node.targets[0], ast.Tuple))
+
     def variables(self) -> dict[str, Kind]:
         """Return the tensors and numbers that have a value by the time that it runs."""
         first: dict[str, int] = {}
@@ -58,6 +63,11 @@ def is_a_value(node: ast.expr) -> bool:
     if isinstance(node, ast.Constant):
         return type(node.value) in (int, float)
     return isinstance(node, ARITHMETIC) and not isinstance(getattr(node, "ctx", None), ast.Store)
+
+
+def ends_without_return(function: Editable, last: ast.stmt) -> bool:
+    has_return = any(isinstance(node, ast.Return) for node in ast.walk(function.node))
+    return isinstance(function.node, ast.FunctionDef) and function.node.body[-1] is last and not has_return
 
 
 def statements_of(function: Editable) -> Iterator[Statement]:

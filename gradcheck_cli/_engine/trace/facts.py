@@ -186,6 +186,7 @@ class Op:
     writes: bool = False
     callee: Callee | None = None  # of any Function or custom op, also where no gradient is recorded
     caller: Site | None = None  # for an optimiser's step, the line that called the function that it is in
+    lost_eps: Site | None = None  # for a step on weights in whose dtype its eps is 0, where the optimiser is built
 
     @property
     def in_backward(self) -> bool:
@@ -231,7 +232,7 @@ class NonFiniteOrigin:
     site: Site | None
     value: str
     evidence: Mapping[str, Any]
-    earlier: Site | None = None  # where the mask that it came from was made
+    earlier: Site | None = None  # where the mask that it came from was made, or the optimiser whose eps is lost
     operand: "Operand | None" = None
 
 

@@ -219,7 +219,7 @@ class Taints:
         """The optimiser's step as an origin, if it was the last to write to one of these non-finite tensors."""
         for tensor, info in untraced:
             if (write := self._writes.get(info.key)) is not None and write.name == OPTIMISER_STEP:
-                return NonFiniteOrigin("computed", write.label, write.site, *_evidence(tensor, {}))
+                return NonFiniteOrigin("computed", write.label, write.site, *_evidence(tensor, {}), write.lost_eps)
         return None
 
     def backward(

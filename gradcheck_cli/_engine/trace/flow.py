@@ -106,7 +106,8 @@ class Flow:
         detached = maker if op.name in ("detach", "data") else None
         made_from = tuple(info.serial for info in detached.op.operands) if detached else ()
         by_design = reparametrises or (op.name in op_names.IMPLICIT and not no_grad)  # `sample` runs under no_grad
-        cause = CutCause(no_grad, self.switch if no_grad else None, by_design, source.library_caller(), via, made_from)
+        switch = source.switched_off_at(self.switch) if no_grad else None
+        cause = CutCause(no_grad, switch, by_design, source.library_caller(), via, made_from)
         # A tensor whose gradient has been taken already, such as a baseline, belongs to the round before.
         made_in = self.round - 1 if maker and maker.freed else self.round
         cut = Cut(op.name, op.site, op.serial, made_in, sources, cause)

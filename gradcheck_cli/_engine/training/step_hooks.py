@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -17,10 +18,13 @@ from ..compat.patching import Patches
 from ..sources.modules import live_instances
 from ..trace.facts import OPTIMISER_STEP, Lineage
 from ..util import source
+from ..util.source import Site
 from . import events
 from .emitter import EventEmitter
 from .parameters import parameters_of
 from .wrappers import with_hooks
+
+ROUNDS_TO_ZERO = 2.0**-25  # in float16, any number below this
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -37,6 +41,7 @@ class StepHooks:
         self._watcher, self._errors = watcher, watcher.own_errors
         self._optimisers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self._wrapped: set[type] = set()
+        self._losing_eps: dict[int, Site | None] = {}  # where each such optimiser was built, by its id
         self._depth = 0  # more than 1 where an optimiser wraps another
         self._wrappers = 0  # of ours, around the step that is running
         self._taken_in: int | None = None  # the round in which that step last took the gradients
@@ -68,6 +73,15 @@ class StepHooks:
     def _group_added(self, optimiser: Optimizer, param_group: dict[str, Any]) -> None:
         self._watcher.parameters.any_optimiser = True
         self._enrol(optimiser, tuple(param_group["params"]), built=True)
+        if len(optimiser.param_groups) == 1:
+            self._losing_eps.pop(id(optimiser), None)  # an earlier one had its id
+        eps = param_group.get("eps")
+        if (
+            isinstance(eps, float)
+            and eps < ROUNDS_TO_ZERO
+            and any(p.dtype == torch.float16 for p in param_group["params"])
+        ):
+            self._losing_eps[id(optimiser)] = source.here()
 
     def _enrol(self, optimiser: Optimizer, parameters: tuple[Tensor, ...], *, built: bool) -> None:
         watcher, self._optimisers[id(optimiser)] = self._watcher, optimiser
@@ -231,6 +245,8 @@ class StepHooks:
         watcher = self._watcher
         parameters, step = parameters_of(optimiser), watcher.new_op(OPTIMISER_STEP, ())
         step = step if watcher.pace.skims else replace(step, caller=source.caller_of(step.site))
+        if built_at := self._losing_eps.get(id(optimiser)):
+            step = replace(step, lost_eps=built_at)
         for parameter in parameters:
             if parameter.grad is not None:
                 watcher.ledger.writes.put(torch_private.storage_key(parameter), step)

@@ -125,6 +125,29 @@ def caller_of(site: Site | None) -> Site | None:
     return next((other for other in outer if owner_of(other.file) is Owner.USER), None)
 
 
+def lacks_return(fn: Any) -> bool:
+    code = code_of(fn)
+    return code is not None and not _returns(code) and _definition(code) is not None
+
+
+def switched_off_at(last_switch: Site | None) -> Site | None:
+    """Return the line that has gradients off now: the last that was seen to, if its function is still running.
+
+    Otherwise it is the line in a function with a decorator such as `no_grad`, from which the running code was called.
+    """
+    frame, found, users = sys._getframe(1), None, 0
+    while frame.f_back is not None:
+        code = frame.f_code
+        if last_switch and (code.co_filename, code.co_name) == (last_switch.file, last_switch.function):
+            return last_switch
+        if not _is_machinery[code.co_filename]:
+            if users and found is None and torch_private.is_no_grad_decorator(frame.f_back):
+                found = _site_of(frame)
+            users += 1
+        frame = frame.f_back
+    return found or last_switch
+
+
 def route() -> int:
     """Return a hash of every line on the stack, so that two calls that came the same way can be matched."""
     return hash(tuple((id(frame.f_code), line) for frame, line in traceback.walk_stack(sys._getframe(1))))
@@ -212,10 +235,17 @@ def defined_at(fn: Any) -> Site | None:
 
 
 def returns_at(fn: Any) -> Site | None:
-    """The `return` by which a function last left, or else its last one."""
+    """The `return` by which a function last left, or else its last one. Without any, its last statement."""
     code = code_of(fn)
-    if code is None or not (spans := _returns(code)):
+    if code is None:
         return defined_at(fn)
+    if not (spans := _returns(code)):
+        node = _definition(code)
+        return (
+            Site(code.co_filename, code.co_firstlineno + node.body[-1].lineno - 1, code.co_name)
+            if node
+            else defined_at(fn)
+        )
     ran = next((span for span in spans if _last_line.get(code) in span), None)
     if ran is None and code in _last_line:  # it raised, or ran off its end
         return Site(code.co_filename, _last_line[code], code.co_name)

@@ -1,0 +1,180 @@
+"""The one edit that mends a fault: where it is shown, what it changes, and when none is offered."""
+
+import ctypes
+import os
+
+import numpy as np
+import pytest
+import torch
+from torch.autograd import Function
+
+from gradcheck_cli._report.patches import changed_rows
+from tests.support.gallery import examine, leaf, op
+
+
+def finding_of(fn, *args):
+    (finding,) = examine(lambda: (fn, args), repairs=True).findings
+    return finding
+
+
+def mended_line(fn, *args):
+    """Return the last line that the patch adds. The first line shown must be where it goes."""
+    finding = finding_of(fn, *args)
+    assert finding.verified and finding.diff, finding
+    rows = changed_rows(finding.diff)
+    assert rows[0].number - finding.locations[0].line in (0, rows[0].sign == "+")
+    return rows[-1].text
+
+
+class Normalise(Function):
+    @staticmethod
+    def forward(ctx, x, gain):
+        scale = x.square().mean(-1, keepdim=True).rsqrt()
+        ctx.save_for_backward(x * scale, scale, gain)
+        return x * scale * gain
+
+    @staticmethod
+    def backward(ctx, grad):
+        unit, scale, gain = ctx.saved_tensors
+        grad_unit = grad * gain
+        along = ( grad*unit ).mean(-1, keepdim=True)  # fmt: skip
+        return (grad_unit - unit * along) * scale, (grad * unit).flatten(0, -2).sum(0)
+
+
+def test_a_wrong_variable_is_named_in_the_users_own_spelling():
+    finding = finding_of(Normalise.apply, leaf(3, 5), leaf(5))
+    assert changed_rows(finding.diff)[1].text == "along = ( grad_unit*unit ).mean(-1, keepdim=True)  # fmt: skip"
+    assert (finding.evidence["wrong for"], finding.evidence["right for"]) == (["x"], ["gain"])
+    assert finding.locations[0].role == "this line is wrong" and "3 other shapes" in finding.hint
+
+
+def test_the_code_is_left_as_it_was():
+    before = Normalise.backward.__code__
+    finding_of(Normalise.apply, leaf(2, 3), leaf(3))
+    assert Normalise.backward.__code__ is before
+
+
+def suffix_sums(values):
+    sums = np.zeros_like(values)
+    for start in range(1, len(values)):
+        sums[start] = values[start:].sum(0)
+    return sums
+
+
+def test_a_loop_bound_in_numpy_code_that_backward_calls():
+    running = op(lambda x: x.cumsum(0), lambda grad, x: torch.from_numpy(suffix_sums(grad.numpy())))
+    assert mended_line(running, leaf(5)) == "for start in range(0, len(values)):"
+
+
+def test_what_forward_saves():
+    class Exp(Function):
+        @staticmethod
+        def forward(ctx, x):
+            result = x.exp()
+            ctx.save_for_backward(x)
+            return result
+
+        backward = staticmethod(lambda ctx, grad: grad * ctx.saved_tensors[0])
+
+    assert mended_line(Exp.apply, leaf(4)) == "ctx.save_for_backward(result)"
+
+
+def test_an_edit_that_is_right_only_at_one_size_is_passed_over():
+    def backward(grad, x):
+        rows, columns = x.shape[-2:]  # noqa: RUF059
+        return (grad / rows)[..., None].expand(x.shape)
+
+    assert "grad / columns" in mended_line(op(lambda x: x.mean(-1), backward), leaf(2, 4))
+
+
+def test_a_missing_none():
+    class Scale(Function):
+        forward = staticmethod(lambda ctx, x, first, second: 2 * x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad
+
+    assert mended_line(Scale.apply, leaf(3), 1, 2) == "return 2 * grad, None, None"
+
+
+def test_a_missing_return():
+    def backward(grad, x, y):
+        grad_y = grad * x
+        grad_x = grad * y  # noqa: F841
+        grad_y = grad_y.clone()
+
+    assert mended_line(op(torch.mul, backward), leaf(3), leaf(3)) == "return grad_x, grad_y"
+
+
+def test_a_detach():
+    def loss(x):
+        hidden = x.sin().detach()
+        return hidden * x
+
+    assert mended_line(loss, leaf(3)) == "hidden = x.sin()"
+
+
+def test_a_gradient_penalty_without_a_graph():
+    def penalty(x):
+        (slope,) = torch.autograd.grad(x.sin().sum(), x)
+        return slope.square() + x
+
+    assert mended_line(penalty, leaf(3)).endswith("x, create_graph=True)")
+
+
+def test_a_write_in_place():
+    def block(x):
+        hidden = x.exp()
+        hidden += x * 2
+        return hidden
+
+    assert mended_line(block, leaf(3)) == "hidden = hidden + x * 2"
+
+
+def test_an_upstream_gradient_that_is_overwritten():
+    def backward(grad, x):
+        return grad.mul_(x.cos())
+
+    assert mended_line(op(torch.sin, backward), leaf(3)) == "return grad.mul(x.cos())"
+
+
+def test_a_view_of_a_strided_gradient():
+    def backward(grad, x):
+        return 2 * grad.view(-1).reshape(x.shape)
+
+    assert "grad.reshape(-1)" in mended_line(op(lambda x: 2 * x, backward), leaf(3, 4))
+
+
+def test_a_straight_through_gradient_is_not_mended_by_zeroing_it():
+    def backward(grad, x):
+        return 1 * grad
+
+    assert finding_of(op(torch.round, backward), leaf(6)).diff is None
+
+
+def test_a_branch_is_never_flipped():
+    def backward(grad, x, is_quick):
+        if is_quick:
+            return torch.erf(grad)
+        return grad * x.cos()
+
+    assert finding_of(op(lambda x, _: x.sin(), lambda *args: (backward(*args), None)), leaf(4), True).diff is None
+
+
+@pytest.mark.parametrize("harm", ["crash", "delete"])
+def test_a_harmful_edit_costs_only_that_candidate(harm, tmp_path):
+    (kept := tmp_path / "kept").touch()
+
+    def guard(count):
+        if count == 4 and harm == "crash":
+            ctypes.string_at(0)
+        if count == 4:
+            os.remove(kept)
+
+    def backward(grad, x):
+        _ = guard(3)
+        return grad * x.sin()
+
+    assert mended_line(op(torch.sin, backward), leaf(4)) == "return grad * x.cos()"
+    assert kept.exists()
