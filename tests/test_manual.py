@@ -5,6 +5,7 @@
 
 import importlib.util
 import re
+import subprocess
 import textwrap
 from pathlib import Path
 
@@ -83,6 +84,8 @@ def test_the_tutorial(project):
             statuses.append(finished.status)
             for line in shown:
                 assert " ".join(line.split()) in " ".join(finished.stdout.split())
+        elif language == "sh":
+            subprocess.run(body.split(), cwd=project.folder, check=True)
         elif language == "diff":
             before, after = (line[1:] + "\n" for line in body.splitlines())
             project.write("pool.py", (project.folder / "pool.py").read_text(encoding="utf-8").replace(before, after))

@@ -19,7 +19,7 @@ def shared_notes(results: Sequence[Result]) -> list[str]:
 
 
 def trimmed(result: Result) -> Result:
-    """A failed result with only the checks that passed and the tensors that its findings name.
+    """A failed result with only the checks that passed, the Functions in doubt and the tensors that it names.
 
     A check that failed, or that a failure cut short, says nothing that the findings have not.
     """
@@ -27,7 +27,11 @@ def trimmed(result: Result) -> Result:
     is_about_ranges = any(ABOUT_RANGES.fullmatch(finding.code) for finding in result.findings)
     return replace(
         result,
-        checks=tuple(check for check in result.checks if check.status == "pass"),
+        checks=tuple(
+            check
+            for check in result.checks
+            if check.status == "pass" or (check.status == "inconclusive" and check.functions)
+        ),
         tensors=tuple(tensor for tensor in result.tensors if tensor.name in names and is_about_ranges),
         comparisons=tuple(item for item in result.comparisons if item.name in names),
     )

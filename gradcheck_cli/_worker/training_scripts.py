@@ -54,6 +54,7 @@ def stopping(source: Source, stop: Stop) -> Iterator[None]:
     with _engine.Patches() as patches:
         patches.callback(register_optimizer_step_pre_hook(before_step).remove)
         patches.wrap(torch.autograd, "backward", counting)
+        patches.wrap(torch.autograd, "grad", counting)
         yield
 
 
@@ -89,7 +90,7 @@ def _missing(frame: FrameType, source: Source) -> list[str]:
 
 def _module_so_far(frame: FrameType, source: Source) -> ModuleType:
     file = shown(frame.f_code.co_filename)
-    stopped = f"{file} trains as it is imported, and was stopped at line {frame.f_lineno}"
+    stopped = f"{file} trains as it is imported, and was stopped at line {frame.f_lineno}, after all that comes before"
     guard = 'put its training under `if __name__ == "__main__":`'
     if not _is_the_target(frame, source):
         raise UsageError(f"{stopped}; {source.label} imports it, so {guard}")

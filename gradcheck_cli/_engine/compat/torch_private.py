@@ -563,3 +563,8 @@ def is_no_grad_decorator(frame: FrameType) -> bool:
     return isinstance(
         getattr(frame.f_locals.get("ctx_factory"), "__self__", None), torch.no_grad | torch.inference_mode
     )
+
+
+def uncompiled(function: Any) -> Any:
+    """Return the function that `torch.compile` was given, or else the function itself."""
+    return getattr(function, "_torchdynamo_orig_callable", function)

@@ -12,8 +12,8 @@ import torch
 from ..._model.settings import Monitor
 from ..devices import backend_of, in_use
 from . import fork, helper
+from .gaps import Uncopyable
 from .link import Lost, Work
-from .shipping import Uncopyable
 
 __all__ = ["Lost", "Uncopyable", "can_fork", "run_isolated"]
 

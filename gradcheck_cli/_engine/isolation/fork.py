@@ -7,15 +7,18 @@ import importlib
 import os
 import random
 import signal
+import stat
 import sys
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NoReturn, TypeVar
 
 import torch
 
 from ..._model.settings import Monitor
 from ..compat import torch_private
+from ..compat.patching import Patches
 from ..hooks import intercept
 from ..util.randomness import RandomState
 from .link import Listener, Lost, Reporter, Work, silence
@@ -94,6 +97,8 @@ def _be_the_child(work: Work[Any], descriptor: int, python_state: Any) -> NoRetu
         gc.freeze()  # or the finalisers of the program's garbage would run here too, and might delete its files
         streams = sys.stdout, sys.stderr  # noqa: F841  # kept, since closing one would write out its buffer again
         silence()
+        _let_go_of_files()
+        _revive_thread_pools()
         faulthandler.disable()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
@@ -104,6 +109,29 @@ def _be_the_child(work: Work[Any], descriptor: int, python_state: Any) -> NoRetu
         Reporter(os.fdopen(descriptor, "wb")).answer(work)
     finally:
         os._exit(0)
+
+
+def _let_go_of_files() -> None:
+    """A fork shares the position in each open file. Read from one of our own, and write to nothing."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # the listing's own is closed by now
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                continue
+            if not os.lstat(link := f"/proc/self/fd/{descriptor}").st_mode & stat.S_IRUSR:  # it is only for writing
+                own = os.open(os.devnull, os.O_WRONLY)
+            else:
+                own = os.open(link, os.O_RDONLY)
+                os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.dup2(own, descriptor)
+            os.close(own)
+
+
+def _revive_thread_pools() -> None:
+    """The threads of the program's pools are gone, so give each task a new one."""
+    submit = ThreadPoolExecutor.submit
+    Patches().replace(
+        ThreadPoolExecutor, "submit", lambda _, *task, **options: submit(ThreadPoolExecutor(1), *task, **options)
+    )
 
 
 def _try_the_locks() -> None:

@@ -15,7 +15,7 @@ import torch
 from ..._model.settings import Monitor
 from .. import devices
 from ..hooks import canary, intercept
-from . import shipping
+from . import gaps, shipping
 from .link import Listener, Lost, Reporter, Work, silence
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ _in_use = threading.Lock()
 
 
 def run(work: Work[T], device: str, monitor: Monitor) -> T:
-    request = (list(sys.path), torch.get_default_dtype(), shipping.dumps(work))
+    request = (list(sys.path), dict(os.environ), os.getcwd(), torch.get_default_dtype(), shipping.dumps(work))
     key = os.getpid(), device
     with _in_use:
         process = _helpers[key] = _helpers.get(key) or _start(device)
@@ -69,11 +69,16 @@ def serve(device_name: str) -> None:
     device = devices.resolve(device_name)
     with devices.backend_of(device).scope(device), contextlib.suppress(EOFError):
         while True:
-            sys.path[:], dtype, copied = pickle.load(requests)
+            sys.path[:], environment, folder, dtype, copied = pickle.load(requests)
+            os.environ.clear()
+            os.environ.update(environment)
+            os.chdir(folder)
             torch.set_default_dtype(dtype)
             reporter.answer(functools.partial(_do, copied))
 
 
 def _do(copied: bytes, monitor: Monitor) -> tuple[Any, bool]:
     """Return the work's result, and whether a kernel has failed and left the device unusable."""
-    return shipping.loads(copied)(monitor), devices.any_is_broken()
+    work, modules = shipping.loads(copied)
+    with gaps.with_only(modules):
+        return work(monitor), devices.any_is_broken()

@@ -5,13 +5,14 @@ import contextlib
 import os
 import pickle
 import sys
-import time
 import traceback
 from collections.abc import Callable
+from time import monotonic  # bound now, since a test may mock the clock
 from typing import IO, Any, Literal, NamedTuple, TypeVar
 
 from ..._model.settings import Monitor, UsageError
 from . import shipping
+from .gaps import Uncopyable
 
 T = TypeVar("T")
 Work = Callable[[Monitor], T]
@@ -50,7 +51,7 @@ class Reporter(Monitor):
         self._pipe.flush()
 
     def alive(self) -> None:
-        if (now := time.monotonic()) - self._last > BEAT_SECONDS:
+        if (now := monotonic()) - self._last > BEAT_SECONDS:
             self._last = now
             self.send(Message("alive"))
 
@@ -68,7 +69,7 @@ class Reporter(Monitor):
             self.send(Message("done", result, tuple(name for name in LAZY_IMPORTS if name in sys.modules)))
         except UsageError as error:
             self.send(Message("refused", str(error)))
-        except shipping.Uncopyable as error:
+        except Uncopyable as error:
             self.send(Message("uncopyable", str(error)))
         except Exception:
             self.send(Message("bug", traceback.format_exc()))
@@ -82,7 +83,7 @@ class Listener:
     def __init__(self, pipe: IO[bytes], start_seconds: float) -> None:
         """`start_seconds` is how long the other end may take to begin."""
         self._pipe, self._patience = pipe, start_seconds
-        self._heard, self._has_begun, self._slowest = time.monotonic(), False, 0.0
+        self._heard, self._has_begun, self._slowest = monotonic(), False, 0.0
 
     def result(self, monitor: Monitor, kill: Callable[[], None]) -> Message:
         """Wait for the last message. `kill` ends the process, and with it the pipe."""
@@ -91,7 +92,7 @@ class Listener:
             try:
                 while not concurrent.futures.wait([reading], BEAT_SECONDS).done:
                     monitor.alive()
-                    if time.monotonic() - self._heard > self._patience:
+                    if monotonic() - self._heard > self._patience:
                         raise Lost(has_hung=True, has_begun=self._has_begun)
             except BaseException:
                 kill()
@@ -110,7 +111,7 @@ class Listener:
         return None
 
     def _hear(self, message: Message) -> None:
-        now = time.monotonic()
+        now = monotonic()
         if message.kind == "begun":
             self._has_begun, self._patience = True, FIRST_CALL_SECONDS
         elif message.kind == "alive":
@@ -123,7 +124,7 @@ def _unless_an_error(message: Message) -> Message:
     if message.kind == "refused":
         raise UsageError(message.content)
     if message.kind == "uncopyable":
-        raise shipping.Uncopyable(message.content)
+        raise Uncopyable(message.content)
     if message.kind == "bug":
         raise RuntimeError(f"in an isolated process:\n{message.content}")
     return message

@@ -5,6 +5,7 @@ These bytes pass only between our own processes.
 """
 
 import contextlib
+import dis
 import functools
 import importlib.machinery
 import importlib.util
@@ -12,9 +13,11 @@ import inspect
 import io
 import marshal
 import pickle
+import pkgutil
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from types import CodeType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -26,31 +29,37 @@ from ..compat.torch_messages import text_of
 from ..devices import backend_of
 from ..hooks import operator_copies
 from ..util.signatures import is_function_class
+from .gaps import Absent, Uncopyable
 
 _CACHED: Any = type(functools.cache(len))  # which pickles by its name alone
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 MAX_ELEMENTS = 2**28  # of the tensors that one call reaches. More is a data set or a whole large model
-
-
-class Uncopyable(Exception):
-    """The work reaches something that cannot be copied, such as an open file. The message says what."""
 
 
 def dumps(value: object) -> bytes:
     buffer = io.BytesIO()
     try:
         with _users_modules_by_value(), torch_private.untraced():
-            _CodePickler(buffer).dump((operator_copies.registered_by_the_user(), value))
+            pickler = _CodePickler(buffer)
+            pickler.dump((operator_copies.registered_by_the_user(), value))
+            while modules := pickler.newly_imported():  # one pickler, so that they share their objects with the value
+                pickler.dump(modules)
+            pickler.dump({})
     except Exception as error:  # any object's own __reduce__ may raise anything
         raise Uncopyable(text_of(error)[:120]) from None
     return buffer.getvalue()
 
 
-def loads(copied: bytes) -> Any:
-    """Return a copy. A class that this process has already gets the copy's attributes."""
+def loads(copied: bytes) -> tuple[Any, dict[str, ModuleType]]:
+    """Return a copy, and the user's modules that it may import. A known class gets the copy's attributes."""
+    unpickler, modules = pickle.Unpickler(io.BytesIO(copied)), dict[str, ModuleType]()
     try:
-        return pickle.loads(copied)[1]
+        _, value = unpickler.load()
+        while more := unpickler.load():
+            modules |= more
     except Exception as error:
         raise Uncopyable(text_of(error)[:120]) from None
+    return value, modules
 
 
 def dumps_plain(value: object) -> bytes:
@@ -71,8 +80,18 @@ class _TensorPickler(pickle.Pickler):
 
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
+        super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
         self._elements = 0
+        self._imported: set[str] = set()  # each part of each name that an import in the copied code has
+        self._sent: set[str] = set()
+
+    def newly_imported(self) -> dict[str, ModuleType]:
+        """Return the user's modules that the code copied so far may import as it runs, with their packages."""
+        own = {name: module for name, module in list(sys.modules.items()) if _is_the_users(module)}
+        named = [name for name in own if name.rpartition(".")[2] in self._imported]
+        wanted = {name for name in own if any(f"{other}.".startswith(f"{name}.") for other in named)} - self._sent
+        self._sent |= wanted
+        return {name: own[name] for name in wanted}
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -81,14 +100,45 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
                 raise ValueError(f"it reaches tensors of more than {MAX_ELEMENTS:,} elements")
             return _reduce_tensor(value)
         if isinstance(value, CodeType):  # cloudpickle leaves out its file, which findings and Triton need
+            self._imported.update(_imported_by(value))
             return marshal.loads, (marshal.dumps(value),)
-        if isinstance(value, ModuleType) and (reduced := _reduce_module(value)):
-            return reduced
-        if isinstance(value, _CACHED) and _is_the_users(inspect.getmodule(value)):
-            return _cached, (value.__wrapped__, value.cache_parameters())
-        if _is_torchs_apply(value):
-            return torch_private.current_apply, (value.__self__,)
-        return operator_copies.reduce(value) or _reduce_kernel(value) or super().reducer_override(value)
+        for reduce in (_reduce_module, _reduce_wrapper, operator_copies.reduce, _reduce_kernel):
+            if reduced := reduce(value):
+                return reduced
+        if isinstance(value, type | FunctionType) or type(value) in self.dispatch_table:
+            return super().reducer_override(value)
+        return _reduce_object(value)
+
+
+def _imported_by(code: CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("IMPORT_NAME", "IMPORT_FROM"):
+            yield from instruction.argval.split(".")
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _imported_by(inner)
+
+
+def _reduce_wrapper(value: Any) -> Any:
+    """Wrap a function afresh, or leave off a wrapper that only makes it quicker."""
+    if isinstance(value, _CACHED) and _is_the_users(inspect.getmodule(value)):
+        return _cached, (value.__wrapped__, value.cache_parameters())
+    if isinstance(value, FunctionType) and (eager := torch_private.uncompiled(value)) is not value:
+        return _itself, (eager,)
+    return (torch_private.current_apply, (value.__self__,)) if _is_torchs_apply(value) else None
+
+
+def _itself(value: object) -> object:
+    return value
+
+
+def _reduce_object(value: Any) -> Any:
+    if type(value) in _LOCKS:
+        return _LOCKS[type(value)], ()
+    try:
+        return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    except Exception:  # any object's own __reduce__ may raise anything
+        return Absent, (type(value).__name__,)
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
@@ -102,14 +152,17 @@ def _is_torchs_apply(value: object) -> bool:
     return owner_of(value.__func__.__code__.co_filename) in (Owner.CHECKER, Owner.FRAMEWORK)
 
 
-def _reduce_module(module: ModuleType) -> Any:
+def _reduce_module(module: object) -> Any:
+    if not isinstance(module, ModuleType):
+        return None
     file = str(vars(module).get("__file__") or "")
     if file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES)) and owner_of(file) is Owner.USER:
         return _extension, (module.__name__, file)
     if _is_the_users(module):
-        attributes = {name: value for name, value in vars(module).items() if not name.startswith("__")}
+        attributes = {name: value for name, value in vars(module).items() if name[:2] != "__" or name == "__path__"}
         return ModuleType, (module.__name__,), attributes
-    return None
+    # Some of torch's, such as `torch.ops.aten`, are objects of a class of their own that no import gives.
+    return (pkgutil.resolve_name, (module.__name__,)) if module.__name__.startswith("torch.") else None
 
 
 @functools.cache
@@ -136,7 +189,7 @@ def _set_up_kernel(kernel: Any, state: tuple[Any, dict[str, Any]]) -> None:
 
 def _is_the_users(module: object) -> bool:
     file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-    return isinstance(file, str) and file.endswith(".py") and _is_users_file(file)
+    return isinstance(file, str) and file.endswith(".py") and type(module) is ModuleType and _is_users_file(file)
 
 
 @functools.cache

@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from time import perf_counter  # bound now, since a test may mock the clock
 from typing import Any, Literal
 
 import torch
@@ -99,19 +99,24 @@ class CheckedCall:
         return any((status.name, status.status) == (check, "fail") for status in self.statuses)
 
 
+def _reset(copied: bytes) -> None:
+    """Loading a copy of a class gives the class itself that copy's attributes."""
+    shipping.loads(copied)
+
+
 def check_call(job: Job, monitor: Monitor) -> CheckedCall:
     """Repeat the call by itself, and apply the checks to it."""
-    meter, started = Meter(monitor), time.perf_counter()
+    meter, started = Meter(monitor), perf_counter()
     if torch_private.in_forward_mode() and not job.has_other_ranks:  # the check of a jvp needs the only level there is
         torch.autograd.forward_ad.exit_dual_level()
     with surfacing(), _as_called(job) as sample, repeating(sample, meter) as subject:
         if job.resets_its_code:
-            subject.inventory.bindings.append(reset := functools.partial(shipping.loads, shipping.dumps(subject.fn)))
+            subject.inventory.bindings.append(reset := functools.partial(_reset, shipping.dumps(subject.fn)))
             reset()
         checked, may_search = _check_subject(job, sample, subject)
     if job.search and may_search:
         checked.searched = job.search(job.sample, job.settings, monitor)
-    return replace(checked, calls=meter.calls, seconds=time.perf_counter() - started)
+    return replace(checked, calls=meter.calls, seconds=perf_counter() - started)
 
 
 def results_of(job: Job, monitor: Monitor, *, poisons: bool) -> list[Tensor | None] | None:

@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -109,6 +110,32 @@ def test_an_earlier_alias_of_apply_is_seen_beside_a_thread():
     thread.start()
     thread.join()
     assert [finding.names[0] for finding in results[0].findings] == ["Faint"]
+
+
+@needs_sim
+@pytest.mark.parametrize("way", ["faulty", "sound"])
+def test_the_helper_judges_ordinary_code_and_imports_none_of_it(project, way):
+    project.copy(FOLDER / "ordinary_code.py", "train.py")
+    project.write(
+        "settings.py", "import threading\nopen('imports', 'a').write('.')\nfactor, local = 1, threading.local()\n"
+    )
+    (case,) = project.run("diagnose", "--device", "sim", "--format", "json", "train.py", way).cases.values()
+    judged = [check["status"] for check in case["checks"] if check["name"] in ("Once", "Importing", "Environment")]
+    assert judged == ["pass" if way == "sound" else "fail"] * 3 and (project.folder / "imports").read_text() == "."
+    assert all(finding["locations"][0]["file"] == "train.py" for finding in case["findings"])
+
+
+def test_open_files_and_a_thread_pool_are_left_as_they_were(tmp_path):
+    (tmp_path / "data").write_bytes(bytes(10_000))
+    with (
+        open(tmp_path / "data", "rb", buffering=0) as data,
+        open(tmp_path / "log", "wb", buffering=0) as log,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        busy = op(lambda x: log.write(data.read(1)) * pool.submit(float, 2).result() * x, lambda grad, x: 2 * grad)
+        with gradcheck_cli.watch() as watched:
+            busy(leaf(4)).sum().backward()
+        assert (data.tell(), log.tell(), watched.result.verdict) == (1, 1, "pass")
 
 
 SAVING = {
