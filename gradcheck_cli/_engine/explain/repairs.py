@@ -29,9 +29,6 @@ from .protocol import Trials
 MAX_ELEMENTS = 200_000  # of a call's inputs. On more, an edit that broadcasts the wrong way could take all memory
 MAX_CRASHES = 3
 MAX_USUAL = 8  # edits of a fault that is not in the arithmetic. Each takes a whole check
-# The search's work is counted and never timed. A candidate costs this much, in calls of a tiny Function...
-CALLS_PER_OP, CALLS_PER_ELEMENT, CALLS_PER_LAUNCH = 0.01, 5e-5, 5.0
-BUDGET = 8000  # ...and all of them together this much
 
 MayTry = Callable[[int], bool]  # hears the number of each candidate before it runs
 Search = Callable[[MayTry, Monitor], Finding]
@@ -89,13 +86,9 @@ def _search(
     may_try: MayTry,
     monitor: Monitor,
 ) -> Finding:
-    run = target.run
-    elements = sum(tensor.numel() for tensor in (*subject.inputs, *run.evaluation.outputs))
-    cost = 1 + CALLS_PER_OP * len(run.trace.ops) + CALLS_PER_ELEMENT * elements
-    cost += CALLS_PER_LAUNCH * len(run.kernel_log.launches)
     subject.meter.monitor = monitor  # which the trials use
     subject = replace(subject, meter=Meter(monitor, subject.meter.deadline))
-    question = Question(subject, run.lowest_precision, context.rng("repair"), int(BUDGET / cost), lines, may_try)
+    question = Question(subject, target.run.lowest_precision, context.rng("repair"), lines, may_try)
     with torch.no_grad():
         repair = find_repair(question)
     finding = with_inputs_named(finding, repair.right, repair.wrong)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
-CANDIDATE_SECONDS = 5.0  # after which an edit is taken to have made a loop endless
+LONGEST = 20.0  # seconds of the processor, after which an edit is taken to have made a loop endless
 # Python's audit events for what changes a file, starts a process or reaches the network, by how they begin.
 _ACTS = (
     *("os.chmod", "os.chown", "os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.truncate"),
@@ -24,11 +24,11 @@ class Stopped(Exception):
 
 
 @contextlib.contextmanager
-def contained() -> Iterator[None]:
+def contained(seconds: float = LONGEST) -> Iterator[None]:
     _listen()
     token = _is_contained.set(True)
     try:
-        with _time_limit():
+        with _time_limit(seconds):
             yield
     finally:
         _is_contained.reset(token)
@@ -49,17 +49,17 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
 
 
 @contextlib.contextmanager
-def _time_limit() -> Iterator[None]:
+def _time_limit(seconds: float) -> Iterator[None]:
     def interrupt(*_: object) -> NoReturn:
         raise Stopped
 
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    earlier = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, CANDIDATE_SECONDS)
+    earlier = signal.signal(signal.SIGPROF, interrupt)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, earlier)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, earlier)

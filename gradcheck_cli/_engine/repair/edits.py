@@ -236,7 +236,7 @@ class Edits:
         text = self._text(node)
         for name, kind in self._variables.items():
             operators = ["*", "/"] if _is_a_term(parent) else []
-            if parent is None or (isinstance(node, ast.Constant | ast.Name) and kind != "array"):
+            if parent is None or isinstance(node, ast.Constant) or (isinstance(node, ast.Name) and kind != "array"):
                 operators += ["+", "-"]
             yield from (self._replacing(node, f"{text} {operator} {name}") for operator in operators)
 

@@ -8,6 +8,7 @@ import numbers
 import re
 import sys
 import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
@@ -99,6 +100,14 @@ def functions_of(subject: RepeatableCall, upstream: Sequence[Tensor]) -> list[Ed
             found.append(Editable(file, node, code, code in in_backward, kinds))
     _find_holders(found)
     return [one for one in found if one.holders and not _is_inside_another(one, found)]
+
+
+def count_calls(work: Callable[[], object]) -> int:
+    """Return how many functions some work calls, in Python and in C. That measures it without a clock."""
+    events: Counter[str] = Counter()
+    with _profiled(lambda _, event, __: events.update([event])):
+        work()
+    return events["call"] + events["c_call"]
 
 
 def lines_run(work: Callable[[], object]) -> set[tuple[str, int]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
@@ -13,18 +14,22 @@ from ..call.repeatable import OutOfTime, RepeatableCall
 from ..numeric.ordinary import move_for, ordinary_point
 from ..util.source import Site
 from .borrowed import Borrowed
-from .containment import Stopped, contained
+from .containment import LONGEST, Stopped, contained
 from .edits import Edits
 from .expectation import Expectation, other_shapes, with_other_numbers
 from .files import Edit
-from .functions import functions_of, lines_run
+from .functions import count_calls, functions_of, lines_run
 from .statements import Statement, statements_of
 
 T = TypeVar("T")
 
 MAX_CONFIRMED = 4  # statements. More of them only mean that a sign or a factor can go anywhere
 MAX_SUSPECTS = 3
-AFTERWARDS = 0.1  # of the budget, to look for other statements once one is mended
+SLOWER, LEAST_SECONDS = 20, 0.2  # an edit that makes a call this much slower is given up on
+# The search's work is counted in calls of Python's and C's functions, and never timed.
+BUDGET = 8_000_000
+CALLS_TO_COMPILE, CALLS_PER_ELEMENT = 400, 0.03  # what a candidate costs beside its calls
+AFTERWARDS = 0.08  # of the budget, to look for other statements once one is mended
 
 
 class Candidate(NamedTuple):
@@ -57,7 +62,6 @@ class Question:
     subject: RepeatableCall  # in the dtype to measure in
     dtype: torch.dtype  # the narrowest that it computes in as the user runs it
     rng: np.random.Generator
-    budget: int  # of candidates
     lines: Collection[Site] = ()  # the only ones to edit. Without any, it is backward's and what forward saves
     may_try: Callable[[int], bool] = lambda number: True  # hears of each candidate before it runs
 
@@ -75,9 +79,13 @@ def find_repair(question: Question) -> Repair:
 class _Search:
     def __init__(self, question: Question, expectation: Expectation) -> None:
         self._question, self._expectation = question, expectation
-        self._tried, self._budget = 0, question.budget
         self._gradient, self._lines = expectation.gradient(), set[tuple[str, int]]()
         self._wrong = expectation.wrong_inputs(self._gradient)
+        elements = sum(tensor.numel() for tensor in (*expectation.function.inputs, *expectation.function.outputs))
+        began = time.process_time()
+        self._affordable = BUDGET / (count_calls(expectation.is_met) + CALLS_TO_COMPILE + CALLS_PER_ELEMENT * elements)
+        self._patience = max(LEAST_SECONDS, SLOWER * (time.process_time() - began))
+        self._tried, self._budget = 0, self._affordable
         names = {i: question.subject.names[i] for i in expectation.slopes if self._gradient is not None}
         self.repair = Repair(
             right=[name for index, name in names.items() if index not in self._wrong],
@@ -141,14 +149,17 @@ class _Search:
             if self._tried >= self._budget:
                 self.repair.is_complete = False
                 break
-            if self._under(candidate, self._is_right_on_other_values) and not self._goes_around(candidate):
+            if self._under(candidate, self._expectation.is_met, self._patience) and self._is_confirmed(candidate):
                 held = sum(bool(self._under(candidate, other.is_met)) for other in self._on_other_shapes)
                 best = max(filter(None, [best, (candidate, held)]), key=lambda mend: mend[1])
                 if held == self.repair.shapes:
-                    self._budget = min(self._budget, self._tried + int(AFTERWARDS * self._question.budget))
+                    self._budget = min(self._budget, self._tried + AFTERWARDS * self._affordable)
                     break
         if best:
             self.repair.mends.append(best)
+
+    def _is_confirmed(self, candidate: Candidate) -> bool:
+        return bool(self._under(candidate, self._is_right_on_other_values)) and not self._goes_around(candidate)
 
     def _goes_around(self, candidate: Candidate) -> bool:
         """Tell whether the edit only takes another path, and leaves out a line that ran before."""
@@ -161,7 +172,7 @@ class _Search:
         return self._gradient is not None and bool(self._lines - now - own)
 
     def _is_right_on_other_values(self) -> bool:
-        return self._expectation.is_met() and all(other.is_met() for other in self._on_other_values)
+        return all(other.is_met() for other in self._on_other_values)
 
     @functools.cached_property
     def _on_other_values(self) -> list[Expectation]:
@@ -180,12 +191,12 @@ class _Search:
         self.repair.shapes = len(usable)
         return usable
 
-    def _under(self, candidate: Candidate, work: Callable[[], T]) -> T | None:
+    def _under(self, candidate: Candidate, work: Callable[[], T], seconds: float = LONGEST) -> T | None:
         """Return what the work gives with the edit in place, or None if the edit does not compile or may not run."""
         self._tried += 1
         if not self._question.may_try(self._tried):
             return None
-        with contextlib.suppress(SyntaxError, ValueError, Stopped), candidate.applied(), contained():
+        with contextlib.suppress(SyntaxError, ValueError, Stopped), candidate.applied(), contained(seconds):
             return work()
         return None
 
