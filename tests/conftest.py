@@ -33,6 +33,7 @@ def pytest_configure(config):
     """Hundreds of processes start during a run, several at a time."""
     config.addinivalue_line("markers", "thorough: runs only with --thorough")
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads spin, and take the other tests' cores
+    os.environ.setdefault("GRADCHECK_CLI_PATCHES", "0")  # seconds for each fault. The fixture `patches` turns it on
     if not hasattr(config, "workerinput"):
         for folder in ("gradcheck_cli", "ops", "cases"):
             compileall.compile_dir(ROOT / folder, quiet=2)  # or under PYTHONDONTWRITEBYTECODE each would compile it
@@ -41,6 +42,12 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("thorough") and not item.config.getoption("--thorough"):
         pytest.skip("it runs with --thorough")
+
+
+@pytest.fixture
+def patches(monkeypatch):
+    """Search for patches, as the tool does by default. Name it before `project`, which copies the environment."""
+    monkeypatch.delenv("GRADCHECK_CLI_PATCHES")
 
 
 @dataclass

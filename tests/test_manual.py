@@ -74,7 +74,7 @@ def test_the_readme_example(project):
             assert line in finished.stdout
 
 
-def test_the_tutorial(project):
+def test_the_tutorial(patches, project):
     page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
     statuses = []
     for name, language, body in re.findall(r"(?:`([\w.]+)`:\n\n)?```(\w+)\n(.*?)```", page, re.DOTALL):

@@ -39,7 +39,6 @@ class Settings:
     is_wary: bool = False  # the search passes no tensors whose shapes may not match
     origin: CaseOrigin | None = None
     compile: str | None = None  # the backend to compare with eager mode
-    repairs: bool = True  # a wrong gradient is followed by a search for the edit that mends it
 
 
 class Monitor:

@@ -26,6 +26,7 @@ case_triple = lambda: (Triple.apply, (torch.randn(4, requires_grad=True),))"""
     [("\ufeff", "\r\n"), pytest.param("", "\n", marks=pytest.mark.thorough)],
     ids=["windows", "unix"],
 )
+@pytest.mark.usefixtures("patches")
 def test_two_neighbouring_patches_apply_together(project, mark, newline):
     file = project.folder / "my cases.py"
     file.write_bytes(written := (mark + TWO_FAULTS.replace("\n", newline)).encode())

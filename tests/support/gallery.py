@@ -17,7 +17,6 @@ MARK, SECOND_MARK = "# <-", "# <="
 
 def examine(build, **settings):
     settings.setdefault("device", os.environ.get("TEST_DEVICE", "cpu"))
-    settings.setdefault("repairs", False)  # it takes a second or two for each fault, and has tests of its own
     outcome = _engine.examine(build, "case", Settings(**settings), Monitor())
     return conclude(outcome, id="case", file="", name="case", seconds=0.0, strict=False)
 

@@ -36,7 +36,7 @@ class Diagnose:
 
     def script(self, path, *args, **settings):
         self.path = path
-        outcome = _engine.watch(str(path), list(args), Settings(**{"repairs": False, **settings}), Monitor())
+        outcome = _engine.watch(str(path), list(args), Settings(**settings), Monitor())
         self.globals = vars(sys.modules["__main__"])
         return conclude(outcome, id="train.py", file="", name="train.py", seconds=0.0, strict=False)
 

@@ -113,7 +113,6 @@ class Context:
     on_cpu: RepeatableCall | None = None  # the same case, when it runs on another device
     device: str = "cpu"
     compile: str | None = None  # the backend to compare with eager mode
-    repairs: bool = False  # whether to search for the edit that mends a fault
     excuse: Excuse = lambda target, fault, context: None
     source: Literal["case", "program", "tests"] = "case"  # the last two make the whole a single call
     # The runner fills in the rest.

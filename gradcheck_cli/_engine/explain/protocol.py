@@ -18,9 +18,5 @@ class Trials(Protocol):
     def trial(self) -> Callable[[Target, Finding, Remedy], Trial]:
         """Return the function that applies a remedy for a finding, and runs the checks again."""
 
-    @property
-    def repairs(self) -> bool:
-        """Whether to search for the edit that mends a fault."""
-
     def rng(self, purpose: str) -> np.random.Generator:
         """Return a generator that gives the same numbers for the same purpose and seed."""

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import mmap
+import os
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
@@ -42,19 +43,19 @@ def try_edits(
     `subject` is the target's call, in the dtype to measure in. `lines` are the only ones to edit.
     """
     search = functools.partial(_search, finding, target, context, subject, lines)
-    return (context.repairs and _apart(search, subject)) or finding
+    return _apart(search, subject) or finding
 
 
 def try_usual_edits(finding: Finding, target: Target, context: Trials) -> Finding:
     """Return the finding with a patch, if its code has a usual edit and that mends it."""
-    if finding.diff or finding.code not in USUAL_EDITS or not context.repairs:
+    if finding.diff or finding.code not in USUAL_EDITS:
         return finding
     return _apart(functools.partial(_try_usual, finding, target, context), target.run.subject) or finding
 
 
 def _apart(search: Search, subject: RepeatableCall) -> Finding | None:
     """Run the search in a fork, and after a crash again without that candidate. None if it cannot run safely."""
-    if sum(value.numel() for value in subject.inputs) > MAX_ELEMENTS:
+    if os.environ.get("GRADCHECK_CLI_PATCHES") == "0" or sum(value.numel() for value in subject.inputs) > MAX_ELEMENTS:
         return None
     devices, monitor = {value.device for value in subject.values}, subject.meter.monitor
     if not can_fork(devices):

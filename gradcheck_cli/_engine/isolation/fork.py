@@ -94,6 +94,7 @@ def _fork(work: Work[Any]) -> tuple[int, IO[bytes]]:
 def _be_the_child(work: Work[Any], descriptor: int, python_state: Any) -> NoReturn:
     """Leave the program's objects, handlers and files alone, and never return into its code."""
     try:
+        _forking.release()  # the search for a patch forks again
         gc.freeze()  # or the finalisers of the program's garbage would run here too, and might delete its files
         streams = sys.stdout, sys.stderr  # noqa: F841  # kept, since closing one would write out its buffer again
         silence()

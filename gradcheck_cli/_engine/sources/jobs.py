@@ -163,7 +163,6 @@ def _check_target(job: Job, sample: Sample, target: Target) -> tuple[CheckedCall
         order=settings.order,
         assume=settings.assume,
         excuse=functools.partial(_excuse, job.excuses, sample, checked),
-        repairs=settings.repairs,
         source=job.source,
     )
     before = run.subject.meter.calls

@@ -8,12 +8,15 @@ import pytest
 import torch
 from torch.autograd import Function
 
+import gradcheck_cli
 from gradcheck_cli._report.patches import changed_rows
 from tests.support.gallery import examine, leaf, op
 
+pytestmark = pytest.mark.usefixtures("patches")
+
 
 def finding_of(fn, *args):
-    (finding,) = examine(lambda: (fn, args), repairs=True).findings
+    (finding,) = examine(lambda: (fn, args)).findings
     return finding
 
 
@@ -178,3 +181,12 @@ def test_a_harmful_edit_costs_only_that_candidate(harm, tmp_path):
 
     assert mended_line(op(torch.sin, backward), leaf(4)) == "return grad * x.cos()"
     assert kept.exists()
+
+
+def test_a_watched_program_gets_its_patch_from_a_process_apart():
+    def backward(grad, x):
+        return grad * x.sin()
+
+    with gradcheck_cli.watch() as watched:
+        op(torch.sin, backward)(leaf(4)).sum().backward()
+    assert changed_rows(watched.result.findings[0].diff)[1].text == "return grad * x.cos()"

@@ -124,7 +124,6 @@ class Examiner:
                 on_cpu=on_cpu,
                 device=settings.device,
                 compile=settings.compile,
-                repairs=settings.repairs,
                 excuse=cancels_in_the_whole,
             )
             chosen = [spec for spec in CHECKS if only is None or spec.name in only]
