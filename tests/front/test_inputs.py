@@ -261,7 +261,7 @@ def test_an_error_that_an_option_would_mend_names_the_option(monkeypatch):
         for_gpus: "--device sim",
         lambda x: os.environ["LOCAL_RANK"]: "--ranks 2",
         lambda x: torch.distributed.init_process_group("gloo"): "--ranks 2",
-        lambda x: {}["RANK"]: "",
     }
     for fn, words in mended_by.items():
         assert words in check(case(fn, "3")).findings[0].hint
+    assert check(case(lambda x: {}["RANK"], "3")).findings[0].hint == ""

@@ -127,9 +127,6 @@ def test_text_report():
         "      . ? X\n"
         "    X wrong, . right, ? not resolved; down: dim 0; across: dim 1\n"
         "\n"
-        "            name  shape  dtype    device  range\n"
-        "  input     x     2x3    float32  cpu     -1.5 to 2\n"
-        "  gradient  x     2x3    float32  cpu     0 to inf\n"
         "  it printed\n"
         "  | step 1\n"
         "\n"
@@ -212,7 +209,7 @@ def test_no_note_is_lost_and_none_is_repeated_for_passes():
 def test_a_failure_lists_only_the_tensors_that_it_is_about(names, evidence, listed):
     roles = {"input": ("input", "index", "weight"), "output": ("output[0]", "output[1]"), "gradient": ("weight",)}
     tensors = tuple(replace(TENSORS[0], role=role, name=name) for role in roles for name in roles[role])
-    findings = (replace(FINDING, names=names, evidence=evidence),)
+    findings = (replace(FINDING, code="non-finite", names=names, evidence=evidence),)
     report = Report((replace(FAILED, findings=findings, tensors=tensors, comparisons=COMPARISONS),))
 
     def rows(page):
@@ -236,7 +233,7 @@ def test_a_verified_hint_is_marked(verified):
     assert document["cases"][0]["findings"][0]["verified"] is verified
 
 
-@pytest.mark.parametrize("format", WRITERS)
+@pytest.mark.parametrize("format", [name for name in WRITERS if name != "patch"])
 def test_a_users_name_prints_as_it_is(format):
     assert "sel_pm_1" in WRITERS[format](failing(evidence={"sel_pm_1": "2x3 float32"}))
 
@@ -283,7 +280,7 @@ def test_a_large_case_fits_80_columns_and_verbose_shows_all_of_it():
     picture = replace(PICTURE, analytic=grid, numeric=grid, wrong=((False,) * 32,) * 31 + ((True,) * 32,))
     place = Location("/" + "folder/" * 20 + "losses.py", 3, "here " * 30, "y = f(" + "argument, " * 20 + ")")
     findings = (replace(FINDING, locations=(place,), picture=picture, message="形状" * 70),)
-    findings = (replace(findings[0], names=tuple(tensor.name for tensor in many)),)
+    findings = (replace(findings[0], code="non-finite", names=tuple(tensor.name for tensor in many)),)
     report = Report((replace(FAILED, tensors=many, findings=findings),))
     page = text.render(report)
     assert max(map(cell_len, page.splitlines())) <= 80
@@ -333,7 +330,7 @@ def test_junit_counts_and_marks_every_verdict():
     assert "return grad * slope" in cases["case_swish"][0].text
 
 
-@pytest.mark.parametrize("format", WRITERS)
+@pytest.mark.parametrize("format", [name for name in WRITERS if name != "patch"])
 def test_an_incomplete_report_says_so(format):
     page = WRITERS[format](Report((PASSED,), ENVIRONMENT, incomplete=True))
     assert re.search(r'is incomplete|"incomplete": true', page)

@@ -178,6 +178,7 @@ TABLE: dict[Feature, list[Capability]] = {
         *attributes("torch:Tensor", "_is_view _make_subclass _version"),
         *attributes("torch:_C", "_storage_id _swap_tensor_impl"),
         *attributes("torch", "_foreach_norm"),
+        *attributes("torch:Tensor", "_post_accumulate_grad_hooks"),
         *instance_attributes("torch.nn:Module", "_parameters _buffers _modules _backward_hooks _backward_pre_hooks"),
         *attributes("torch.nn.modules.module", "_global_forward_hooks"),
         *attributes("torch.utils._pytree", "tree_leaves tree_map tree_map_only"),

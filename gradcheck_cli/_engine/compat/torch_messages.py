@@ -83,13 +83,17 @@ _PROPERTIES = {
 }
 
 
-def text_of(error: BaseException) -> str:
-    """The error's message, bounded and without a C++ stack."""
+def _whole_text(error: BaseException) -> str:
     try:
         text = str(error)
     except Exception:
         return ""
-    text = _COLOUR.sub("", text).partition("\nException raised from")[0].strip()
+    return _COLOUR.sub("", text).partition("\nException raised from")[0].strip()
+
+
+def text_of(error: BaseException) -> str:
+    """The error's message, bounded and without a C++ stack."""
+    text = _whole_text(error)
     if len(text) <= MAX_TEXT:
         return text
     # A compiler's point is its first error, after a long command. Others make theirs at the start or at the end.
@@ -113,7 +117,7 @@ def is_users_own(error: BaseException) -> bool:
 
 def says(error: BaseException, pattern: str) -> re.Match[str] | None:
     """Search the text of an error that torch raised. The user's own errors never match."""
-    return None if is_users_own(error) else re.search(pattern, text_of(error))
+    return None if is_users_own(error) else re.search(pattern, _whole_text(error)[:MAX_TEXT])
 
 
 def code_of(error: BaseException) -> str | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import gc
 import importlib
 import os
 import random
@@ -20,6 +19,7 @@ from ..._model.settings import Monitor
 from ..compat import torch_private
 from ..compat.patching import Patches
 from ..hooks import intercept
+from ..util import heap
 from ..util.randomness import RandomState
 from .link import Listener, Lost, Reporter, Work, silence
 
@@ -95,7 +95,7 @@ def _be_the_child(work: Work[Any], descriptor: int, python_state: Any) -> NoRetu
     """Leave the program's objects, handlers and files alone, and never return into its code."""
     try:
         _forking.release()  # the search for a patch forks again
-        gc.freeze()  # or the finalisers of the program's garbage would run here too, and might delete its files
+        heap.freeze()  # or the finalisers of the program's garbage would run here too, and might delete its files
         streams = sys.stdout, sys.stderr  # noqa: F841  # kept, since closing one would write out its buffer again
         silence()
         _let_go_of_files()

@@ -134,6 +134,7 @@ NOT_PROVOKED = {
     "PEER_GONE": "it takes a second rank, as in the tests of ranks",
     "NO_SIM_KERNEL": "it takes the simulated device, as in the tests of devices",
     "HOST_POINTER": "Triton's launcher raises it, on a GPU",
+    "READY_TWICE": "it takes DistributedDataParallel, as in the tests of first lines",
     "FFI_REMOVED": "only versions of torch that still have the module raise it",
 }
 
@@ -141,7 +142,7 @@ NOT_PROVOKED = {
 def text_raised_by(provoke):
     with pytest.raises(Exception) as raised:
         provoke()
-    return torch_messages.text_of(raised.value)
+    return torch_messages._whole_text(raised.value)[: torch_messages.MAX_TEXT]
 
 
 @pytest.mark.parametrize(

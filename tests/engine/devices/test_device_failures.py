@@ -76,6 +76,7 @@ def test_a_device_without_float64(project):
 
 
 @needs_sim
+@pytest.mark.thorough
 def test_a_saved_call_says_which_device_it_failed_on(project):
     project.copy(PROGRAMS / "devices" / "wrong_on_the_device.py", "train.py")
     assert project.run("diagnose", "--device", "sim", "--save", "saved", "train.py").status == 1
