@@ -141,6 +141,7 @@ def test_an_interrupted_script_unwinds_and_is_reported(project):
     assert finished.cases["train.py"]["verdict"] == "inconclusive" and "checkpoint saved" in finished.stderr
 
 
+@pytest.mark.thorough
 def test_a_script_that_runs_ops_for_ever_times_out(project):
     project.copy(PROGRAMS / "front" / "never_steps.py", "train.py")
     finished = project.run("diagnose", "--format", "json", "--timeout", "1", "train.py")

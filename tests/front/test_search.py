@@ -64,6 +64,7 @@ def test_the_configuration_turns_it_on_under_pytest(project):
     assert done.status == 1 and "above 32" in " ".join(done.stdout.split())
 
 
+@pytest.mark.thorough
 def test_a_kernels_last_block_and_a_tensor_left_behind_are_reached_on_the_simulated_device(project):
     pytest.importorskip("triton")
     project.copy(KERNEL, "kernel.py")

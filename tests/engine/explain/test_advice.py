@@ -299,6 +299,7 @@ TORCH_LIBRARY(integers, m) { m.def("first", first); }
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 def test_an_integer_kernel_that_is_given_floats(tmp_path, monkeypatch):
     from torch.utils.cpp_extension import load

@@ -77,6 +77,7 @@ def test_a_wrong_function_and_a_nan_are_charged_to_their_rank(ranked, launch):
     ]
 
 
+@pytest.mark.thorough
 def test_each_way_for_replicas_to_come_apart_has_its_line(ranked):
     case = on_ranks("fork", ranked, *DIVERGING, "wrong_gather", "nan_before_a_collective")
     assert marks(case) == [

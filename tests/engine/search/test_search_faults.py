@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass
 from typing import Literal
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -257,6 +258,7 @@ def test_the_mask_pair_fault_that_needs_one_positive_is_found_from_three():
     assert found == {"index-rank": "fails when weight holds exactly one 1"}
 
 
+@pytest.mark.thorough
 @hidden("axis 0 of 0.weight is above 8")
 def test_a_width_that_only_the_weights_have(bug):
     def backward(g, x):

@@ -142,6 +142,7 @@ def test_errors_that_cancel_only_in_part_fail(diagnose, name, seed):
     assert (first.code, first.evidence["step"], [first.locations[0].line]) == ("wrong-gradient", 0, diagnose.marked)
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="this torch cannot simulate a device")
 def test_errors_cancel_on_the_simulated_device_too(project):
     loop = "model.cuda()\nfor x, y in batches(2): update(F.cross_entropy(pair(model(x.cuda())), y.cuda()))"

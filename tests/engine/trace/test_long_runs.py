@@ -59,6 +59,7 @@ def test_a_nan_in_a_skimmed_step(diagnose, skimmed, monkeypatch, program, entrie
     assert all(skimmed[40:])
 
 
+@pytest.mark.thorough
 def test_a_nan_at_step_5000(diagnose, skimmed):
     def program():
         weight = torch.ones(2, requires_grad=True)

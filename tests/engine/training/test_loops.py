@@ -149,6 +149,7 @@ def test_overflows_in_skimmed_steps_are_left_alone(diagnose, monkeypatch):
     assert_clean(diagnose.call(program))
 
 
+@pytest.mark.thorough
 def test_a_scale_that_the_script_keeps_may_overflow_in_skimmed_steps(diagnose):
     def program():
         (model, opt), scale = classifier(), loss_scaling.START
