@@ -52,6 +52,7 @@ def test_the_stated_bound_covers_the_true_error(problem):
     assert abs(result.numeric - true) <= MARGIN * from_differences < np.inf
 
 
+@pytest.mark.thorough
 @QUICK
 @given(problems(), st.booleans(), st.sampled_from([-1, 1]))
 def test_an_error_of_the_stated_size_is_caught(problem, widens, sign):

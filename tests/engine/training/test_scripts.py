@@ -129,6 +129,7 @@ def test_nothing_piles_up_from_step_to_step(diagnose):
     assert late - early < 100
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("script", ["wrong_guarded.py", "wrong_flat.py", "wrong_custom_op.py"])
 def test_a_saved_call_fails_in_the_same_way(diagnose, project, script):
     (finding,) = diagnose.script(project.copy(SCRIPTS / script), save=str(project.folder / "saved")).findings
