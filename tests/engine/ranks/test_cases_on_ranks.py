@@ -50,6 +50,7 @@ def cases(ranked):
     return {name.removeprefix("case_"): case for name, case in finished.cases.items()}
 
 
+@pytest.mark.thorough
 def test_each_case_on_two_ranks(cases):
     """One test, so that the ranks are started once however the tests are spread over processes."""
     errors = {name: [f for f in case["findings"] if f["severity"] != "waived"] for name, case in cases.items()}

@@ -30,6 +30,7 @@ def tanh(power):
     return Tanh.apply
 
 
+@pytest.mark.thorough
 @each_use
 @both_ways
 def test_in_a_program(use, power, verdict):
