@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 from ..compat import op_names
+from ..util.callbacks import profiled
 from .repeatable import Raised
 from .traced_run import TracedRun
 
@@ -34,9 +35,5 @@ def _modules_of_c_calls() -> Iterator[set[str]]:
         if event == "c_call":
             modules.add((function.__module__ or "").partition(".")[0])
 
-    earlier = sys.getprofile()
-    sys.setprofile(note)
-    try:
+    with profiled(note):
         yield modules
-    finally:
-        sys.setprofile(earlier)

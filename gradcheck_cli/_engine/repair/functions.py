@@ -20,6 +20,7 @@ from torch import Tensor
 from ..._model.frames import is_machinery
 from ..call.repeatable import Raised, RepeatableCall
 from ..compat.patching import Patches
+from ..util.callbacks import profiled
 from ..util.heap import whole_heap
 from .files import Edit, Function, SourceFile
 
@@ -90,9 +91,9 @@ def functions_of(subject: RepeatableCall, upstream: Sequence[Tensor]) -> list[Ed
     ran: dict[CodeType, dict[str, Kind]] = {}
     in_backward: dict[CodeType, dict[str, Kind]] = {}
     with subject.entered() as invocation, contextlib.suppress(Raised):
-        with _profiled(functools.partial(_note, ran)):
+        with profiled(functools.partial(_note, ran)):
             outputs = invocation.forward()
-        with _profiled(functools.partial(_note, in_backward)):
+        with profiled(functools.partial(_note, in_backward)):
             invocation.backward(outputs, upstream)
     files, found = functools.cache(_read), []
     for code, kinds in (ran | in_backward).items():
@@ -105,7 +106,7 @@ def functions_of(subject: RepeatableCall, upstream: Sequence[Tensor]) -> list[Ed
 def count_calls(work: Callable[[], object]) -> int:
     """Return how many functions some work calls, in Python and in C. That measures it without a clock."""
     events: Counter[str] = Counter()
-    with _profiled(lambda _, event, __: events.update([event])):
+    with profiled(lambda _, event, __: events.update([event])):
         work()
     return events["call"] + events["c_call"]
 
@@ -125,16 +126,6 @@ def lines_run(work: Callable[[], object]) -> set[tuple[str, int]]:
     finally:
         sys.settrace(earlier)
     return lines
-
-
-@contextlib.contextmanager
-def _profiled(note: Callable[[FrameType, str, object], None]) -> Iterator[None]:
-    earlier = sys.getprofile()
-    sys.setprofile(note)
-    try:
-        yield
-    finally:
-        sys.setprofile(earlier)
 
 
 def _note(ran: dict[CodeType, dict[str, Kind]], frame: FrameType, event: str, _: object) -> None:

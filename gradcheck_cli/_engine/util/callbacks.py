@@ -51,3 +51,14 @@ def _is_users(frame: FrameType) -> bool:
     if is_machinery(file) or file == "<string>":
         return False
     return owner_of(file) is Owner.USER or bool(tensors_in(list(frame.f_locals.values())))
+
+
+@contextlib.contextmanager
+def profiled(note: Callable[[FrameType, str, object], None]) -> Iterator[None]:
+    """Tell `note` of each call and return in this thread, in Python and in C."""
+    earlier = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        yield
+    finally:
+        sys.setprofile(earlier)
