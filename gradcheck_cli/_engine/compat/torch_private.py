@@ -196,19 +196,20 @@ def has_gradient_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
-def hook_next_to_step(optimiser: Any, before: Callable[..., Any], after: Callable[..., Any]) -> Callable[[], None]:
-    """Add an optimiser's last step pre-hook and its first post-hook, and return what removes them.
+def hook_next_to_step(optimiser: Any, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+    """Add an optimiser's last step pre-hook and its first post-hook. Each is its own key, which spares a handle.
 
     A global pre-hook may call this for the step that is under way, since torch runs the optimiser's own hooks later.
     """
-    last, first = optimiser.register_step_pre_hook(before), optimiser.register_step_post_hook(after)
-    optimiser._optimizer_step_post_hooks.move_to_end(first.id, last=False)
+    unhook_next_to_step(optimiser, before, after)
+    optimiser._optimizer_step_pre_hooks[before] = before
+    optimiser._optimizer_step_post_hooks[after] = after
+    optimiser._optimizer_step_post_hooks.move_to_end(after, last=False)
 
-    def remove() -> None:
-        last.remove()
-        first.remove()
 
-    return remove
+def unhook_next_to_step(optimiser: Any, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+    optimiser._optimizer_step_pre_hooks.pop(before, None)
+    optimiser._optimizer_step_post_hooks.pop(after, None)
 
 
 def in_autograd_engine() -> bool:

@@ -39,7 +39,7 @@ def all_finite(tensors: Sequence[Tensor | None]) -> bool:
     # Several devices, or a sparse or nested tensor, take the slow way. So does a norm that overflows.
     with contextlib.suppress(RuntimeError, ValueError), torch.no_grad():
         plain = floating and all(type(tensor) is Tensor for tensor in floating)
-        if plain and math.isfinite(torch.stack(list(torch_private.norms(floating))).sum().item()):
+        if plain and math.isfinite(sum(torch.stack(list(torch_private.norms(floating))).tolist())):
             return True
     return not any(map(is_bad, floating))
 

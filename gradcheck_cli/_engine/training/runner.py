@@ -48,7 +48,7 @@ class RuleRunner:
         self._calls = CallsInProgram(settings, self.watcher, waive=self._waive, report=self._on_finding, script=script)
         self._rules = [rule(self.watcher) for rule in RULES]
         self._delayed = DelayedWrites(self.watcher, self._calls.delayed)
-        self._always = [rule for rule in self._rules if not rule.needs_trace]
+        self._skimming: dict[type[Event], list[Rule]] = {}  # who hears each event, until the trace is whole again
         self.watcher.heard_ops = frozenset(name for rule in RULES for name in rule.ops)
         self._settings, self._monitor = settings, monitor
         self._deadline = settings.timeout and time.monotonic() + settings.timeout
@@ -68,10 +68,9 @@ class RuleRunner:
     def _on_event(self, event: Event) -> None:
         if self._stop is not None and isinstance(event, BeforeBackward):
             raise self._stop
-        self._delayed.on(event)
-        is_skimmed = isinstance(event, EACH_ROUND) and not self.watcher.pace.is_whole
-        rules = self._always if is_skimmed else self._rules
-        for rule in rules:
+        if self.watcher.pace.is_whole or self._calls.delayed.enabled:
+            self._delayed.on(event)
+        for rule in self._hearing(type(event)):
             if isinstance(event, OpRan) and event.op.name not in rule.ops:
                 continue
             for fault in rule.hear(event):
@@ -79,6 +78,14 @@ class RuleRunner:
                 self._severities[rule.name].add(severity)
                 if severity == "error" and rule.halts:
                     self.halt(CheckStatus("runs", "skipped", f"it was stopped when the {rule.name} check failed"))
+
+    def _hearing(self, kind: type[Event]) -> list[Rule]:
+        if self.watcher.pace.is_whole or kind not in EACH_ROUND:
+            self._skimming.clear()
+            return self._rules
+        if kind not in self._skimming:
+            self._skimming[kind] = [rule for rule in self._rules if kind in rule.each_round and rule.applies]
+        return self._skimming[kind]
 
     def _on_finding(self, finding: Finding) -> None:
         self._report(Fault(finding), self.watcher.steps)

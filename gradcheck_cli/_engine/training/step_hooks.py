@@ -46,7 +46,8 @@ class StepHooks:
         self._wrappers = 0  # of ours, around the step that is running
         self._taken_in: int | None = None  # the round in which that step last took the gradients
         self._counted: set[int] = set()  # the optimisers of the latest step, until there are new gradients
-        self._unhook: dict[int, Callable[[], None]] = {}  # for each optimiser whose `step` is running, by its id
+        self._hooked: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        self._before, self._after = self._errors.guarded(self._before_step), self._errors.guarded(self._after_step)
         self._undo, self._untraced = Patches(), contextlib.ExitStack()
 
     @contextlib.contextmanager
@@ -143,17 +144,12 @@ class StepHooks:
         elif self._depth:
             self._depth += 1
         else:
-            before, after = self._errors.guarded(self._before_step), self._errors.guarded(self._after_step)
-            self._unhook_one(id(optimiser))  # if its last step raised
-            self._unhook[id(optimiser)] = torch_private.hook_next_to_step(optimiser, before, after)
-
-    def _unhook_one(self, optimiser: int) -> None:
-        if unhook := self._unhook.pop(optimiser, None):
-            unhook()
+            torch_private.hook_next_to_step(optimiser, self._before, self._after)
+            self._hooked[id(optimiser)] = optimiser
 
     def _unhook_all(self) -> None:
-        for optimiser in list(self._unhook):
-            self._unhook_one(optimiser)
+        for optimiser in list(self._hooked.values()):
+            torch_private.unhook_next_to_step(optimiser, self._before, self._after)
 
     def _before_step(self, optimiser: Optimizer, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments | None:
         watcher = self._watcher
@@ -221,7 +217,7 @@ class StepHooks:
         if self._depth:
             self._depth -= 1
             return
-        self._unhook_one(id(optimiser))
+        torch_private.unhook_next_to_step(optimiser, self._before, self._after)
         is_new = not self._counted or id(optimiser) in self._counted
         if is_new:
             self._counted.clear()

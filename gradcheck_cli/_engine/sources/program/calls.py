@@ -114,8 +114,10 @@ class CallsInProgram:
 
     @contextlib.contextmanager
     def during(self, graph: BackwardPass) -> Iterator[None]:
-        samples = (note.sample for note in graph.notes.values() if note and note.sample)
-        due = self._sampler.logs and any(not sample.spare for sample in samples)
+        if not self._sampler.logs:  # the program has called no Function
+            yield
+            return
+        due = any(not note.sample.spare for note in graph.notes.values() if note and note.sample)
         is_alone = not has_other_ranks()  # both of these run other nodes again, and those may launch collectives
         with contextlib.ExitStack() as undo:
             if due and is_alone:

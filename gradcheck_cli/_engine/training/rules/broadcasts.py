@@ -48,7 +48,6 @@ class _AxisPairs:
 
 class BroadcastLosses(Rule):
     name = "loss"
-    needs_trace = True
     ops = frozenset({*_LOSSES, *_ARITHMETIC, *_SQUARES, *_POINTWISE, *_MARGINS, *_AVERAGES, *_RESHAPES, "exp", "where"})
 
     def __init__(self, watcher: Watcher) -> None:

@@ -36,6 +36,7 @@ class CaughtErrors(Rule):
     """A script may try a call and fall back, or skip a batch now and then. It may not lose most of its calls."""
 
     name = "backward"
+    each_round = (AfterBackward, AfterStep)
     halts = needs_end = True  # an error that ends the script is reported as that
 
     def __init__(self, watcher: Watcher) -> None:

@@ -33,7 +33,7 @@ class _Idle:
 
 
 class IdleOptimisers(OptimiserRule):
-    needs_trace = False  # one step in any round clears an optimiser
+    each_round = (BeforeStep,)  # one step in any round clears an optimiser
     needs_end = True
 
     def __init__(self, watcher: Watcher) -> None:
@@ -53,7 +53,7 @@ class IdleOptimisers(OptimiserRule):
                 for idle in self._idle
                 if idle.optimiser() is not event.optimiser and stepped.isdisjoint(idle.values)
             ]
-        elif isinstance(event, AfterBackward) and event.call.accumulates and self.watcher.pace.is_whole:
+        elif isinstance(event, AfterBackward) and event.call.accumulates:
             self._idle = [idle for idle in self._idle if self._is_still_idle(idle, event.site)]
         return ()
 

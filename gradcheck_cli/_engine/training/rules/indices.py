@@ -10,6 +10,7 @@ from .protocol import Rule
 
 class SqueezedIndices(Rule):
     name = "runs"
+    each_round = (AfterBackward,)
 
     def on(self, event: Event) -> Iterator[Fault]:
         pending = self.watcher.doubtful_indices

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from ...checks.kernels import MAX_ASSEMBLED, hazards, rejections
 from ...checks.protocol import CheckResult, Fault, Found, Inconclusive, Passed
 from ...devices.sim import Unsimulated
-from ..events import Event
+from ..events import AfterBackward, BeforeBackward, BeforeScale, Event
 from .protocol import Rule
 
 
 class Kernels(Rule):
     name = "kernels"
     codes = ("kernel-compile",)
+    each_round = (BeforeScale, BeforeBackward, AfterBackward)
     _compiled = 0
     _doubt: Inconclusive | None = None
 

@@ -32,7 +32,6 @@ UNNORMALISED = 0.05  # in the log of the total probability, far above what 16 bi
 
 class LossInputs(Rule):
     name = "loss"
-    needs_trace = True
     ops = frozenset({*_SQUASHES, "sub"})
     _looked = _any_marked = False
 

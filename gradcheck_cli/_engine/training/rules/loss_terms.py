@@ -11,7 +11,6 @@ from .protocol import NO_BACKWARD, Rule
 class LossTerms(Rule):
     name = "graph"
     codes = ("graph-cut",)
-    needs_trace = True
     _looked = _resumed = False
 
     def on(self, event: Event) -> Iterator[Fault]:

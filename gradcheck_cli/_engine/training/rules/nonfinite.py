@@ -45,6 +45,7 @@ class NonFiniteRule(Rule):
     name = "finite"
     codes = ("non-finite",)
     halts = True
+    each_round = (BeforeScale, BeforeBackward, AfterBackward, GradientsTaken)
 
     def __init__(self, watcher: Watcher) -> None:
         super().__init__(watcher)

@@ -25,7 +25,7 @@ class Rule(ABC):
     codes: ClassVar[tuple[str, ...]] = ()  # an error that ends the script with one of these fails that check too
     halts: ClassVar[bool] = False  # whether an error of its own stops the script
     ops: ClassVar[frozenset[str]] = frozenset()  # the names of the ops that it hears of
-    needs_trace: ClassVar[bool] = False  # it hears only of the passes and steps of rounds that are traced in full
+    each_round: ClassVar[tuple[type[Event], ...]] = ()  # the passes and steps that it hears of in skimmed rounds too
     needs_end: ClassVar[bool] = False  # what it finds at the end means nothing if the run was interrupted
 
     def __init__(self, watcher: Watcher) -> None:
@@ -78,7 +78,6 @@ class OptimiserRule(Rule):
     """A rule about what becomes of the gradients between backward and the step."""
 
     name = "optimiser"
-    needs_trace = True
 
     @property
     def applies(self) -> bool:

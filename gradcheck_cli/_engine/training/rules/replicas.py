@@ -61,6 +61,7 @@ class _Step:
 
 class Replicas(Rule):
     name = "replicas"
+    each_round = (BeforeBackward, AfterBackward, BeforeStep, AfterStep)
 
     def __init__(self, watcher: Watcher) -> None:
         super().__init__(watcher)

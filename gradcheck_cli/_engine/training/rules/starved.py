@@ -31,6 +31,7 @@ class _Starving:
 
 class StarvedParameters(Rule):
     name = "graph"
+    each_round = (AfterBackward, AfterStep)
 
     def __init__(self, watcher: Watcher) -> None:
         super().__init__(watcher)
@@ -44,8 +45,7 @@ class StarvedParameters(Rule):
             for parameter in event.parameters:
                 self._expect(parameter)
         elif self._waiting and isinstance(event, BeforeBackward) and event.call.accumulates:
-            if self.watcher.pace.is_whole:
-                self._note_cuts(event.call.roots, event.call.graph.leaves)
+            self._note_cuts(event.call.roots, event.call.graph.leaves)
         elif self._waiting and isinstance(event, AfterStep):
             self._stepped(event.parameters)
         elif isinstance(event, AfterBackward) and event.has_stepped:  # with no gradient, no hook steps its optimiser

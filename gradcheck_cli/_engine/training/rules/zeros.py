@@ -32,6 +32,7 @@ class _OnlyZeros:
 
 class ZeroGradients(Rule):
     name = "graph"
+    each_round = (GradientsTaken,)
 
     def __init__(self, watcher: Watcher) -> None:
         super().__init__(watcher)
@@ -42,7 +43,7 @@ class ZeroGradients(Rule):
         if isinstance(event, OptimiserSeen):
             for parameter in event.parameters:
                 self._waiting.setdefault(parameter, _OnlyZeros())
-        elif isinstance(event, AfterBackward) and event.call.accumulates and self.watcher.pace.is_whole:
+        elif isinstance(event, AfterBackward) and event.call.accumulates:
             self._clear_those_with_gradients(event.call)
             self._find_barriers(event.call)
         elif isinstance(event, GradientsTaken) and (self._suspects or self.watcher.pace.is_whole):
