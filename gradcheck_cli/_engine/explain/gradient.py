@@ -31,6 +31,7 @@ from ..trace.recorder import Recorder
 from ..util.precision import HARMLESS, TOLERANCE, epsilon, is_floating, loose_tolerance
 from ..util.tensors import duplicate
 from .advice import CLAMPS, ROUNDINGS, forward_ops, try_autograd, try_without_cuts
+from .extent import with_its_extent
 from .protocol import Trials
 from .repairs import try_edits
 
@@ -75,6 +76,8 @@ def explained(
             return redrawn(finding)
         if cause and cause.name in ("sign", "scaled") and _is_identity(target):
             return reweighting(finding, target, cause)
+        if target.call:
+            finding = with_its_extent(finding, target, context, wrong.function.source, index)
     return _with_a_remedy(finding, target, context, wrong.function.source, index, cuts)
 
 

@@ -18,7 +18,7 @@ from ..call.targets import Target
 from ..devices import backend_of
 from ..isolation import Lost, can_fork, fork
 from ..messages.labels import labels_of
-from ..messages.repairs import Mend, with_inputs_named, with_patch, with_suspects, with_usual_patch
+from ..messages.repairs import Mend, with_patch, with_suspects, with_usual_patch
 from ..numeric.closeness import compare, same_shapes
 from ..repair.containment import Stopped, contained
 from ..repair.search import Candidate, Question, find_repair
@@ -92,11 +92,8 @@ def _search(
     question = Question(subject, target.run.lowest_precision, context.rng("repair"), lines, may_try)
     with torch.no_grad():
         repair = find_repair(question)
-    finding = with_inputs_named(finding, repair.right, repair.wrong)
     for candidate, held in repair.mends:
-        with candidate.applied():
-            passes = context.trial(target, finding, _as_it_is).passes
-        if passes:
+        if passes := _passes_with(candidate, finding, target, context):
             others = [other.site for other, _ in repair.mends if other is not candidate]
             is_certain = repair.is_complete and not others and not candidate.adds_code
             return with_patch(finding, _mend(candidate, passes), held, repair.shapes, others, is_certain=is_certain)
@@ -107,11 +104,19 @@ def _try_usual(finding: Finding, target: Target, context: Trials, may_try: MayTr
     run, sites = target.run, [site for site, _ in labels_of(finding) if site]
     run.subject.meter.monitor = monitor
     for number, candidate in enumerate(usual_candidates(finding.code, sites, run.subject, run.upstream)[:MAX_USUAL], 1):
+        is_promising = False
         with contextlib.suppress(SyntaxError, Raised, Stopped), candidate.applied():
             is_promising = may_try(number) and _keeps_the_outputs(target)
-            if is_promising and (passes := context.trial(target, finding, _as_it_is).passes):
-                return with_usual_patch(finding, _mend(candidate, passes))
+        if is_promising and (passes := _passes_with(candidate, finding, target, context)):
+            return with_usual_patch(finding, _mend(candidate, passes))
     return finding
+
+
+def _passes_with(candidate: Candidate, finding: Finding, target: Target, context: Trials) -> str | None:
+    """Run all the checks with an edit that has already run contained, and return what passes."""
+    with contextlib.suppress(Raised), candidate.applied():
+        return context.trial(target, finding, lambda subject: subject).passes
+    return None
 
 
 def _keeps_the_outputs(target: Target) -> bool:
@@ -124,10 +129,6 @@ def _keeps_the_outputs(target: Target) -> bool:
     return same_shapes(now, run.evaluation) and not compare(
         run, now, replace(run.evaluation, gradients=now.gradients), loose_tolerance(run.lowest_precision)
     )
-
-
-def _as_it_is(subject: RepeatableCall) -> RepeatableCall:
-    return subject
 
 
 def _mend(candidate: Candidate, passes: str) -> Mend:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..._model.paths import shown
 from ..._model.records import CHANGE, PATCH, Finding
 from ..._model.wording import count
+from ..repair.suspects import Suspect
 from ..util import source
 from ..util.source import Label, Site
 from .labels import labels_of
@@ -17,13 +18,6 @@ class Mend(NamedTuple):
     site: Site
     diff: str
     passes: str  # "the case" or "this call"
-
-
-def with_inputs_named(finding: Finding, right: Sequence[str], wrong: Sequence[str]) -> Finding:
-    if len(right) + len(wrong) < 2 or not wrong:
-        return finding
-    named = {"wrong for": list(wrong)} | ({"right for": list(right)} if right else {})
-    return replace(finding, evidence={**finding.evidence, **named})
 
 
 def with_patch(
@@ -52,9 +46,24 @@ def _patched(finding: Finding, mend: Mend, hint: str, labels: Sequence[Label]) -
     return replace(finding, hint=hint, locations=source.locations(labels), evidence=evidence, verified=True)
 
 
-def with_suspects(finding: Finding, suspects: Sequence[Site]) -> Finding:
-    if not suspects:
-        return finding
-    role = "suspect: the wrong gradients depend on this line, and the right ones do not"
+def with_suspects(finding: Finding, suspects: Sequence[Suspect]) -> Finding:
+    """A narrow suspect comes before the line that returns the gradient, and any other after it."""
     own = labels_of(finding)
-    return replace(finding, locations=source.locations([*own[:1], *((site, role) for site in suspects), *own[1:]]))
+    narrow, rest = (
+        [(one.site, _suspicion(one)) for one in suspects if one.is_narrow is kind] for kind in (True, False)
+    )
+    return replace(finding, locations=source.locations([*narrow[:2], *own[:1], *rest, *own[1:]]))
+
+
+def _suspicion(suspect: Suspect) -> str:
+    if (correction := suspect.correction) is None:
+        return "suspect: the wrong gradients depend on this line, and the right ones do not"
+    change = f"{correction.wanted:.4g} and not {correction.was:.4g}"
+    if correction.is_a_factor:
+        change = f"{correction.wanted / correction.was:.4g} times what it is"
+        if correction.changed < correction.size:
+            change += f" at {correction.changed} of its {correction.size} elements, such as {correction.index}"
+    elif correction.size > 1:
+        change += f" at {correction.index}"
+        change += f", and otherwise at {correction.changed - 1} more elements" if correction.changed > 1 else ""
+    return f"suspect: the gradient is right if this value is {change}"

@@ -26,7 +26,7 @@ class Borrowed:
             if isinstance(node, ast.Call | ast.Subscript) and is_a_value(node) and node.lineno == node.end_lineno
         ]
         suffixes = dict.fromkeys(_suffix(*piece) for piece in pieces)
-        return cls(list(filter(None, suffixes)), [piece for piece in pieces if _is_a_formula(piece[1])])
+        return cls(list(filter(None, suffixes)), [piece for piece in pieces if is_a_formula(piece[1])])
 
     def formulas_of(self, operand: str, variables: Collection[str]) -> Iterator[str]:
         """Yield each formula with the operand for one of its tensors, if its other variables are at hand."""
@@ -47,7 +47,7 @@ def _suffix(function: Editable, node: ast.expr) -> str | None:
     return function.file.text[function.file.span(base)[1] : function.file.span(node)[1]].lstrip(") ")
 
 
-def _is_a_formula(node: ast.expr) -> bool:
+def is_a_formula(node: ast.expr) -> bool:
     """Tell whether it calls something, and nothing but torch's arithmetic."""
     names = [method_of(part) for part in ast.walk(node) if isinstance(part, ast.Call)]
     return bool(names) and all(name != "save" and any(hasattr(one, name) for one in _LIBRARIES) for name in names)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from .borrowed import Borrowed
 from .files import CLOSE, OPEN, Edit
-from .statements import ARITHMETIC, Statement, base_of, ends_without_return, is_a_value, method_of
+from .statements import ARITHMETIC, Statement, base_of, ends_without_return, expressions_in, is_a_value, method_of
 
 MAX_RETURNED = 4  # gradients that an edit adds to a return
 _OPERATORS: dict[type, tuple[str, ...]] = {  # each as it is written, and what it is mistaken for
@@ -64,7 +64,7 @@ class Edits:
     def __init__(self, statement: Statement, borrowed: Borrowed) -> None:
         self._statement, self._file, self._borrowed = statement, statement.function.file, borrowed
         self._variables = statement.variables()
-        self._nodes = [pair for value in statement.values for pair in _expressions(value, None)]
+        self._nodes = [pair for value in statement.values for pair in expressions_in(value)]
 
     def without_more_code(self) -> Iterator[Edit]:
         yield from self._of_the_statement()
@@ -239,21 +239,6 @@ class Edits:
             if parent is None or isinstance(node, ast.Constant) or (isinstance(node, ast.Name) and kind != "array"):
                 operators += ["+", "-"]
             yield from (self._replacing(node, f"{text} {operator} {name}") for operator in operators)
-
-
-def _expressions(node: ast.expr, parent: ast.expr | None) -> Iterator[tuple[ast.expr, ast.expr | None]]:
-    """Yield a node and those inside it, each with its parent. What is called, a string and a test are left out."""
-    if isinstance(node, ast.JoinedStr):
-        return
-    yield node, parent
-    children = [child.value if isinstance(child, ast.keyword) else child for child in ast.iter_child_nodes(node)]
-    if isinstance(node, ast.Call):
-        children = [*([node.func.value] if isinstance(node.func, ast.Attribute) else []), *children[1:]]
-    if isinstance(node, ast.IfExp):
-        children = [node.body, node.orelse]
-    for child in children:
-        if isinstance(child, ast.expr):
-            yield from _expressions(child, node)
 
 
 def _is_a_term(parent: ast.expr | None) -> bool:

@@ -17,6 +17,7 @@ from ..util.tensors import is_dense, is_inexact
 
 DIRECTIONS = 2  # for each input. A wrong gradient meets one slope by chance, and not two
 SHARP = 0.02  # of the slopes' size: under a wider bound, a wrong gradient could be called right
+FINE = 1e-3  # the same for one input, before the report says that its gradient is right
 MAX_LENGTHS = 4  # that are varied, each by itself
 SHRINK = 0.875  # of a copied element, so that it ties with no other and keeps its sign and range
 
@@ -70,6 +71,21 @@ class Expectation:
             return probe_with(self.function, direction, self.upstream, gradient, slopes, self.floor).mismatch
 
         return {index for index, pairs in self.slopes.items() if any(is_off(*pair) for pair in pairs)}
+
+    def right_inputs(self, gradient: Array) -> set[int]:
+        """Return the inputs whose gradients agree with slopes that were measured finely enough to say so."""
+
+        def is_fine(index: int) -> bool:
+            values, bounds = zip(*(one.project(self.upstream) for _, one in self.slopes[index]), strict=True)
+            return norm(np.array(bounds)) < FINE * norm(np.array(values))
+
+        return set(filter(is_fine, self.slopes)) - self.wrong_inputs(gradient)
+
+    def through(self, output: int) -> "Expectation":
+        """Return it for an upstream gradient of zero at every other of the function's outputs."""
+        span, upstream = self.function.output_spans[output], np.zeros_like(self.upstream)
+        upstream[span] = self.upstream[span]
+        return replace(self, upstream=upstream)
 
     def is_flat(self, index: int) -> bool:
         """Tell whether the outputs do not move with an input."""

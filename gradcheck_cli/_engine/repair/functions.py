@@ -63,23 +63,21 @@ class Editable:
 
     def _compiled(self, text: str) -> CodeType:
         """Compile the function inside one that has its free variables, since its closure stays as it is."""
-        free = ", ".join(self.code.co_freevars)
-        definition: Any = ast.parse("def unnamed(): return")
+        free, above = ", ".join(self.code.co_freevars), "\n" * (self.node.lineno - 1)
+        module: Any = ast.parse(f"def enclosing({free}):\n def unnamed(): return\n if 0: [{free}]")
+        definition, keep_free = module.body[0].body
         if isinstance(self.node, ast.Lambda):
-            edited: Any = ast.parse(f"({text})", mode="eval").body
-            definition = definition.body[0]
+            edited: Any = ast.parse(f"{above}({text})", mode="eval").body
             definition.args, definition.body[0].value = edited.args, edited.body
+            definition.lineno = definition.end_lineno = edited.lineno
+        elif self.node.col_offset:
+            block: Any = ast.parse(f"if 1:{above}{' ' * self.node.col_offset}{text}").body[0]
+            definition = block.body[0]
         else:
-            definition = ast.parse(f"if 1:\n{' ' * self.node.col_offset}{text}" if self.node.col_offset else text).body[
-                0
-            ]
-            definition = definition.body[0] if self.node.col_offset else definition
-        definition.body += ast.parse(f"if 0: [{free}]").body  # so that none is dropped with its last use
-        definition.args.defaults, definition.args.kw_defaults = [], [None] * len(definition.args.kwonlyargs)
-        module: Any = ast.parse(f"def enclosing({free}): pass")
+            definition = ast.parse(above + text).body[0]
+        definition.body.append(keep_free)  # so that none is dropped with its last use
         module.body[0].body = [definition]
-        ast.increment_lineno(definition, self.node.lineno - definition.lineno)
-        return _inner(_inner(compile(ast.fix_missing_locations(module), self.file.path, "exec", dont_inherit=True)))
+        return _inner(_inner(compile(module, self.file.path, "exec", dont_inherit=True)))
 
 
 def _inner(code: CodeType) -> CodeType:

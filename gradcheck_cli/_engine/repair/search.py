@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,12 +20,16 @@ from .edits import Edits
 from .expectation import Expectation, other_shapes, with_other_numbers
 from .files import Edit
 from .functions import count_calls, functions_of, lines_run
+from .influence import linearise
 from .statements import Statement, statements_of
+from .suspects import Suspect, solved_suspects
+from .terms import missing_terms
 
 T = TypeVar("T")
 
 MAX_CONFIRMED = 4  # statements. More of them only mean that a sign or a factor can go anywhere
 MAX_SUSPECTS = 3
+MAX_TERMS = 200  # runs that are kept for the terms that were solved for, whatever is left of the budget
 SLOWER, LEAST_SECONDS = 20, 0.2  # an edit that makes a call this much slower is given up on
 # The search's work is counted in calls of Python's and C's functions, and never timed.
 BUDGET = 8_000_000
@@ -48,12 +53,10 @@ class Candidate(NamedTuple):
 
 @dataclass
 class Repair:
-    right: list[str] = field(default_factory=list)  # the inputs whose gradients are right as the code stands
-    wrong: list[str] = field(default_factory=list)
     # The edits that are right on other values too, the best first, each with how many other shapes it held on.
     mends: list[tuple[Candidate, int]] = field(default_factory=list)
     shapes: int = 0  # the number of other shapes that were tried
-    suspects: list[Site] = field(default_factory=list)
+    suspects: list[Suspect] = field(default_factory=list)
     is_complete: bool = True  # the budget did not run out
 
 
@@ -86,11 +89,7 @@ class _Search:
         self._affordable = BUDGET / (count_calls(expectation.is_met) + CALLS_TO_COMPILE + CALLS_PER_ELEMENT * elements)
         self._patience = max(LEAST_SECONDS, SLOWER * (time.process_time() - began))
         self._tried, self._budget = 0, self._affordable
-        names = {i: question.subject.names[i] for i in expectation.slopes if self._gradient is not None}
-        self.repair = Repair(
-            right=[name for index, name in names.items() if index not in self._wrong],
-            wrong=[name for index, name in names.items() if index in self._wrong],
-        )
+        self.repair = Repair()
 
     def run(self) -> None:
         if not self._wrong:
@@ -108,11 +107,38 @@ class _Search:
             (one for one in edits if ranks[one] is not None), key=lambda one: (ranks[one], one.only_hands_on)
         )
         self.repair.suspects = _suspects(likely, ranks)
-        for group in (likely, [one for one in edits if ranks[one] is None]):
-            for adds_code in (False, True):
-                self._try_all(group, edits, adds_code=adds_code)
-                if any(held == self.repair.shapes for _, held in self.repair.mends):
-                    return
+        unlikely = [one for one in edits if ranks[one] is None]
+        stages: list[Callable[[], None]] = [
+            lambda: self._try_all(likely, edits, adds_code=False),
+            lambda: self._try_all(likely, edits, adds_code=True),
+            lambda: self._try_solving(likely, borrowed),
+            lambda: self._try_all(unlikely, edits, adds_code=False),
+            lambda: self._try_all(unlikely, edits, adds_code=True),
+        ]
+        for stage in stages:
+            stage()
+            self.repair.mends.sort(key=lambda mend: -mend[1])
+            if any(held == self.repair.shapes for _, held in self.repair.mends):
+                return
+
+    def _try_solving(self, statements: Sequence[Statement], borrowed: Borrowed) -> None:
+        """Try the terms and factors that would close the gap, and failing those solve for the suspects' values."""
+        linearised = self._guarded(lambda: linearise(self._expectation, statements, self._question.rng))
+        if linearised is None:
+            return
+        self._try_terms(self._guarded(lambda: missing_terms(linearised, borrowed)) or [])
+        freedom = sum(self._expectation.function.inputs[index].numel() for index in self._wrong)
+        solved = itertools.islice(solved_suspects(linearised, freedom, self._is_right_within), MAX_SUSPECTS)
+        self.repair.suspects = self._guarded(lambda: list(solved)) or self.repair.suspects
+
+    def _try_terms(self, terms: Sequence[tuple[Statement, Edit]]) -> None:
+        self._budget = max(self._budget, self._tried + MAX_TERMS)
+        for statement in list(dict.fromkeys(statement for statement, _ in terms))[:MAX_CONFIRMED]:
+            self._try_statement(Candidate(statement, edit, True) for other, edit in terms if other is statement)
+
+    def _is_right_within(self, change: contextlib.AbstractContextManager[None]) -> bool:
+        with change:
+            return self._expectation.is_met()
 
     def _may_edit(self, statement: Statement) -> bool:
         if not (lines := self._question.lines):
@@ -140,7 +166,6 @@ class _Search:
                 break
             its = edits[statement].with_more_code() if adds_code else edits[statement].without_more_code()
             self._try_statement(Candidate(statement, edit, adds_code) for edit in dict.fromkeys(its))
-        self.repair.mends.sort(key=lambda mend: -mend[1])
 
     def _try_statement(self, candidates: Iterator[Candidate]) -> None:
         """Keep the edit of one statement that holds on the most shapes."""
@@ -193,16 +218,19 @@ class _Search:
 
     def _under(self, candidate: Candidate, work: Callable[[], T], seconds: float = LONGEST) -> T | None:
         """Return what the work gives with the edit in place, or None if the edit does not compile or may not run."""
+        with contextlib.suppress(SyntaxError, ValueError), candidate.applied():
+            return self._guarded(work, seconds)
+        return None
+
+    def _guarded(self, work: Callable[[], T], seconds: float = LONGEST) -> T | None:
+        """Return what the work gives, or None if it was stopped or has crashed an earlier process."""
         self._tried += 1
-        if not self._question.may_try(self._tried):
-            return None
-        with contextlib.suppress(SyntaxError, ValueError, Stopped), candidate.applied(), contained(seconds):
-            return work()
+        with contextlib.suppress(Stopped), contained(seconds), np.errstate(all="ignore"):
+            return work() if self._question.may_try(self._tried) else None
         return None
 
 
-def _suspects(statements: Sequence[Statement], ranks: dict[Statement, tuple[int, int] | None]) -> list[Site]:
+def _suspects(statements: Sequence[Statement], ranks: dict[Statement, tuple[int, int] | None]) -> list[Suspect]:
     """Return the statements that every wrong gradient depends on and no right one, if they are few."""
-    exact = [one for one in statements if ranks[one] == (0, 0)]
-    sites = [Site(one.function.file.path, one.node.lineno, one.function.code.co_name) for one in exact]
-    return sites if len(sites) <= MAX_SUSPECTS else []
+    exact = [Suspect(one.site) for one in statements if ranks[one] == (0, 0)]
+    return exact if len(exact) <= MAX_SUSPECTS else []

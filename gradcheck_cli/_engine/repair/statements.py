@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ..util.source import Site
 from .functions import Editable, Kind
 
 # The calls that are worth editing although their result is not used. So is any method whose name ends in "_".
@@ -21,6 +22,10 @@ class Statement:
     @property
     def lines(self) -> range:
         return range(self.node.lineno, max(value.end_lineno or 0 for value in self.values) + 1)
+
+    @property
+    def site(self) -> Site:
+        return Site(self.function.file.path, self.node.lineno, self.function.code.co_name)
 
     @property
     def saves(self) -> bool:
@@ -63,6 +68,21 @@ def is_a_value(node: ast.expr) -> bool:
     if isinstance(node, ast.Constant):
         return type(node.value) in (int, float)
     return isinstance(node, ARITHMETIC) and not isinstance(getattr(node, "ctx", None), ast.Store)
+
+
+def expressions_in(node: ast.expr, parent: ast.expr | None = None) -> Iterator[tuple[ast.expr, ast.expr | None]]:
+    """Yield a node and those inside it, each with its parent. What is called, a string and a test are left out."""
+    if isinstance(node, ast.JoinedStr):
+        return
+    yield node, parent
+    children = [child.value if isinstance(child, ast.keyword) else child for child in ast.iter_child_nodes(node)]
+    if isinstance(node, ast.Call):
+        children = [*([node.func.value] if isinstance(node.func, ast.Attribute) else []), *children[1:]]
+    if isinstance(node, ast.IfExp):
+        children = [node.body, node.orelse]
+    for child in children:
+        if isinstance(child, ast.expr):
+            yield from expressions_in(child, node)
 
 
 def ends_without_return(function: Editable, last: ast.stmt) -> bool:

@@ -1,6 +1,7 @@
 """Finding the user's function that torch calls back, such as an op's kernel, by watching it run."""
 
 import contextlib
+import cProfile
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -56,9 +57,12 @@ def _is_users(frame: FrameType) -> bool:
 @contextlib.contextmanager
 def profiled(note: Callable[[FrameType, str, object], None]) -> Iterator[None]:
     """Tell `note` of each call and return in this thread, in Python and in C."""
-    earlier = sys.getprofile()
+    earlier: Any = sys.getprofile()
     sys.setprofile(note)
     try:
         yield
     finally:
-        sys.setprofile(earlier)
+        if isinstance(earlier, cProfile.Profile):  # whose hook is in C
+            earlier.enable()
+        else:
+            sys.setprofile(earlier)

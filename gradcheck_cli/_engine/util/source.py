@@ -9,6 +9,7 @@ import linecache
 import os
 import sys
 import textwrap
+import tokenize
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -265,11 +266,17 @@ def _returns_in(code: CodeType, file: str) -> list[range]:
 
 
 def _definition(code: CodeType) -> ast.FunctionDef | None:
-    try:
-        node = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
-    except (OSError, SyntaxError, IndexError, TypeError):
-        return None
+    linecache.checkcache(code.co_filename)
+    node = _first_statement(tuple(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]))
     return node if isinstance(node, ast.FunctionDef) and node.name == code.co_name else None
+
+
+@functools.lru_cache(maxsize=64)  # the search for a patch gives one function thousands of code objects
+def _first_statement(lines: tuple[str, ...]) -> ast.stmt | None:
+    try:
+        return ast.parse(textwrap.dedent("".join(inspect.getblock(list(lines))))).body[0]
+    except (SyntaxError, IndexError, tokenize.TokenError):
+        return None
 
 
 def _own_nodes(function: ast.AST) -> Iterator[ast.AST]:

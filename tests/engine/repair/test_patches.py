@@ -47,7 +47,7 @@ class Normalise(Function):
 def test_a_wrong_variable_is_named_in_the_users_own_spelling():
     finding = finding_of(Normalise.apply, leaf(3, 5), leaf(5))
     assert changed_rows(finding.diff)[1].text == "along = ( grad_unit*unit ).mean(-1, keepdim=True)  # fmt: skip"
-    assert (finding.evidence["wrong for"], finding.evidence["right for"]) == (["x"], ["gain"])
+    assert finding.message.endswith("; that of gain is right")
     assert finding.locations[0].role == "this line is wrong" and "3 other shapes" in finding.hint
 
 
@@ -190,3 +190,48 @@ def test_a_watched_program_gets_its_patch_from_a_process_apart():
     with gradcheck_cli.watch() as watched:
         op(torch.sin, backward)(leaf(4)).sum().backward()
     assert changed_rows(watched.result.findings[0].diff)[1].text == "return grad * x.cos()"
+
+
+def test_a_term_that_was_left_out():
+    def backward(grad, x):
+        probabilities = x.softmax(-1)
+        return probabilities * grad
+
+    line = mended_line(op(lambda x: x.softmax(-1), backward), leaf(3, 4))
+    assert "(grad * probabilities).sum(-1, keepdim=True)" in line
+
+
+def test_a_factor_that_was_left_out():
+    def backward(grad, x):
+        gate = x.sigmoid()
+        return grad * gate
+
+    assert "(1 + x * (1 - gate))" in mended_line(op(torch.nn.functional.silu, backward), leaf(7))
+
+
+def test_with_no_patch_a_suspect_has_the_value_that_it_should_have_had():
+    def backward(grad, x):
+        total = grad.sum()
+        slope = total * x.sum().tan()
+        return slope * x
+
+    finding = finding_of(op(lambda x: (x.square().sum() / 2).erf(), backward), (leaf(5) / 3).detach().requires_grad_())
+    first, *_, last = finding.locations
+    assert finding.diff is None and "return" in last.source
+    assert first.role.startswith("suspect: the gradient is right if this value is") and "return" not in first.source
+
+
+def test_a_strided_input_needs_contiguous():
+    def backward(grad, x):
+        values = x.as_strided(x.shape, (x.shape[1], 1))
+        return grad * values.cos()
+
+    assert "x.contiguous().as_strided" in mended_line(op(torch.sin, backward), leaf(3, 4))
+
+
+def test_a_squeeze_that_drops_the_axis_of_an_index():
+    def pick(x, mask):
+        rows = mask.nonzero().squeeze()
+        return x.index_select(0, rows)
+
+    assert mended_line(pick, leaf(3, 2), torch.tensor([False, True, False])) == "rows = mask.nonzero().squeeze(1)"
