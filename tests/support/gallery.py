@@ -3,6 +3,7 @@
 import ast
 import inspect
 import os
+import re
 import textwrap
 
 import pytest
@@ -105,6 +106,7 @@ def assert_found(result, code, lines, *, cause=..., severity="error"):
     (finding,) = result.findings
     assert cause in (..., finding.cause), summary(result)
     assert lines is None or finding.locations[0].line in lines, finding.locations
+    assert len(re.findall(r"\. [A-Z]", finding.hint)) < 3, f"more than three sentences: {finding.hint}"
 
 
 def fault(code, *, cause=..., severity="error", **settings):

@@ -1,6 +1,5 @@
 """The one runner: it visits the targets of a case, applies the waivers, and decides how each check stands."""
 
-import contextlib
 import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,9 +12,10 @@ from ..call.repeatable import DeviceLost, Meter, OutOfTime, Raised
 from ..call.targets import Target, whole_target
 from ..call.traced_run import observe
 from ..explain.protocol import Remedy
-from ..explain.repairs import try_usual_edits
+from ..explain.repairs import try_other_edits
 from ..messages import standings as words
 from ..messages.assumptions import calls_left_out, only_in_the_whole
+from ..messages.repairs import unfinished
 from ..messages.trials import Trial
 from .protocol import CheckResult, CheckSpec, Context, Fault, Found, Inconclusive, Passed, Proviso, Skipped, Waive
 
@@ -92,11 +92,12 @@ def _with_remedy(
 ) -> CheckReport | None:
     """Run the checks on a target with the remedy applied. None if it then raises, or has lost its gradient."""
     run = observe(remedy(target.run.subject), context.rng("first run"))
-    if run.raised or not any(gradient is not None and gradient.any() for gradient in run.evaluation.gradients):
+    reference = context.reference if target is context.whole else None  # which can tell if zeros are right
+    if run.raised or not (reference or any(one is not None and one.any() for one in run.evaluation.gradients)):
         return None
     # A remedy is a mode, which the compiler would trace too.
     again = replace(context.about(replace(whole_target(run), usage=target.usage), remedy), on_cpu=None, compile=None)
-    again = replace(again, reference=context.reference if target is context.whole else None, source="case")
+    again = replace(again, reference=reference, source="case")
     runner = _Runner(again, waive, explains=False)
     for spec in specs:
         if spec.applies(again):
@@ -221,10 +222,19 @@ class _Runner:
         self._reported.append(_Reported(target, fault, finding.severity))
         self.report.findings.append(finding)
         if self._explains and finding.severity != "waived":
-            with contextlib.suppress(Raised, OutOfTime):  # the fault stands, with less to say about it
-                self.report.findings[-1] = explained = fault.explain() if fault.explain else finding
-                self.report.findings[-1] = try_usual_edits(explained, target, self._context)
+            self._explain_latest(target, fault)
         return finding.severity
+
+    def _explain_latest(self, target: Target, fault: Fault) -> None:
+        """Whatever stops this, the fault stands, with less to say about it."""
+        findings = self.report.findings
+        try:
+            findings[-1] = fault.explain() if fault.explain else findings[-1]
+            findings[-1] = try_other_edits(findings[-1], target, self._context)
+        except OutOfTime as stop:
+            findings[-1] = findings[-1] if isinstance(stop, DeviceLost) else unfinished(findings[-1])
+        except Raised:
+            pass
 
     def _is_repeat(self, new: _Reported, old: _Reported) -> bool:
         """Tell whether it is the same fault again, in another call or now in the whole."""

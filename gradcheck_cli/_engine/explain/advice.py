@@ -10,7 +10,7 @@ import torch
 
 from ..._model.records import Finding
 from ..call.remedies import in_float32, with_operand_guarded
-from ..call.repeatable import Raised
+from ..call.repeatable import Evaluation, Raised
 from ..call.rewrites import REMOVABLE, inlined, uncut
 from ..call.targets import Target
 from ..call.traced_run import TracedRun
@@ -52,7 +52,8 @@ def forward_ops(run: TracedRun, call: Call) -> set[str] | None:
 def try_autograd(finding: Finding, target: Target, context: Trials, call: Call) -> Finding:
     """Try autograd's own derivative, if the backward is missing or forward is just one of torch's ops."""
     ops = forward_ops(target.run, call)
-    if finding.code != "backward-missing" and (ops is None or len(ops - _COPIES) > 1):
+    is_plain = ops is not None and len(ops - _COPIES) <= 1 and not any(map(op_names.is_custom_op, ops))
+    if finding.code != "backward-missing" and not is_plain:
         return finding
     # Such a Function is there for the sake of its backward. Without it the check passes, and the model stops learning.
     if ops is not None and (ops & ROUNDINGS or ops <= _COPIES or (target.run.raised and ops <= _COPIES | CLAMPS)):
@@ -100,22 +101,25 @@ def try_for_nan(
     tried = []
     for bound in bounds:
         remedy = functools.partial(with_operand_guarded, label=origin.op, site=origin.site, least=bound)
-        if _keeps_outputs(target.run, remedy, slack=2 * math.sqrt(least)):
+        if _is_harmless(target.run, remedy, least):
             tried.append(trial := context.trial(target, finding, remedy))
             if trial.passes:
                 return after_guarding(finding, origin, bound, trial)
     return finding if any(trial.helps for trial in tried) else unguardable(finding, origin, harmful=not tried)
 
 
-def _keeps_outputs(run: TracedRun, remedy: Remedy, slack: float) -> bool:
-    """Tell whether the remedy leaves the finite outputs as they were. `slack` allows for the root of a clamped zero."""
+def _is_harmless(run: TracedRun, remedy: Remedy, least: float) -> bool:
     try:
-        changed = remedy(run.subject).evaluate()
+        return keeps_outputs(run, remedy(run.subject).evaluate(), least)
     except Raised:
         return False
+
+
+def keeps_outputs(run: TracedRun, changed: Evaluation, least: float = 0.0) -> bool:
+    """Tell whether the finite outputs are as they were, but for the root of a zero that was clamped to `least`."""
     return same_shapes(changed, run.evaluation) and not any(
         replace(pair, ours=np.where(np.isfinite(pair.theirs), pair.ours, pair.theirs)).difference(
-            loose_tolerance(run.lowest_precision), slack
+            loose_tolerance(run.lowest_precision), 2 * math.sqrt(least)
         )
         for pair in output_pairs(run, changed, run.evaluation)
     )

@@ -1,7 +1,7 @@
 """What an explanation needs of the runner."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,6 +17,14 @@ class Trials(Protocol):
     @property
     def trial(self) -> Callable[[Target, Finding, Remedy], Trial]:
         """Return the function that applies a remedy for a finding, and runs the checks again."""
+
+    @property
+    def whole(self) -> Target:
+        """Return the whole case."""
+
+    @property
+    def reference(self) -> Callable[..., Any] | None:
+        """Return what the whole case should equal."""
 
     def rng(self, purpose: str) -> np.random.Generator:
         """Return a generator that gives the same numbers for the same purpose and seed."""

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import mmap
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -18,17 +18,19 @@ from ..call.targets import Target
 from ..devices import backend_of
 from ..isolation import Lost, can_fork, fork
 from ..messages.labels import labels_of
-from ..messages.repairs import Mend, with_patch, with_suspects, with_usual_patch
-from ..numeric.closeness import compare, same_shapes
+from ..messages.repairs import Mend, unfinished, with_patch, with_suspects, with_usual_patch
+from ..repair.attempts import Candidate, Question, Repair
 from ..repair.containment import Stopped, contained
-from ..repair.search import Candidate, Question, find_repair
-from ..repair.usual import USUAL_EDITS, usual_candidates
-from ..util.precision import loose_tolerance
+from ..repair.forward import mend_forward
+from ..repair.search import mend_gradient
+from ..repair.usual import EditsOf, usual_candidates, usual_edits
 from ..util.source import Site
+from .advice import LEAST_OPERAND, keeps_outputs
 from .protocol import Trials
 
 MAX_ELEMENTS = 200_000  # of a call's inputs. On more, an edit that broadcasts the wrong way could take all memory
 MAX_CRASHES = 3
+_IN_FORWARD = {"wrong-output", "shape-mismatch", "mask-shape"}
 MAX_USUAL = 8  # edits of a fault that is not in the arithmetic. Each takes a whole check
 
 MayTry = Callable[[int], bool]  # hears the number of each candidate before it runs
@@ -36,21 +38,25 @@ Search = Callable[[MayTry, Monitor], Finding]
 
 
 def try_edits(
-    finding: Finding, target: Target, context: Trials, subject: RepeatableCall, lines: Collection[Site] = ()
+    finding: Finding, target: Target, context: Trials, subject: RepeatableCall, lines: Sequence[Site] = ()
 ) -> Finding:
     """Return the finding with what a search for one edit of the arithmetic adds to it.
 
     `subject` is the target's call, in the dtype to measure in. `lines` are the only ones to edit.
     """
-    search = functools.partial(_search, finding, target, context, subject, lines)
+    search = functools.partial(_search, mend_gradient, finding, target, context, subject, lines)
     return _apart(search, subject) or finding
 
 
-def try_usual_edits(finding: Finding, target: Target, context: Trials) -> Finding:
-    """Return the finding with a patch, if its code has a usual edit and that mends it."""
-    if finding.diff or finding.code not in USUAL_EDITS:
+def try_other_edits(finding: Finding, target: Target, context: Trials) -> Finding:
+    """Return a finding that is not about a gradient with a patch, if a usual edit mends it or a reference shows one."""
+    subject, reference = target.run.subject, context.reference if target is context.whole else None
+    if not finding.diff and (edits_of := usual_edits(finding, has_reference=reference is not None)):
+        finding = _apart(functools.partial(_try_usual, edits_of, finding, target, context), subject) or finding
+    if finding.diff or reference is None or finding.code not in _IN_FORWARD:
         return finding
-    return _apart(functools.partial(_try_usual, finding, target, context), target.run.subject) or finding
+    mend, lines = functools.partial(mend_forward, reference=reference), [site for site, _ in labels_of(finding) if site]
+    return _apart(functools.partial(_search, mend, finding, target, context, subject, lines), subject) or finding
 
 
 def _apart(search: Search, subject: RepeatableCall) -> Finding | None:
@@ -79,11 +85,12 @@ def _apart(search: Search, subject: RepeatableCall) -> Finding | None:
 
 
 def _search(
+    mend: Callable[[Question], Repair],
     finding: Finding,
     target: Target,
     context: Trials,
     subject: RepeatableCall,
-    lines: Collection[Site],
+    lines: Sequence[Site],
     may_try: MayTry,
     monitor: Monitor,
 ) -> Finding:
@@ -91,19 +98,21 @@ def _search(
     subject = replace(subject, meter=Meter(monitor, subject.meter.deadline))
     question = Question(subject, target.run.lowest_precision, context.rng("repair"), lines, may_try)
     with torch.no_grad():
-        repair = find_repair(question)
+        repair = mend(question)
     for candidate, held in repair.mends:
         if passes := _passes_with(candidate, finding, target, context):
             others = [other.site for other, _ in repair.mends if other is not candidate]
             is_certain = repair.is_complete and not others and not candidate.adds_code
             return with_patch(finding, _mend(candidate, passes), held, repair.shapes, others, is_certain=is_certain)
-    return with_suspects(finding, repair.suspects)
+    return with_suspects(unfinished(finding) if repair.is_late else finding, repair.suspects)
 
 
-def _try_usual(finding: Finding, target: Target, context: Trials, may_try: MayTry, monitor: Monitor) -> Finding:
+def _try_usual(
+    edits_of: EditsOf, finding: Finding, target: Target, context: Trials, may_try: MayTry, monitor: Monitor
+) -> Finding:
     run, sites = target.run, [site for site, _ in labels_of(finding) if site]
     run.subject.meter.monitor = monitor
-    for number, candidate in enumerate(usual_candidates(finding.code, sites, run.subject, run.upstream)[:MAX_USUAL], 1):
+    for number, candidate in enumerate(usual_candidates(edits_of, sites, run.subject, run.upstream)[:MAX_USUAL], 1):
         is_promising = False
         with contextlib.suppress(SyntaxError, Raised, Stopped), candidate.applied():
             is_promising = may_try(number) and _keeps_the_outputs(target)
@@ -120,14 +129,12 @@ def _passes_with(candidate: Candidate, finding: Finding, target: Target, context
 
 
 def _keeps_the_outputs(target: Target) -> bool:
-    """Tell whether forward still computes the same, if it ran before. Any other function might pass the checks."""
+    """Tell whether forward still computes the same where it was finite. Any other function might pass the checks."""
     run = target.run
     with contained():
         now = run.subject.evaluate()
-    if run.raised and not run.raised.in_backward:
-        return True
-    return same_shapes(now, run.evaluation) and not compare(
-        run, now, replace(run.evaluation, gradients=now.gradients), loose_tolerance(run.lowest_precision)
+    return (run.raised is not None and not run.raised.in_backward) or keeps_outputs(
+        run, now, 0.0 if run.is_finite else LEAST_OPERAND
     )
 
 

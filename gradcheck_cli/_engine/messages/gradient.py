@@ -118,7 +118,7 @@ def _by_cause(cause: Cause, name: str) -> tuple[str, str]:
         ),
         "overwrites": (
             "keeps one contribution where several must add up",
-            "Add to what is there. For a slice, use +=. For a tensor of indices that may repeat, += keeps only one "
+            "Add to what is there, with += for a slice. For a tensor of indices that may repeat, += keeps only one "
             "too, so use index_add_, scatter_add_ or index_put_(accumulate=True).",
         ),
     }[cause.name]

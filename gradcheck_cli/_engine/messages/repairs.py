@@ -24,7 +24,8 @@ def with_patch(
     finding: Finding, mend: Mend, held: int, shapes: int, others: Sequence[Site], *, is_certain: bool
 ) -> Finding:
     """The patch is right on `held` of the other `shapes` that were tried. At `others`, another edit does as well."""
-    role = "this line is wrong" if is_certain else "changing this line makes the gradient right"
+    result = "the gradient" if finding.code in ("wrong-gradient", "backward-missing", "graph-cut") else "the result"
+    role = "this line is wrong" if is_certain else f"changing this line makes {result} right"
     hint = f"With this change {mend.passes} passes, also on other values"
     if held == shapes:
         hint += f" and at {count(held, 'other shape')}." if held else "."
@@ -67,3 +68,8 @@ def _suspicion(suspect: Suspect) -> str:
         change += f" at {correction.index}"
         change += f", and otherwise at {correction.changed - 1} more elements" if correction.changed > 1 else ""
     return f"suspect: the gradient is right if this value is {change}"
+
+
+def unfinished(finding: Finding) -> Finding:
+    left = "the search for the cause and a patch, since the time limit was reached; raise --timeout"
+    return replace(finding, evidence={**finding.evidence, "left undone": left})

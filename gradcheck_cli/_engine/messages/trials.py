@@ -30,16 +30,11 @@ def without_waiver(finding: Finding, names: Sequence[str]) -> str:
 
 def deletable(finding: Finding, trial: Trial, call: Call, *, mended: bool) -> Finding:
     """`mended` says that autograd could follow forward only without its cuts and its writes in place."""
-    untried = without_waiver(finding, call.names)
     hint = f"With autograd's own derivative of forward in place of this backward, {trial.passes} passes, "
     if mended:
         hint += f"so {call.name} is not needed once forward has no detach, .data, no_grad or write in place."
     else:
-        hint += f"so {call.name} can simply be deleted: call the body of its forward as a plain function."
-    if untried:
-        hint += f" To keep it instead (not tried): {untried}"
-    if untried != finding.hint:
-        hint += waiver_hint(finding.code, call.names)
+        hint += f"so {call.name} is not needed: call the body of its forward as a plain function."
     return replace(finding, hint=hint, verified=True)
 
 

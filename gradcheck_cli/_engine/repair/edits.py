@@ -214,10 +214,10 @@ class Edits:
         if not isinstance(node, ast.Constant) and kind not in ("integer", "number"):
             forms += ["{}.T", "{}.mT", "{}.conj()", "{}.clone()"]
         yield from (self._replacing(node, form.format(text)) for form in forms)
+        if method_of(node) in ("view", "reshape") and (base := base_of(node)):  # which was meant as a transpose
+            yield self._replacing(node, f"{self._text(base)}.mT")
         if keyword := _KEYWORDS.get(method_of(node)):
-            end = self._file.span(node)[1] - 1
-            is_open = self._file.text[:end].rstrip().endswith(("(", ","))
-            yield Edit(end, end, keyword if is_open else f", {keyword}")
+            yield self._file.with_argument(node, keyword)
 
     def _with_borrowed_code(self, node: ast.expr, parent: ast.expr | None) -> Iterator[Edit]:
         if isinstance(node, ast.Constant) or self._variables.get(ast.unparse(node)) in ("integer", "number"):

@@ -53,6 +53,11 @@ class SourceFile:
     def segment(self, node: ast.expr | ast.stmt) -> str:
         return self.text[slice(*self.span(node))]
 
+    def with_argument(self, call: ast.expr, argument: str) -> Edit:
+        end = self.span(call)[1] - 1
+        is_open = self.text[:end].rstrip().endswith(("(", ","))
+        return Edit(end, end, argument if is_open else f", {argument}")
+
     def line_of(self, edit: Edit) -> int:
         return len(lines_of(self.text[: edit.start] + "."))
 

@@ -22,6 +22,7 @@ from ..call.repeatable import Raised, RepeatableCall
 from ..compat.patching import Patches
 from ..util.callbacks import profiled
 from ..util.heap import whole_heap
+from ..util.source import Site
 from .files import Edit, Function, SourceFile
 
 Kind = Literal["array", "integer", "number"]
@@ -41,6 +42,9 @@ class Editable:
     @property
     def is_kernel(self) -> bool:
         return not isinstance(self.holders[0], FunctionType)
+
+    def holds(self, site: Site) -> bool:
+        return site.file == self.file.path and self.node.lineno <= site.line <= (self.node.end_lineno or 0)
 
     @contextlib.contextmanager
     def edited(self, edit: Edit) -> Iterator[None]:

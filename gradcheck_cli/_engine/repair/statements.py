@@ -27,6 +27,9 @@ class Statement:
     def site(self) -> Site:
         return Site(self.function.file.path, self.node.lineno, self.function.code.co_name)
 
+    def is_at(self, site: Site) -> bool:
+        return site.file == self.function.file.path and site.line in self.lines
+
     @property
     def saves(self) -> bool:
         """Whether it keeps something for backward."""

@@ -1,17 +1,21 @@
 """The usual edits for faults that are not in the arithmetic, such as a write in place or a missing `contiguous`."""
 
 import ast
-from collections.abc import Callable, Collection, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
+from ..._model.records import Finding
 from ..call.repeatable import RepeatableCall
 from ..util.source import Site
+from .attempts import Candidate
 from .files import CLOSE, OPEN, Edit, SourceFile
 from .functions import functions_of
-from .search import Candidate
-from .statements import Statement, method_of, statements_of
+from .statements import Statement, base_of, method_of, statements_of
 
+MAX_MODELS = 2  # variables whose dtype or device is tried. The arguments come first
+_CONSTRUCTORS = {"zeros", "ones", "empty", "full", "eye", "arange", "linspace", "tensor", "rand", "randn"}
 _SYMBOLS: dict[type, str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 
 
@@ -73,29 +77,68 @@ def _keeping_an_axis(statement: Statement) -> Iterator[Edit]:
         if method_of(call) == "squeeze" and not call.args and not call.keywords:
             end = statement.function.file.span(call)[1] - 1
             yield from (Edit(end, end, axis) for axis in ("1", "-1", "0"))
+        elif method_of(call) == "nonzero" and not call.keywords:
+            end = statement.function.file.span(call)[1]
+            yield Edit(end, end, ".squeeze(1)")
 
 
-USUAL_EDITS: dict[str, Callable[[Statement], Iterator[Edit]]] = {  # by the code of the finding
+def _like_a_variable(keyword: str, statement: Statement) -> Iterator[Edit]:
+    """Give a new tensor the dtype or the device of one that is there."""
+    file = statement.function.file
+    arrays = [name for name, kind in statement.variables().items() if kind == "array"]
+    for call in (call for call in _calls(statement) if method_of(call) in _CONSTRUCTORS):
+        given = next((word.value for word in call.keywords if word.arg == keyword), None)
+        for value in (f"{name}.{keyword}" for name in arrays[:MAX_MODELS]):
+            yield Edit(*file.span(given), value) if given else file.with_argument(call, f"{keyword}={value}")
+
+
+def _ignoring(label: object, statement: Statement) -> Iterator[Edit]:
+    losses = (call for call in _calls(statement) if method_of(call) in ("cross_entropy", "nll_loss"))
+    return (statement.function.file.with_argument(call, f"ignore_index={label}") for call in losses)
+
+
+def _off_zero(statement: Statement) -> Iterator[Edit]:
+    """Keep a divisor, or the operand of a root or a logarithm, away from zero."""
+    file = statement.function.file
+    for node in ast.walk(statement.values[0]):
+        operand, bounds = None, ["1e-12"]
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
+            operand, bounds = node.right, ["1", *bounds] if method_of(node.right) == "sum" else bounds
+        elif isinstance(node, ast.Call) and method_of(node) in ("sqrt", "rsqrt", "log"):
+            operand = node.args[0] if node.args else base_of(node)
+        if operand is not None:
+            text = OPEN + file.segment(operand) + CLOSE
+            yield from (Edit(*file.span(operand), f"{text}.clamp(min={bound})") for bound in bounds)
+
+
+EditsOf = Callable[[Statement], Iterator[Edit]]
+_BY_CODE: dict[str, EditsOf] = {
     "inplace-modified": _out_of_place,
     "mutates-input": _on_a_copy,
     "mutates-upstream": _on_a_copy,
     "layout-dependent": _for_any_layout,
     "data-race": _atomic,
     "index-rank": _keeping_an_axis,
+    "dtype-mismatch": functools.partial(_like_a_variable, "dtype"),
+    "precision-loss": functools.partial(_like_a_variable, "dtype"),
+    "device-mismatch": functools.partial(_like_a_variable, "device"),
 }
 
 
+def usual_edits(finding: Finding, *, has_reference: bool) -> EditsOf | None:
+    """An edit that decides what the result should be is made only where a reference or a trial has confirmed that."""
+    if finding.code == "index-range" and has_reference:
+        return functools.partial(_ignoring, finding.evidence.get("value"))
+    if finding.code == "non-finite" and (finding.verified or has_reference):
+        return _off_zero
+    return _BY_CODE.get(finding.code)
+
+
 def usual_candidates(
-    code: str, sites: Collection[Site], subject: RepeatableCall, upstream: Sequence[Tensor]
+    edits_of: EditsOf, sites: Sequence[Site], subject: RepeatableCall, upstream: Sequence[Tensor]
 ) -> list[Candidate]:
-    """Return the usual edits in the functions that a finding shows, those of its own lines first and in their order."""
-    ranked = []
-    for function in functions_of(subject, upstream):
-        lines = range(function.node.lineno, (function.node.end_lineno or 0) + 1)
-        own = {site.line: rank for rank, site in enumerate(sites) if site.file == function.file.path}
-        if not any(line in lines for line in own):
-            continue
-        for statement in statements_of(function):
-            rank = min((own[line] for line in statement.lines if line in own), default=len(sites))
-            ranked += [(rank, Candidate(statement, edit, True)) for edit in USUAL_EDITS[code](statement)]
-    return [candidate for _, candidate in sorted(ranked, key=lambda pair: pair[0])]
+    """Return the edits in the functions that a finding shows, those of its own lines first and in their order."""
+    functions = (function for function in functions_of(subject, upstream) if any(map(function.holds, sites)))
+    statements = [statement for function in functions for statement in statements_of(function)]
+    statements.sort(key=lambda one: next((rank for rank, site in enumerate(sites) if one.is_at(site)), len(sites)))
+    return [Candidate(statement, edit, True) for statement in statements for edit in edits_of(statement)]

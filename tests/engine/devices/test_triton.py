@@ -123,3 +123,11 @@ def test_diagnose_checks_every_launch_and_the_sampled_calls(project, faulty):
     assert all(is_marked(f["locations"][0], name) for f, name in zip(case["findings"], expected, strict=True))
     assert {check["name"]: check["status"] for check in case["checks"]}["kernels"] == ("fail" if faulty else "pass")
     assert finished.status == faulty
+
+
+@pytest.mark.usefixtures("patches")
+def test_a_kernel_gets_its_patch(project):
+    project.copy(PROGRAMS / "devices" / "triton_patches.py")
+    cases = project.run("run", "triton_patches.py", "--device", "sim", "--format", "json").cases
+    assert "+    slope = 3 * tl.load" in cases["case_constant"]["findings"][0]["evidence"]["patch"]
+    assert "+    tl.atomic_add(dx_ptr + at, " in cases["case_store"]["findings"][0]["evidence"]["patch"]

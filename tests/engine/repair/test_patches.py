@@ -1,6 +1,7 @@
 """The one edit that mends a fault: where it is shown, what it changes, and when none is offered."""
 
 import ctypes
+import importlib
 import os
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 from torch.autograd import Function
 
 import gradcheck_cli
+from gradcheck_cli._engine.call.repeatable import OutOfTime
+from gradcheck_cli._engine.repair import search
 from gradcheck_cli._report.patches import changed_rows
 from tests.support.gallery import examine, leaf, op
 
@@ -235,3 +238,47 @@ def test_a_squeeze_that_drops_the_axis_of_an_index():
         return x.index_select(0, rows)
 
     assert mended_line(pick, leaf(3, 2), torch.tensor([False, True, False])) == "rows = mask.nonzero().squeeze(1)"
+
+
+def test_a_forward_that_differs_from_its_reference():
+    def rows(x):
+        return x.permute(0, 2, 1).sum(1) * 3
+
+    result = examine(lambda: gradcheck_cli.Case(rows, (leaf(2, 4, 4),), reference=lambda x: 3 * x.sum(1)))
+    assert changed_rows(result.findings[0].diff)[1].text == "return x.sum(1) * 3"
+
+
+def test_a_root_of_zero():
+    def distances(x):
+        return (x[:, None] - x).square().sum(-1).sqrt()
+
+    assert mended_line(distances, leaf(3, 2)).endswith(".sum(-1).clamp(min=1e-12).sqrt()")
+
+
+def test_a_search_that_runs_out_of_time_says_so(monkeypatch):
+    def out_of_time(*args):
+        raise OutOfTime
+
+    monkeypatch.setattr(search, "functions_of", out_of_time)
+    assert "time limit" in finding_of(Normalise.apply, leaf(2, 3), leaf(3)).evidence["left undone"]
+
+
+MENDABLE = {
+    "psroi": ("returns_data", "keepdim_mean_into_a_slice", "float32_output_buffer"),
+    "roi": ("boxes_scaled_in_place", "height_and_width_exchanged"),
+    "maxpool": (
+        *("int64_kernel_given_floats", "running_maximum_starts_at_zero"),
+        *("assignment_where_windows_overlap", "window_hard_coded_in_backward"),
+    ),
+    "mask_pair": ("nonzero_as_an_index", "squeezed_index"),
+    "ce3d": (
+        *("mask_repeated_the_wrong_way", "mask_merely_reshaped", "logits_permuted_but_not_the_target"),
+        *("ignored_label_reaches_the_loss", "every_voxel_ignored"),
+    ),
+}
+
+
+@pytest.mark.parametrize(("module", "name"), [(module, name) for module, names in MENDABLE.items() for name in names])
+def test_a_bundled_fault_shows_its_mend(module, name):
+    build = getattr(importlib.import_module(f"gradcheck_cli.cases.{module}_faults"), f"case_{name}")
+    assert examine(build).findings[0].diff

@@ -1,0 +1,171 @@
+"""Running the code with one edit after another, within a budget, and confirming those that meet a goal."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import torch
+
+from ..._model.frames import Owner, owner_of
+from ..call.repeatable import RepeatableCall
+from ..numeric.ordinary import move_for, ordinary_point
+from ..util.source import Site
+from .containment import LONGEST, Stopped, contained
+from .edits import Edits
+from .files import Edit
+from .functions import count_calls, lines_run
+from .statements import Statement
+from .suspects import Suspect
+from .variations import other_shapes, with_other_numbers
+
+T = TypeVar("T")
+
+MAX_CONFIRMED = 4  # statements. More of them only mean that a sign or a factor can go anywhere
+SLOWER, LEAST_SECONDS = 20, 0.2  # an edit that makes a call this much slower is given up on
+# The search's work is counted in calls of Python's and C's functions, and never timed.
+BUDGET = 8_000_000
+CALLS_TO_COMPILE, CALLS_PER_ELEMENT = 400, 0.03  # what a candidate costs beside its calls
+AFTERWARDS = 0.05  # of the budget, to look for other statements once one is mended
+
+
+class Goal(Protocol):
+    """What a call has to give."""
+
+    def is_met(self) -> bool:
+        """Make the call as its code is now, and judge it."""
+
+    def runs(self) -> bool:
+        """Make the call as its code is now, and tell whether there is anything to judge."""
+
+
+class Candidate(NamedTuple):
+    statement: Statement
+    edit: Edit
+    adds_code: bool
+
+    @property
+    def site(self) -> Site:
+        function = self.statement.function
+        return Site(function.file.path, function.file.line_of(self.edit), function.code.co_name)
+
+    def applied(self) -> contextlib.AbstractContextManager[None]:
+        return self.statement.function.edited(self.edit)
+
+
+@dataclass
+class Repair:
+    # The edits that are right on other values too, the best first, each with how many other shapes it held on.
+    mends: list[tuple[Candidate, int]] = field(default_factory=list)
+    shapes: int = 0  # the number of other shapes that were tried
+    suspects: list[Suspect] = field(default_factory=list)
+    is_complete: bool = True  # the budget did not run out
+    is_late: bool = False  # the time limit ended the search
+
+    @property
+    def is_found(self) -> bool:
+        return any(held == self.shapes for _, held in self.mends)
+
+
+@dataclass(frozen=True)
+class Question:
+    subject: RepeatableCall  # in the dtype to measure in
+    dtype: torch.dtype  # the narrowest that it computes in as the user runs it
+    rng: np.random.Generator
+    lines: Sequence[Site] = ()  # those that the finding points at
+    may_try: Callable[[int], bool] = lambda number: True  # hears of each candidate before it runs
+
+
+class Attempts:
+    """Fills in `repair`. It changes and runs the user's code, so it needs a process apart."""
+
+    def __init__(self, question: Question, goal: Goal, goal_of: Callable[[RepeatableCall], Goal | None]) -> None:
+        """`goal_of` gives the same goal for other inputs. That must not depend on the code that is edited."""
+        self.repair = Repair()
+        self._question, self._goal, self._goal_of = question, goal, goal_of
+        self._lines = lines_run(goal.runs) if goal.runs() else set()
+        elements, began = sum(tensor.numel() for tensor in question.subject.values), time.process_time()
+        self._affordable = BUDGET / (count_calls(goal.is_met) + CALLS_TO_COMPILE + 2 * CALLS_PER_ELEMENT * elements)
+        self._patience = max(LEAST_SECONDS, SLOWER * (time.process_time() - began))
+        self._tried, self._budget = 0, self._affordable
+
+    def try_edits(self, statements: Sequence[Statement], edits: Mapping[Statement, Edits]) -> None:
+        """Try the edits that add no code, and then the others, until one holds on every shape."""
+        for adds_code in (False, True):
+            if self.repair.is_found:
+                return
+            for statement in statements:
+                its = edits[statement].with_more_code() if adds_code else edits[statement].without_more_code()
+                self.try_statement(Candidate(statement, edit, adds_code) for edit in dict.fromkeys(its))
+
+    def allow(self, runs: int) -> None:
+        """Make room for that many more, whatever is left of the budget."""
+        self._budget = max(self._budget, self._tried + runs)
+
+    def try_statement(self, candidates: Iterable[Candidate]) -> None:
+        """Keep the edit of one statement that holds on the most shapes."""
+        if len(self.repair.mends) >= MAX_CONFIRMED:
+            return
+        best: tuple[Candidate, int] | None = None
+        for candidate in candidates:
+            if self._tried >= self._budget:
+                self.repair.is_complete = False
+                break
+            if self.under(candidate, self._goal.is_met, self._patience) and self._is_confirmed(candidate):
+                held = sum(bool(self.under(candidate, other.is_met)) for other in self._on_other_shapes)
+                best = max(filter(None, [best, (candidate, held)]), key=lambda mend: mend[1])
+                if held == self.repair.shapes:
+                    self._budget = min(self._budget, self._tried + AFTERWARDS * self._affordable)
+                    break
+        self.repair.mends += [best] if best else []
+        self.repair.mends.sort(key=lambda mend: -mend[1])
+
+    def _is_confirmed(self, candidate: Candidate) -> bool:
+        others = self._on_other_values
+        return all(self.under(candidate, other.is_met) for other in others) and not self._goes_around(candidate)
+
+    def _goes_around(self, candidate: Candidate) -> bool:
+        """Tell whether the edit only takes another path, and leaves out a line that ran before.
+
+        A library that it calls may well take another path for other arguments.
+        """
+        now = self.under(candidate, functools.partial(lines_run, self._goal.runs)) or set()
+        statement, edit = candidate.statement, candidate.edit
+        file, last = statement.function.file, statement.lines.stop - 1
+        if file.text.count("\n", edit.start, edit.end) != edit.text.count("\n"):  # the lines below it have moved
+            last = statement.function.node.end_lineno or last
+        own = range(statement.lines.start, last + 1)
+        return any(
+            line not in own if path == file.path else owner_of(path) is Owner.USER for path, line in self._lines - now
+        )
+
+    @functools.cached_property
+    def _on_other_values(self) -> list[Goal]:
+        subject, rng = self._question.subject, self._question.rng
+        calls = [subject, ordinary_point(subject, rng, 4 * move_for(torch.float32), (), subject.symmetric)]
+        calls += filter(None, [with_other_numbers(subject)])
+        return list(filter(None, map(self._goal_of, calls)))
+
+    @functools.cached_property
+    def _on_other_shapes(self) -> list[Goal]:
+        """Leave out the shapes on which the code does not run as it stands: it was not written for them."""
+        others = filter(None, map(self._goal_of, other_shapes(self._question.subject)))
+        usable = [other for other in others if other.runs()]
+        self.repair.shapes = len(usable)
+        return usable
+
+    def under(self, candidate: Candidate, work: Callable[[], T], seconds: float = LONGEST) -> T | None:
+        """Return what the work gives with the edit in place, or None if the edit does not compile or may not run."""
+        with contextlib.suppress(SyntaxError, ValueError), candidate.applied():
+            return self.guarded(work, seconds)
+        return None
+
+    def guarded(self, work: Callable[[], T], seconds: float = LONGEST) -> T | None:
+        """Return what the work gives, or None if it was stopped or has crashed an earlier process."""
+        self._tried += 1
+        with contextlib.suppress(Stopped), contained(seconds), np.errstate(all="ignore"):
+            return work() if self._question.may_try(self._tried) else None
+        return None
