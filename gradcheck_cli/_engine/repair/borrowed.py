@@ -9,6 +9,7 @@ import torch
 from .functions import Editable
 from .statements import base_of, is_a_value, method_of
 
+_RANKS = ("dim", "ndimension")  # small numbers, which would stand in for a constant by chance
 _LIBRARIES = (torch, torch.Tensor, torch.linalg, torch.fft, torch.special, torch.nn.functional)
 
 
@@ -42,7 +43,7 @@ def _suffix(function: Editable, node: ast.expr) -> str | None:
     base, name = base_of(node), method_of(node)
     if base is None or (isinstance(base, ast.Name) and base.id not in function.kinds):  # which is a module
         return None
-    if isinstance(node, ast.Call) and (name.endswith("_") or not hasattr(torch.Tensor, name)):
+    if isinstance(node, ast.Call) and (name.endswith("_") or name in _RANKS or not hasattr(torch.Tensor, name)):
         return None
     return function.file.text[function.file.span(base)[1] : function.file.span(node)[1]].lstrip(") ")
 

@@ -239,6 +239,8 @@ class Edits:
             if parent is None or isinstance(node, ast.Constant) or (isinstance(node, ast.Name) and kind != "array"):
                 operators += ["+", "-"]
             yield from (self._replacing(node, f"{text} {operator} {name}") for operator in operators)
+            if isinstance(node, ast.Constant):
+                yield from (self._replacing(node, f"{name} {operator} {text}") for operator in "/-")
 
 
 def _is_a_term(parent: ast.expr | None) -> bool:

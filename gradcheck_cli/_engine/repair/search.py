@@ -15,9 +15,9 @@ from .edits import Edits
 from .expectation import Expectation
 from .functions import functions_of
 from .influence import linearise
+from .products import missing_terms
 from .statements import Statement, statements_of
 from .suspects import Suspect, solved_suspects
-from .terms import missing_terms
 
 MAX_SUSPECTS = 3
 MAX_TERMS = 200  # runs for the terms that were solved for

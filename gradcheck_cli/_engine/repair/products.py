@@ -80,8 +80,8 @@ def _atoms(influence: Influence, borrowed: Borrowed, expressions: Sequence[str])
         *(f"({a} * {b}){end}" for a, b in itertools.combinations_with_replacement(arrays, 2) for end in reductions),
         *(f"({form.format(a, b)})" for a, b in itertools.product(arrays, repeat=2) for form in _MATRIX_PRODUCTS),
     ]
-    variables = _evaluated(list(kinds), influence)
-    return _Atoms({"1": torch.ones((), dtype=torch.float64)} | variables, variables | _evaluated(others, influence))
+    variables = _evaluated(["1", *kinds], influence)
+    return _Atoms(variables, variables | _evaluated(others, influence))
 
 
 def _evaluated(texts: Sequence[str], influence: Influence) -> dict[str, Tensor]:
@@ -113,7 +113,9 @@ def _fits(influence: Influence, atoms: _Atoms, gaps: Array) -> Iterator[str]:
     ):
         effects = (weights[:, None] * first) @ second.T  # by equation, first and second
         for i, j, coefficient in _multiples(effects, target):
-            yield _worded(form, coefficient, f"{firsts[i]} {operator} {seconds[j]}".removeprefix("1 * "))
+            yield _worded(
+                form, coefficient, f"{firsts[i]} {operator} {seconds[j]}".removeprefix("1 * ").removesuffix(" * 1")
+            )
 
 
 def _as_rows(values: dict[str, Tensor], shape: torch.Size) -> tuple[list[str], Array]:
@@ -136,6 +138,7 @@ def _multiples(effects: Array, target: Array) -> Iterator[tuple[int, int, float]
 
 
 def _worded(form: str, coefficient: float, product: str) -> str:
-    product = product if abs(coefficient) == 1 else f"{abs(coefficient):g} * {product}"
+    if abs(coefficient) != 1:
+        product = f"{abs(coefficient):g} * {product}".removesuffix(" * 1")
     text = _FORMS[form].replace("{signed}", f"{'-' if coefficient < 0 else '+'} {product}")
     return text.replace("{product}", f"{'-' if coefficient < 0 else ''}{product}").replace(" * 1 / ", " / ")
