@@ -24,9 +24,11 @@ class _PrintableResult(Result):
         return text.render_result(self)
 
     def _repr_html_(self) -> str:
+        from ._report import flow_plots
         from ._report.escaping import html_text
 
-        return f"<pre>{html_text(repr(self))}</pre>"
+        plots = flow_plots.render(self.flow, self.findings) if self.flow else ""
+        return f"<pre>{html_text(repr(replace(self, flow=None)))}</pre>{plots}"
 
     def __bool__(self) -> bool:
         """So that `assert check(...)`, the habit from `torch.autograd.gradcheck`, cannot pass by accident."""

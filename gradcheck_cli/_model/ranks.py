@@ -79,6 +79,7 @@ def joined(first: Outcome, second: Outcome) -> Outcome:
         notes=tuple(dict.fromkeys(first.notes + second.notes)),
         calls=first.calls + second.calls,
         broke_off=first.broke_off or second.broke_off,
+        flow=second.flow or first.flow,
     )
 
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from .flow import Flow
+
 Verdict = Literal["pass", "fail", "inconclusive", "skipped"]
 Severity = Literal["error", "warning", "waived"]
 Grid = tuple[tuple[float, ...], ...]
@@ -132,6 +134,7 @@ class Outcome:
     fatal_check: str | None = None  # the check whose probe, the last of `calls`, made the device fail
     broke_off: bool = False  # a script was stopped or raised, which leaves its other ranks waiting
     searched: tuple[str, ...] = ()  # those of the notes that say what a search covered
+    flow: Flow | None = None  # of a training run
 
 
 @dataclass(frozen=True)
@@ -152,6 +155,7 @@ class Result:
     reason: str | None = None  # why it was skipped or is inconclusive
     output: str = ""  # what the case printed; kept for failures only
     searched: tuple[str, ...] = ()  # those of the notes that say what a search covered
+    flow: Flow | None = None  # of a training run
 
 
 def conclude(outcome: Outcome, *, id: str, file: str, name: str | None, seconds: float, strict: bool) -> Result:
@@ -171,4 +175,4 @@ def conclude(outcome: Outcome, *, id: str, file: str, name: str | None, seconds:
     elif accepted:
         verdict, reason = "skipped", accepted[0]
     details = (outcome.checks, outcome.findings, outcome.tensors, outcome.comparisons, outcome.notes, outcome.calls)
-    return Result(id, file, name, verdict, seconds, *details, reason, searched=outcome.searched)
+    return Result(id, file, name, verdict, seconds, *details, reason, searched=outcome.searched, flow=outcome.flow)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from importlib.resources import files
 
 from .._model.records import Finding, Location, Result
-from . import escaping, patches, pictures, values
+from . import escaping, flow_plots, patches, pictures, values
 from .escaping import html_text
 from .record import VERDICT_WORDS, Report
 
@@ -52,6 +52,7 @@ def _case(result: Result, opened: bool) -> str:
         f'<code>{html_text(result.id)}</code> <span class="codes">{html_text(codes)}</span>',
         f'<span class="quiet time">{values.seconds(result.seconds)}</span></summary>',
         *map(_finding, result.findings),
+        flow_plots.render(result.flow, result.findings) if result.flow else "",
         _search(tried),
         _pairs(pairs, "checks"),
         _table(values.tensor_table(result.tensors)),

@@ -47,19 +47,25 @@ class Page:
             margin = (gutter if continued is None else continued) + " " * hang if number else gutter
             self.line((margin, "blue"), (row, style))
 
-    def table(self, rows: Sequence[Sequence[str]], indent: int, *, names: int = 1) -> None:
-        """Add columns under a header row. The column `names` is shortened when the table is too wide."""
+    def table(
+        self, rows: Sequence[Sequence[str]], indent: int, *, headings: Sequence[int] = (0,), alarm: str | None = None
+    ) -> None:
+        """Add columns. The second holds names, and is shortened when the table is too wide.
+
+        A row that begins with `alarm` stands out.
+        """
         cells = [[escaping.one_line(cell) for cell in row] for row in rows]
         widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
         excess = indent + sum(widths) + 2 * (len(widths) - 1) - self.width
-        widths[names] = max(widths[names] - max(excess, 0), min(widths[names], 12))
+        widths[1] = max(widths[1] - max(excess, 0), min(widths[1], 12))
         for number, row in enumerate(cells):
-            row[names] = _shorten(row[names], widths[names])
+            row[1] = _shorten(row[1], widths[1])
+            style = "dim" if number in headings else "yellow" if row[0] == alarm else ""
             text = "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
             if cell_len(text.rstrip()) + indent > self.width:
-                self.prose("  ".join(row), indent, hang=4, style="" if number else "dim")
+                self.prose("  ".join(row), indent, hang=4, style=style)
             else:
-                self.line((" " * indent, ""), (text, "" if number else "dim"))
+                self.line((" " * indent, ""), (text, style))
 
     def render(self, *, colour: bool = False) -> str:
         return "".join(_render(spans, colour) + "\n" for spans in self._lines)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from .._model.flow import Flow, LayerFlow, TermFlow
 from .._model.functions import Excused, FunctionRecord, OutputUse
 from .._model.records import CheckStatus, Comparison, Finding, Location, Outcome, Picture, TensorSummary
 
@@ -77,8 +78,14 @@ def to_outcome(fields: Message) -> Outcome:
         "findings": tuple(map(to_finding, fields["findings"])),
         "tensors": tuple(TensorSummary(**with_tuples(item)) for item in fields["tensors"]),
         "comparisons": tuple(Comparison(**with_tuples(item)) for item in fields["comparisons"]),
+        "flow": fields["flow"] and _to_flow(fields["flow"]),
     }
     return Outcome(**with_tuples(fields) | nested)
+
+
+def _to_flow(fields: Message) -> Flow:
+    layers = tuple(LayerFlow(**with_tuples(item)) for item in fields["layers"])
+    return Flow(tuple(fields["steps"]), layers, tuple(TermFlow(**with_tuples(item)) for item in fields["terms"]))
 
 
 def to_function_record(fields: Message) -> FunctionRecord:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..._model.declarations import AssumptionKind, declares
 from ..compat import op_names, torch_private
-from ..trace.flow import sources_of
+from ..trace.dependence import sources_of
 from ..trace.symmetry import is_symmetric
 from ..util.precision import TOLERANCE
 from ..util.signatures import argument_names

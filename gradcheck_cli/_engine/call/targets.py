@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
+from ..trace.dependence import sources_of
 from ..trace.facts import Call
-from ..trace.flow import sources_of
 from ..util.precision import is_floating
 from .constraints import input_bit
 from .repeatable import RepeatableCall

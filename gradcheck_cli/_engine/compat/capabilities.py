@@ -225,6 +225,8 @@ TABLE: dict[Feature, list[Capability]] = {
         *node_attributes("Hardtanh", "_saved_min_val _saved_max_val"),
         *attributes("torch:_C", "_current_graph_task_id"),
         *variables("torch.optim:Optimizer", "_optimizer_step_pre_hooks _optimizer_step_post_hooks"),
+        *attributes("torch.utils.checkpoint", "_checkpoint_hook"),
+        *attributes("torch.nn:Module", "_call_impl"),
         *attributes("torch.nn.utils.clip_grad", "_get_total_norm _clip_grads_with_norm_"),
         *attributes("torch", "_foreach_zero_ _foreach_mul_ _foreach_div_ _foreach_clamp_min_ _foreach_clamp_max_"),
     ],

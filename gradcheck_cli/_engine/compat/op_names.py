@@ -40,6 +40,7 @@ RANDOM = {
     *("rand", "rand_like", "randn", "randn_like", "normal", "bernoulli", "multinomial", "poisson", "dropout"),
     *("uniform_", "normal_", "bernoulli_", "exponential_"),
 }
+DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
 # With these, a value can fall on one side of an edge in float32 and on the other in float64.
 DISCRETISING = {
     *("floor", "ceil", "round", "trunc", "floor_divide", "remainder", "fmod", "frac", "sign"),
@@ -96,6 +97,15 @@ MIXING = {
     ),
     *("slogdet", "logdet", "matmul", "mm", "bmm", "linear", "conv1d", "conv2d", "conv3d", "einsum", "cdist"),
 }
+# These apply a layer's weights to its input.
+LAYERS = {
+    *("linear", "bilinear", "embedding", "embedding_bag", "addmm", "mm", "bmm", "matmul", "__matmul__", "einsum"),
+    *(f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in "123"),
+    *("batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm", "multi_head_attention_forward"),
+    *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"),
+}
+# These measure how far apart their first two operands are.
+DISTANCES = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "dist", "pairwise_distance", "cosine_similarity"}
 SCALINGS = {"mul", "mul_", "__rmul__", "div", "div_", "true_divide", "neg", "sum", "mean", "to", "float", "squeeze"}
 
 _TORCH_NAMESPACES = {

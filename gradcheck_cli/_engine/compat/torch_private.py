@@ -7,6 +7,7 @@ import contextlib
 import functools
 import inspect
 import keyword
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -432,8 +433,8 @@ def function_of(node: Node) -> type | None:
 
 
 def _may_run_a_hook(raw: Any) -> bool:
-    """Whether unpacking something that a node saved may run a hook. For a list of tensors it always may."""
-    return isinstance(raw, tuple) or bool(getattr(raw, "unpack_hook", None))
+    """Whether unpacking something that a node saved, a tensor or a list of them, may run a hook."""
+    return any(getattr(one, "unpack_hook", None) for one in (raw if isinstance(raw, tuple) else (raw,)))
 
 
 def saved_tensors(node: Node, *, unpacks: bool = True) -> dict[str, Tensor]:
@@ -462,7 +463,7 @@ def _raw_saved(node: Node) -> dict[str, Any]:
     for name in names:
         with contextlib.suppress(RuntimeError):  # a list of them that has been freed
             raws[name.removeprefix("_raw")] = getattr(node, name)
-    return {name: raw for name, raw in raws.items() if not _may_run_a_hook(raw)}
+    return {name: raw for name, raw in raws.items() if not (isinstance(raw, tuple) or _may_run_a_hook(raw))}
 
 
 def unpacking_error(node: Node) -> RuntimeError | None:
@@ -569,3 +570,41 @@ def is_no_grad_decorator(frame: FrameType) -> bool:
 def uncompiled(function: Any) -> Any:
     """Return the function that `torch.compile` was given, or else the function itself."""
     return getattr(function, "_torchdynamo_orig_callable", function)
+
+
+def module_called_by(frame: FrameType) -> torch.nn.Module | None:
+    """Return the module, if this is the frame from which one calls its forward."""
+    return frame.f_locals["self"] if frame.f_code is torch.nn.Module._call_impl.__code__ else None
+
+
+@contextlib.contextmanager
+def hearing_checkpoints(hook: Callable[[object, int, Tensor], None]) -> Iterator[None]:
+    """Call `hook(checkpoint, run, tensor)` for each tensor that an op saves in a checkpoint that is not reentrant.
+
+    `run` is 0 in its first forward, and 1 when it computes the same tensors again.
+    """
+
+    def listening(run: int, original: Callable[..., None]) -> Callable[..., None]:
+        def initialise(hooks: Any, frame: Any, *args: Any) -> None:
+            original(hooks, frame, *args)
+            pack, reference = hooks.pack_hook, frame if run else weakref.ref(frame)
+
+            @functools.wraps(pack)
+            def pack_hook(tensor: Tensor) -> Any:
+                hook(reference(), run, tensor)
+                return pack(tensor)
+
+            hooks.pack_hook = pack_hook
+
+        return initialise
+
+    with Patches() as patches:
+        for run, name in enumerate(("_checkpoint_hook", "_recomputation_hook")):
+            patches.wrap(getattr(torch.utils.checkpoint, name), "__init__", functools.partial(listening, run))
+        yield
+
+
+def input_template(node: Node, number: int) -> tuple[tuple[int, ...], torch.dtype]:
+    """Return the shape and the dtype of a gradient that a node takes."""
+    metadata = node._input_metadata[number]
+    return tuple(metadata.shape), metadata.dtype

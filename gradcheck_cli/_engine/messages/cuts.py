@@ -55,6 +55,8 @@ def wording(cut: Cut) -> tuple[str, str]:
     """What to call a cut, and how to mend it."""
     if cut.cause.function:
         return cut.cause.function.name, _for_function(cut)
+    if cut.cause.via == "sample" and not cut.cause.has_rsample:
+        return "sample()", "This distribution has no rsample(): weight log_prob() of the sample, or use a relaxed one."
     if cut.cause.via in BY_ENTRY_POINT:
         return f"{cut.cause.via}()", BY_ENTRY_POINT[cut.cause.via]
     if cut.cause.discrete and cut.op in ("argmax", "max"):

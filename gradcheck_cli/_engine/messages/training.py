@@ -19,28 +19,10 @@ def dated(finding: Finding, step: int) -> Finding:
     return replace(finding, message=f"at step {step}, {finding.message}", evidence={"step": step, **finding.evidence})
 
 
-def lost_term(cuts: Sequence[Cut], added_at: Site | None) -> Finding:
-    """The finding for a term of the loss that `cuts` keep out of the graph. One block of no_grad counts once."""
-    places: dict[Site | None, Cut] = {}
-    unfrozen = [cut for cut in cuts if cut.op != "requires_grad_"]  # a critic is frozen while its generator trains
-    for cut in unfrozen or cuts:
-        places.setdefault(cut.cause.switch or cut.site, cut)
-    shown = list(places.values())
-    finding = cut_finding(shown, "a term of the loss", {}, after=added_at, names=_function_of(cuts[0]), most=len(shown))
-    if len(shown) == 1:
-        return finding
-    lines = ", ".join(str(line) for line in sorted(site.line for site in places if site))
-    warning = (
-        f"The term is cut in {len(shown)} places (lines {lines}). Mend each one that is not a fixed target: "
-        "once one is mended, the others look like targets and are no longer reported."
-    )
-    return replace(finding, hint=f"{warning} {finding.hint}")
-
-
 def starved_parameters(cut: Cut, names: Sequence[str]) -> Finding:
     victim = names[0] + (f" and {len(names) - 1} more of the optimiser's parameters" if len(names) > 1 else "")
     evidence = {"never got a gradient": list(names[:MAX_NAMES_SHOWN])}
-    finding = cut_finding([cut], victim, evidence, names=(*names, *_function_of(cut)))
+    finding = cut_finding([cut], victim, evidence, names=(*names, *function_of_cut(cut)))
     return replace(finding, hint=f"{finding.hint} To freeze them, use requires_grad_(False).")
 
 
@@ -64,6 +46,6 @@ def caught_error_note(error: str, what: str, times: int, call: Site | None) -> s
     return f"{what}{where} raised {count(times, 'time')}, and the script went on: {error.splitlines()[0]}"
 
 
-def _function_of(cut: Cut) -> tuple[str, ...]:
+def function_of_cut(cut: Cut) -> tuple[str, ...]:
     """The name by which a waiver can pick out the cuts of one function."""
     return (cut.site.function,) if cut.site and cut.site.function.isidentifier() else ()

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..._model.records import Finding
 from ..._model.wording import count
@@ -33,12 +34,16 @@ class Why(enum.Enum):
         "it is in none of the optimiser's groups, and one of those is empty",
         "Check the filter that builds that group. A generator of parameters can be walked only once.",
     )
+    AFTER_TRAINED = (
+        "it comes after layers that are trained, and is in no optimiser",
+        "Give it to the optimiser, or freeze it with requires_grad_(False).",
+    )
     REBUILT = "it is made anew for each pass", "Build the layer once, in __init__ and before the optimiser."
 
     @property
     def is_about_optimiser(self) -> bool:
         """Whether the line to mend is the one that builds the optimiser."""
-        return self in (Why.ORPHANS, Why.EMPTY_GROUP)
+        return self in (Why.ORPHANS, Why.EMPTY_GROUP, Why.AFTER_TRAINED)
 
 
 def _first_and_rest(names: Sequence[str]) -> str:
@@ -61,9 +66,9 @@ def left_out(names: Sequence[str], why: Why, made: Site | None, optimiser: Site 
     if why.is_about_optimiser:
         labels.reverse()
     labels.append((use, "it is used here"))
-    return _finding(
-        "not-optimised", f"{_first_and_rest(names)} gets gradients and never changes: {reason}", hint, labels, names
-    )
+    message = f"{_first_and_rest(names)} gets gradients and never changes: {reason}"
+    finding = _finding("not-optimised", message, hint, labels, names)
+    return replace(finding, severity="warning") if why is Why.AFTER_TRAINED else finding
 
 
 def left_out_note(names: Sequence[str]) -> str:

@@ -13,8 +13,8 @@ from ..call.traced_run import TracedRun
 from ..checks.gradient.whole import fewest_that_close
 from ..messages import ranks as wording
 from ..messages.graph import lost_through
+from ..trace.dependence import sources_of
 from ..trace.facts import Op
-from ..trace.flow import sources_of
 from .calls import DistributedCall, finding_for, judge_call
 from .link import Link
 from .lockstep import Collective, in_step

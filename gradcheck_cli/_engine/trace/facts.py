@@ -27,6 +27,8 @@ class CutCause(NamedTuple):
     in_library: Site | None = None  # the line of an installed package that made it
     via: str = ""  # the function of torch's that the user's line called
     made_from: tuple[int, ...] = ()  # the serials of the tensors that a detached one was computed from
+    taken_from: int = -1  # the serial of its op's first operand
+    has_rsample: bool = False  # it is the `sample` of a distribution that has one
     discrete: bool = False  # its result is integers or booleans
     function: "Callee | None" = None  # the Function that used tensors which were not its own arguments
     in_container: bool = False  # it got them in a list or a dict
@@ -40,7 +42,9 @@ class CutUsage:
     rejoined: bool = False  # as an operand beside a tensor of the graph
     straight_through: bool = False  # it was added to the tensor that it was computed from
     escape: str = ""  # the op by which it left torch
-    beside: "tuple[Cut, ...]" = ()  # the other cuts that keep the same summand out of the graph
+    compared: bool = False  # with a tensor of the graph, by a sum or a loss function
+    fed: bool = False  # into a layer that is in the graph
+    scored: bool = False  # a log-probability was taken of it
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -54,9 +58,6 @@ class Cut:
     sources: int
     cause: CutCause
     usage: CutUsage = field(default_factory=CutUsage)
-
-
-Terms = tuple[tuple[Cut, Site | None], ...]
 
 
 class Attribute(NamedTuple):
@@ -81,7 +82,6 @@ class Lineage(NamedTuple):
 
     sources: int = 0  # one bit for each input that it depends on
     cuts: tuple[Cut, ...] = ()  # between those inputs and it
-    terms: Terms = ()  # the cut values that are summands of it, with the line that added each
     declared: bool = False  # an op says that it is not differentiable
     ended: Cut | None = None  # the comparison, argmax or cast to integers that its dependence on the inputs ends in
     choices: tuple[Cut, ...] = ()  # every such op that its value depends on, even if it requires grad by another path
@@ -184,6 +184,7 @@ class Op:
     results: tuple[TensorInfo, ...] = ()
     call: Call | None = None
     writes: bool = False
+    returning: tuple[Cut, ...] = ()  # the cuts behind the plain numbers that it was given
     callee: Callee | None = None  # of any Function or custom op, also where no gradient is recorded
     caller: Site | None = None  # for an optimiser's step, the line that called the function that it is in
     lost_eps: Site | None = None  # for a step on weights in whose dtype its eps is 0, where the optimiser is built

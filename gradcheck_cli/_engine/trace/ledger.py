@@ -14,9 +14,9 @@ from ..compat import op_names, torch_private
 from ..util import source
 from ..util.source import Site
 from ..util.tensors import is_inexact, is_readable
+from .dependence import Dependence, merged, merged_choices, value_operands
 from .facts import Attribute, Cut, Lineage, NonFiniteOrigin, Op, Provenance, Recent, Sample, TensorInfo
 from .finite import Taints
-from .flow import Flow, merged, merged_choices, value_operands
 from .graph import NodeNote, attach, node_of, note_of
 
 _UNKNOWN, _CONSTANT = Provenance(), Lineage()
@@ -47,7 +47,7 @@ class Ledger:
     def __init__(self, bit_for: Callable[[Tensor], int]) -> None:
         self.serials = itertools.count()  # of ops
         self.writes = Recent()  # the last in-place op on each storage
-        self.taints, self.flow = Taints(self.writes), Flow()
+        self.taints, self.dependence = Taints(self.writes), Dependence()
         self.values_matter = True  # whether to look for NaN and Inf
         self.poison = False  # whether to fill `empty` tensors with NaN
         self._bit_for, self._info_serials = bit_for, itertools.count()
@@ -82,7 +82,11 @@ class Ledger:
 
     def operand_facts(self, operands: Sequence[Tensor], serial: int, site: Site | None) -> tuple[TensorInfo, ...]:
         for tensor in operands:
-            if id(tensor) not in self._infos and type(tensor) is Tensor and (cuts := self.flow.rebuilt(serial, site)):
+            if (
+                id(tensor) not in self._infos
+                and type(tensor) is Tensor
+                and (cuts := self.dependence.rebuilt(serial, site))
+            ):
                 self.learn(tensor, _UNKNOWN, Lineage(cuts[-1].sources, cuts))
         return tuple(map(self.fact, operands))
 
@@ -93,7 +97,8 @@ class Ledger:
             effect.written = operands[:1]
         span = value_operands(name, len(operands))
         inputs, attached = started.operands[span], any(effect.attached[span])
-        shared = self._lineage(started, inputs, effect, cut)
+        returning = self.dependence.returning(started, effect.arguments)
+        shared = self._lineage(started, inputs, effect, (cut, *returning) if cut else returning)
         made = []
         for tensor in effect.results:
             changed = _among(tensor, effect.written)
@@ -102,7 +107,7 @@ class Ledger:
                 made.append((tensor, self._result(started, tensor, lineage, changed), changed))
         results = tuple(info for _, info, _ in made)
         fields = started.label, started.site, started.serial, started.phase, started.operands
-        op = Op(name, *fields, results, started.call, bool(effect.written))
+        op = Op(name, *fields, results, started.call, bool(effect.written), returning)
         note = NodeNote(op, sample)
         for tensor, info, changed in made:
             if changed and name != "set_data":
@@ -113,10 +118,8 @@ class Ledger:
                 self._inspect(op, tensor, info, effect, changed)
         return op
 
-    def _lineage(self, op: Op, inputs: Sequence[TensorInfo], effect: Effect, cut: Cut | None) -> Lineage:
-        """The lineage that all of an op's floating results share."""
-        returning = self.flow.returning(op, effect.arguments)
-        lost = (cut, *returning) if cut else returning
+    def _lineage(self, op: Op, inputs: Sequence[TensorInfo], effect: Effect, lost: tuple[Cut, ...]) -> Lineage:
+        """The lineage that all of an op's floating results share. `lost` are the cuts that it adds."""
         cuts, sources, declared = merged(inputs, lost), effect.captured, False
         for info in inputs:
             sources, declared = sources | info.lineage.sources, declared or info.lineage.declared
@@ -125,12 +128,10 @@ class Ledger:
         for one in lost:
             sources |= one.sources
         if op.name in op_names.ESCAPES:
-            self.flow.escaped(op, cuts, effect.value)
+            self.dependence.escaped(op, cuts, effect.value)
             if cuts:
                 cuts[-1].usage.escape = op.name
-        return Lineage(
-            sources, cuts, self.flow.terms(op, effect.attached, returning), declared, None, merged_choices(inputs)
-        )
+        return Lineage(sources, cuts, declared, None, merged_choices(inputs))
 
     def _own_lineage(
         self, op: Op, tensor: Tensor, shared: Lineage, inputs: Sequence[TensorInfo], attached: bool, cut: Cut | None
@@ -138,8 +139,8 @@ class Ledger:
         if tensor.requires_grad:
             is_new_leaf = node_of(tensor) is None and (torch.is_grad_enabled() or op.name == "set_data")
             sources = shared.sources | (self._bit_for(tensor) if is_new_leaf else 0)
-            return Lineage(sources, shared.cuts, shared.terms, choices=shared.choices)
-        ended = self.flow.ending(op, inputs, attached, tensor)
+            return Lineage(sources, shared.cuts, choices=shared.choices)
+        ended = self.dependence.ending(op, inputs, attached, tensor)
         if not is_inexact(tensor):
             return Lineage(
                 ended=ended, choices=merged_choices(inputs, (ended,)) if attached and ended else shared.choices

@@ -201,7 +201,7 @@ class LiveTracer(Tracer):
             self.listener.reached(() if nonfinite else samples)
         if call.accumulates:
             self._passes += 1
-            self.ledger.flow.next_round()
+            self.ledger.dependence.next_round()
             self.next_round()
 
     def next_round(self) -> None:

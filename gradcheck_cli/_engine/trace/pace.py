@@ -44,10 +44,14 @@ class TraceSchedule:
         if self.skims and self._rounds >= self._due:
             self.skims, self._start, self._length = False, (self._rounds, steps), LATER_STEPS
         elif not self.skims and self._left() <= 0:
-            traced = self._rounds - self._start[0]
-            gap = max(self._rounds // GROWTH, FIRST_STEPS * traced // self._length)
+            gap = max(self._rounds // GROWTH, FIRST_STEPS * self.traced_rounds // self._length)
             self.skims, self._due = True, self._rounds + gap
         self.is_whole = not self.skims
+
+    @property
+    def traced_rounds(self) -> int:
+        """How many rounds of the current stretch of tracing have ended."""
+        return self._rounds - self._start[0]
 
     def _left(self) -> int:
         """How many more steps the current stretch of tracing lasts."""

@@ -18,8 +18,8 @@ from ..util import source
 from ..util.tensors import is_inexact, is_readable
 from ..util.trees import tensors_in, tensors_inside
 from .calls import autocast_on, callee_of, check_devices, kept_on_context
+from .dependence import sources_of
 from .facts import FUNCTION, Call, Callee, Cut, CutCause, Failure, Op, Phase, Sample
-from .flow import sources_of
 from .graph import BackwardPass, note_of
 from .indices import INDEXING, BadIndex, find_bad_index
 from .ledger import Effect, Ledger
@@ -117,7 +117,7 @@ class Tracer(TorchFunctionMode):
             return func(*args, **kwargs)
         if name == "_set_grad_enabled":
             if not args[0]:
-                self.ledger.flow.switch = source.here()
+                self.ledger.dependence.switch = source.here()
             return func(*args, **kwargs)
         if func in BACKWARDS:
             return self.user_backward(func, args, kwargs)
@@ -214,7 +214,7 @@ class Tracer(TorchFunctionMode):
         arguments = (*args, *kwargs.values())
         effect = Effect(operands, running.attached, returned, written, arguments, result, running.captured)
         try:
-            cut = self._uncaptured(running, arguments) or self.ledger.flow.cut(
+            cut = self._uncaptured(running, arguments) or self.ledger.dependence.cut(
                 op, operands, effect.results, running.attached, kwargs.get("hard", True)
             )
             op = self.ledger.enter(op, effect, cut, sample)
@@ -233,7 +233,7 @@ class Tracer(TorchFunctionMode):
         packed = (tensor for tensor in tensors_inside(arguments) if tensor.requires_grad)
         in_container = bool(sources_of(map(self.ledger.fact, packed)) & running.captured)
         cause = CutCause(function=running.callee, in_container=in_container)
-        return Cut(op.name, op.site, op.serial, self.ledger.flow.round, running.captured, cause)
+        return Cut(op.name, op.site, op.serial, self.ledger.dependence.round, running.captured, cause)
 
     def attribute_set(self, name: str, value: Any) -> None:
         if not self._is_off():

@@ -134,6 +134,14 @@ class AfterBackward(Event):
 
 
 @dataclass(frozen=True, eq=False)
+class Recomputed(Event):
+    """A checkpoint's second forward has given other values than its first."""
+
+    op: Op  # the first that is known to differ, or else the checkpoint
+    gap: float  # relative to the size of those values
+
+
+@dataclass(frozen=True, eq=False)
 class Raised(Event):
     """An op on tensors of the graph, a backward pass or a step raises. The script may yet catch the error."""
 
@@ -170,7 +178,14 @@ class StepInOtherThread(Event):
 
 @dataclass(frozen=True, eq=False)
 class SchedulerStep(Event):
-    """A scheduler has moved on. The step that its constructor takes does not count."""
+    """A scheduler has moved on."""
+
+    scheduler: LRScheduler
+
+
+@dataclass(frozen=True, eq=False)
+class SchedulerBuilt(Event):
+    """A scheduler has set its first rates."""
 
     scheduler: LRScheduler
 

@@ -234,8 +234,8 @@ def is_freed(tensor: Tensor) -> bool:
     return tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 
 
-def sizes(tensors: Sequence[Tensor | None]) -> list[float | None]:
-    """Return the sum of the magnitudes in each tensor: 0 for None, and None if it cannot be read.
+def sizes(tensors: Sequence[Tensor | None], order: int = 1) -> list[float | None]:
+    """Return the norm of each tensor: 0 for None, and None if it cannot be read.
 
     Of a sharded one it is that of this rank's part. A device is waited for once.
     """
@@ -247,7 +247,7 @@ def sizes(tensors: Sequence[Tensor | None]) -> list[float | None]:
         values = tensor.detach().coalesce().values() if tensor.layout == torch.sparse_coo else tensor.detach()
         if is_readable(values) and values.element_size() > 1 and not is_freed(values):
             wide = torch.promote_types(values.dtype, torch.float32)
-            by_device[values.device][index] = torch.linalg.vector_norm(values, 1, dtype=wide)
+            by_device[values.device][index] = torch.linalg.vector_norm(values, order, dtype=wide)
     for norms in by_device.values():
         for index, size in zip(norms, torch.stack(list(norms.values())).tolist(), strict=True):
             found[index] = size

@@ -109,7 +109,8 @@ class RuleRunner:
         finding = self._waive(fault.finding)
         # Names are left out: one line is one fault, whichever parameters it reaches from step to step.
         key = finding.key._replace(owner=None), finding.severity
-        if key not in self._findings and self._counts[finding.severity] < MAX_FINDINGS:
+        is_known = key in self._findings or (finding.severity == "warning" and (key[0], "error") in self._findings)
+        if not is_known and self._counts[finding.severity] < MAX_FINDINGS:
             if fault.explain is not None and finding.severity != "waived":
                 finding = fault.explain()
             step = finding.evidence.get("step", step)  # another rank's part of it may have come later
@@ -143,6 +144,7 @@ class RuleRunner:
             tuple(self._findings.values()),
             notes=(*notes, *self._calls.notes(), *self.watcher.own_errors.notes),
             calls=self._calls.repeats,
+            flow=self.watcher.flow.record(),
         )
 
     def _finish(self, rule: Rule, ending: CheckStatus) -> CheckResult:

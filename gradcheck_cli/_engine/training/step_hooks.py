@@ -192,9 +192,9 @@ class StepHooks:
 
     def _take(self, optimiser: Optimizer) -> None:
         watcher = self._watcher
-        if self._taken_in == watcher.ledger.flow.round:
+        if self._taken_in == watcher.ledger.dependence.round:
             return
-        self._taken_in, parameters = watcher.ledger.flow.round, parameters_of(optimiser)
+        self._taken_in, parameters = watcher.ledger.dependence.round, parameters_of(optimiser)
         if watcher.follows_gradients:
             watcher.gradients.refresh(parameters)
         elif watcher.current_pass:
@@ -233,7 +233,7 @@ class StepHooks:
 
     def count_step(self) -> None:
         self.steps += 1
-        if not self._watcher.ledger.flow.round:  # its gradients all come from `torch.autograd.grad`
+        if not self._watcher.ledger.dependence.round:  # its gradients all come from `torch.autograd.grad`
             self._watcher.next_round()
         self._watcher.on_step()
 
@@ -251,8 +251,8 @@ class StepHooks:
         watcher.emit(events.AfterStep, optimiser, parameters)
 
     def _scheduler_stepped(self, scheduler: LRScheduler, *args: Any, **kwargs: Any) -> None:
-        if self._watcher.in_own_thread() and scheduler.last_epoch > 0:
-            self._watcher.emit(events.SchedulerStep, scheduler)
+        if self._watcher.in_own_thread():
+            self._watcher.emit(events.SchedulerStep if scheduler.last_epoch > 0 else events.SchedulerBuilt, scheduler)
 
 
 def _around_step(reference: Callable[[], StepHooks | None]) -> contextlib.AbstractContextManager[None]:

@@ -9,21 +9,25 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._model.frames import is_machinery
 from ..._model.settings import Monitor
 from ..compat import torch_private
 from ..compat.patching import Patches
 from ..devices.kernels import KernelLog, keeping
 from ..trace.facts import Cut, Failure, NonFiniteOrigin, Op
 from ..trace.live import BackwardCall
-from ..trace.tracer import BACKWARDS
+from ..trace.tracer import BACKWARDS, roots_of
 from ..util import source
 from ..util.trees import tensors_in
 from . import events
 from .arrivals import Arrivals
+from .checkpoint_hooks import CheckpointHooks
 from .emitter import EventEmitter
+from .flow.log import FlowLog
 from .gradient_hooks import GradientHooks
 from .gradients import Accumulation, RunningPass
 from .hand_steps import HandSteps
+from .loss import TermTracker
 from .rank_hooks import RankHooks
 from .scalers import ScalerHooks
 from .step_hooks import StepHooks
@@ -40,11 +44,14 @@ class Watcher(EventEmitter):
         self.kernel_log = KernelLog(watches=True)
         self.heard_ops: frozenset[str] = frozenset()  # the names of the ops to emit events for
         self.coordinates = WeakIdKeyDictionary()  # the tensors that were the `inputs` of `torch.autograd.grad`
+        self.made_at = WeakIdKeyDictionary()  # the line that built each of torch's own modules
         self.has_hooks = False  # whether the program hooks a tensor's gradient, or retains it
         self._step_hooks, self._gradient_hooks = StepHooks(self), GradientHooks(self)
         self.scalers = ScalerHooks(self, self._gradient_hooks.around_unscale)
         self._hand_steps, self._arrivals = HandSteps(self), Arrivals(self)
-        self.ranks = RankHooks(self)
+        self.ranks, self.terms, self.flow = RankHooks(self), TermTracker(self.ledger), FlowLog()
+        self._checkpoints = CheckpointHooks(self, lambda: self._running[-1].op if self._running else None)
+        self.ledger.dependence.follows_cut_values = True
         self._arguments: dict[int, tuple[Sequence[Any], Mapping[str, Any]]] = {}  # of the heard ops under way
         self._upstream: tuple[Tensor, ...] = ()  # of the running call of `backward`
         overheard = {
@@ -73,12 +80,18 @@ class Watcher(EventEmitter):
             undo.enter_context(self.scalers.installed())
             undo.enter_context(self._step_hooks.installed())
             undo.enter_context(self.ranks.installed())
+            undo.enter_context(self._checkpoints.installed())
+            undo.wrap(torch.nn.Module, "__init__", with_hooks(self.own_errors, before=self._module_made))
             undo.enter_context(super().active())
             yield
 
     def _requires_grad_set(self, tensor: Tensor, requires_grad: bool = True) -> None:
         if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad != bool(requires_grad):
             self.emit(events.RequiresGradSet, tensor, bool(requires_grad))
+
+    def _module_made(self, module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        if is_machinery(getattr(getattr(type(module).forward, "__code__", None), "co_filename", "")):
+            self.made_at[module] = source.here()
 
     def _hook_added(self, *args: Any, **kwargs: Any) -> None:
         self.has_hooks = True
@@ -96,6 +109,7 @@ class Watcher(EventEmitter):
             return
         with self.own_errors:
             self._gradient_hooks.before_op(op, args, kwargs)
+            self.terms.before_op(op, args, kwargs)
             if self.follows_gradients:
                 self._hand_steps.before_op(op, args)
         if op.name in self.heard_ops:
@@ -107,6 +121,8 @@ class Watcher(EventEmitter):
             self._op_ran(op, returned, results)
 
     def _op_ran(self, op: Op, returned: Any, results: Sequence[Tensor]) -> None:
+        self.terms.after_op(op, results)
+        self._checkpoints.after_op(op, results)
         if self.follows_gradients:
             self._hand_steps.after_op(op)
         if (arguments := self._arguments.pop(len(self._running), None)) and results and op.name in self.heard_ops:
@@ -123,6 +139,7 @@ class Watcher(EventEmitter):
 
     def user_backward(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         if self.in_backward:
+            self._checkpoints.inner_pass(roots_of(args, kwargs))
             return super().user_backward(func, args, kwargs)
         self._upstream = tuple(tensors_in([kwargs.get("gradient"), kwargs.get("grad_tensors")]))
         try:

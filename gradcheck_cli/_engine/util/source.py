@@ -172,16 +172,30 @@ def library_caller() -> Site | None:
     return Site(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
 
 
-def torch_entry_point() -> tuple[str, bool]:
-    """Return the function of torch's that the user's line called, and whether a reparametrisation is at work."""
+class EntryPoint(NamedTuple):
+    function: str  # of torch's, that the user's line called
+    reparametrises: bool  # a reparametrisation is at work
+    distribution: object  # whose `sample` that function is
+
+
+def torch_entry_point() -> EntryPoint:
     frame: FrameType | None = sys._getframe(1)
-    entry, reparametrises, assigns = "", False, False
+    entry, reparametrises, assigns, distribution = "", False, False, None
     while frame is not None and is_machinery(frame.f_code.co_filename):
         entry = frame.f_code.co_name
         reparametrises = reparametrises or frame.f_code.co_filename.startswith(_REPARAMETRISATIONS)
         assigns = assigns or entry == "right_inverse"  # which copies a value that is assigned to such a weight
+        distribution = frame.f_locals.get("self") if entry == "sample" else None
         frame = frame.f_back
-    return entry, reparametrises and not assigns
+    return EntryPoint(entry, reparametrises and not assigns, distribution)
+
+
+def running_module() -> torch.nn.Module | None:
+    """Return the innermost module whose forward is running."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if (module := torch_private.module_called_by(frame)) is not None:
+            return module
+    return None
 
 
 def frames(error: BaseException) -> list[tuple[FrameType, Site]]:

@@ -151,3 +151,11 @@ def cloned(tensor: Tensor) -> Tensor:
     if type(copy) is type(tensor) and not is_wrapper(tensor):
         vars(copy).update(vars(tensor))
     return copy
+
+
+def spread_sample(tensor: Tensor, most: int) -> Tensor:
+    """Return a copy of at most that many elements, at even distances. Tensors of one size give the same places."""
+    stride = max(math.ceil(tensor.numel() / most), 1)
+    while math.gcd(stride, tensor.numel()) > 1:  # or they could all lie in one column
+        stride += 1
+    return tensor.detach().flatten()[::stride].clone()

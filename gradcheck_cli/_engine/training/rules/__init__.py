@@ -3,9 +3,11 @@
 from .backward import BackwardSeen
 from .broadcasts import BroadcastLosses
 from .caught_errors import CaughtErrors
+from .checkpoints import Checkpoints
 from .clips import MisplacedClips
 from .discarded import DiscardedGradients
 from .empty_steps import EmptySteps
+from .flow import GradientFlow
 from .idle import IdleOptimisers
 from .indices import SqueezedIndices
 from .kernels import Kernels
@@ -19,6 +21,7 @@ from .replicas import Replicas
 from .scaled_steps import ScaledSteps
 from .stale import StaleGradients
 from .starved import StarvedParameters
+from .zero_terms import ZeroTerms
 from .zeros import ZeroGradients
 
 __all__ = ["RULES", "Rule"]
@@ -29,10 +32,12 @@ RULES: tuple[type[Rule], ...] = (
     CaughtErrors,
     Kernels,
     NonFiniteRule,
-    LossTerms,
+    Checkpoints,
     LeftOut,
     StarvedParameters,
+    LossTerms,
     ZeroGradients,
+    ZeroTerms,
     BroadcastLosses,
     LossInputs,
     IdleOptimisers,
@@ -44,4 +49,5 @@ RULES: tuple[type[Rule], ...] = (
     ScaledSteps,
     Replicas,
     SqueezedIndices,
+    GradientFlow,
 )

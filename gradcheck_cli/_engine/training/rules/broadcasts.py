@@ -26,8 +26,9 @@ _DIFFERENCES = {"sub", "__rsub__", "subtract", "rsub"}
 _PRODUCTS = {"mul", "__rmul__", "multiply"}
 _ARITHMETIC = {"add", "__radd__", *_PRODUCTS, "div", "true_divide", "__rtruediv__", *_DIFFERENCES}
 _SQUARES = {"square", "pow", "__pow__"}
+_EXTREMES = {"min", "minimum", "max", "maximum"}
 # What errors go through on their way to a loss.
-_POINTWISE = {"neg", "abs", "sqrt", "cosh", "log", "detach", "float", "to", "clone", "min", "minimum", "max", "maximum"}
+_POINTWISE = {"neg", "abs", "sqrt", "cosh", "log", "detach", "float", "to", "clone", *_EXTREMES}
 _MARGINS = {"relu", "softplus", "log_sigmoid", "clamp", "clip"}  # of a difference, these make a ranking loss
 _AVERAGES = {"mean", "sum", "norm", "vector_norm", "nanmean"}
 _RESHAPES = {"__getitem__", "unsqueeze", "view", "reshape", "t", "T", "transpose", "squeeze", "flatten"}
@@ -128,6 +129,8 @@ class BroadcastLosses(Rule):
 
     def _treats_each_pair(self, pairs: _AxisPairs, op: Op, operands: list[Tensor]) -> bool:
         """Whether the op applies a mask or a weight that has an element for each pair."""
+        if op.name in _EXTREMES and pairs.squared and all(tensor.requires_grad for tensor in operands):
+            return False  # the worse of two errors, as in a clipped value loss
         if op.name == "where":
             return sum(tensor in self._pairs for tensor in operands) < 2
         return any(tensor not in self._pairs and tensor.numel() > pairs.length for tensor in operands)

@@ -15,8 +15,8 @@ from ...checks.protocol import CheckResult, Fault, Found, Passed
 from ...compat import torch_private
 from ...messages.untrained import Why, left_out, left_out_note
 from ...sources.modules import parameter_name
-from ...trace.facts import site_of
-from ...trace.flow import sources_of
+from ...trace.dependence import sources_of
+from ...trace.facts import Op, site_of
 from ...trace.live import BackwardCall
 from ...util.source import Site
 from ..events import AfterBackward, Event, GradientsTaken, OptimiserSeen, ParameterMade, RequiresGradSet
@@ -39,6 +39,7 @@ class _Suspect:
     value: tuple[int, float | None]  # its version and size
     use: Site | None
     deposit: Accumulation  # the latest that reached it
+    follows_trained: bool  # its layer's input depends on parameters of an optimiser
     steps: set[int] = field(default_factory=set)  # the first few at which it got a gradient
     missed: int = 0  # the steps that had nothing, straight after a pass that reached it
     missed_by: _Moment | None = None  # when the optimiser of those steps was built
@@ -118,7 +119,7 @@ class LeftOut(OptimiserRule):
         self._misses_optimisers = trained.isdisjoint(map(id, leaves)) and (
             self._is_twin(leaves) or not self._is_cut(call, leaves)
         )
-        found: list[tuple[Tensor, Site | None]] = []
+        found: list[tuple[Tensor, Op | None]] = []
         for leaf, use in _leaves_with_uses(call):
             if id(leaf) in trained:
                 self._reached[leaf] = True
@@ -128,11 +129,15 @@ class LeftOut(OptimiserRule):
                 found.append((leaf, use))
         for (leaf, use), value in zip(found, _values([leaf for leaf, _ in found]), strict=True):
             if leaf not in self._suspects:
-                self._add_suspect(leaf, _Suspect(value, use, deposit))
+                self._add_suspect(leaf, _Suspect(value, site_of(use), deposit, self._follows_trained(use)))
             suspect = self._suspects[leaf]
             suspect.cleared, suspect.deposit = suspect.cleared or value != suspect.value, deposit
             if len(suspect.steps) < REPEATS:
                 suspect.steps.add(step)
+
+    def _follows_trained(self, use: Op | None) -> bool:
+        inputs = (info for info in use.operands if info.provenance.name != "parameter") if use else ()
+        return self.watcher.parameters.any_trainable(sources_of(inputs))
 
     def _add_suspect(self, leaf: Tensor, suspect: _Suspect) -> None:
         self._suspects[leaf] = suspect
@@ -189,6 +194,7 @@ class LeftOut(OptimiserRule):
         why = self._why_by_home(leaf, home)
         if why is None and home and home.model and home.kind == "parameter" and not home.resting:
             why = self._why_by_optimiser(leaf, optimiser, home)
+            why = why or (Why.AFTER_TRAINED if self._suspects[leaf].follows_trained else None)
         built, made = self._built.get(optimiser), (self._thawed if why is Why.THAWED else self._made).get(leaf)
         site = made.site if made else self.watcher.ledger.fact(leaf).provenance.site
         name = home.name if home else parameter_name(leaf, {})
@@ -245,7 +251,7 @@ class LeftOut(OptimiserRule):
             leaf = verdict.tensor()
             if suspect.cleared or (leaf is not None and _values([leaf]) != [suspect.value]):
                 continue
-            if suspect.missed >= REPEATS - 1 and verdict.why in (None, Why.LOOSE):
+            if suspect.missed >= REPEATS - 1 and verdict.why in (None, Why.LOOSE, Why.AFTER_TRAINED):
                 verdict = verdict._replace(why=Why.ORPHANS, optimiser=suspect.missed_by and suspect.missed_by.site)
             if verdict.why is not None:
                 place = verdict.optimiser if verdict.why.is_about_optimiser else verdict.made
@@ -261,12 +267,12 @@ class LeftOut(OptimiserRule):
         return Found(tuple(findings), passed) if findings else passed
 
 
-def _leaves_with_uses(call: BackwardCall) -> Iterator[tuple[Tensor, Site | None]]:
-    """Yield each leaf that a backward pass reached, with a line that used it."""
+def _leaves_with_uses(call: BackwardCall) -> Iterator[tuple[Tensor, Op | None]]:
+    """Yield each leaf that a backward pass reached, with an op that used it."""
     for graph in (call.graph, *call.graph.inner):
         for child, node in graph.consumers.items():
             if type(child) is torch_private.LEAF_NODE:
-                yield child.variable, site_of(graph.op(node))
+                yield child.variable, graph.op(node)
 
 
 def _order(name: str) -> str:

@@ -75,7 +75,7 @@ class StaleGradients(OptimiserRule):
 
     def _is_counted(self, event: GradientsTaken) -> bool:
         """Whether this line has just been counted for another optimiser, as when each parameter has its own."""
-        now, optimiser = self.watcher.ledger.flow.round, id(event.optimiser)
+        now, optimiser = self.watcher.ledger.dependence.round, id(event.optimiser)
         then, other = self._again.get(event.site, (None, None))
         if then == now and other != optimiser:
             return True

@@ -88,7 +88,7 @@ class StarvedParameters(Rule):
         """
         ledger = self.watcher.ledger
         lineages = (ledger.fact(leaf).lineage for leaf in leaves if isinstance(leaf, nn.Parameter))
-        return {cut for lineage in lineages for cut in lineage.cuts if cut.round < ledger.flow.round}
+        return {cut for lineage in lineages for cut in lineage.cuts if cut.round < ledger.dependence.round}
 
     def _stepped(self, parameters: Sequence[Tensor]) -> None:
         names = None
@@ -133,4 +133,5 @@ class StarvedParameters(Rule):
 
         It is a block of no_grad, other parameters learn, and none of those lies behind it.
         """
-        return cut.cause.no_grad and bool(self._learning) and not cut.sources & self._learning
+        is_block = cut.cause.no_grad and cut.cause.via != "sample"
+        return is_block and bool(self._learning) and not cut.sources & self._learning

@@ -12,15 +12,12 @@ from ..compat import op_names
 from ..util import source
 from ..util.source import Site
 from ..util.tensors import is_inexact
-from .facts import Cut, CutCause, Op, TensorInfo, Terms
+from .facts import Cut, CutCause, Op, TensorInfo
 from .graph import NodeNote, node_of, note_of
 
 MAX_CUTS = 8  # the latest are remembered for one tensor
-MAX_TERMS = 32
 # A value that left as NumPy or Python numbers is taken to come back if its function builds a tensor this soon.
 MAX_ESCAPE_STEPS = 6
-# These leave the value of a loss as it is.
-_COPIES = {"clone", "contiguous", "view", "reshape", "flatten", "unsqueeze", "double", "type_as", "cpu", "cuda"}
 
 
 def value_operands(name: str, count: int) -> slice:
@@ -37,7 +34,7 @@ def sources_of(infos: Iterable[TensorInfo]) -> int:
     return sources
 
 
-def _kind(cut: Cut) -> tuple[Site | None, str, int]:
+def kind_of_cut(cut: Cut) -> tuple[Site | None, str, int]:
     """A key that is equal for the cuts that a loop makes again and again."""
     return cut.site, cut.op, cut.sources
 
@@ -56,7 +53,7 @@ def _latest(groups: Sequence[tuple[Cut, ...]], extra: tuple[Cut, ...]) -> tuple[
         return groups[0] if groups else extra
     latest: dict[object, Cut] = {}
     for cut in sorted((cut for group in (*groups, extra) for cut in group), key=lambda cut: -cut.serial):
-        latest.setdefault(_kind(cut), cut)
+        latest.setdefault(kind_of_cut(cut), cut)
     return tuple(latest.values())[:MAX_CUTS][::-1]
 
 
@@ -72,11 +69,12 @@ def _makes_new_leaves(name: str, first: Tensor, results: Sequence[Tensor]) -> bo
     return not any(node_of(one) or (one is first and one.requires_grad) for one in filter(is_inexact, results))
 
 
-class Flow:
+class Dependence:
     """Finds the ops that cut the graph, and follows cut values back into it, also as plain numbers."""
 
     def __init__(self) -> None:
         self.round = 0
+        self.follows_cut_values = False  # into a comparison or an argmax, as it does the values of the graph
         self.switch: Site | None = None  # where gradients were last switched off
         self._escape: tuple[Op, tuple[Cut, ...], Any] | None = None
         self._totals: dict[Site | None, tuple[float, tuple[Cut, ...]]] = {}  # of the numbers that left in this round
@@ -102,12 +100,15 @@ class Flow:
         return None
 
     def _made(self, op: Op, sources: int, no_grad: bool, maker: NodeNote | None) -> Cut:
-        via, reparametrises = source.torch_entry_point()
+        via, reparametrises, distribution = source.torch_entry_point()
         detached = maker if op.name in ("detach", "data") else None
         made_from = tuple(info.serial for info in detached.op.operands) if detached else ()
         by_design = reparametrises or (op.name in op_names.IMPLICIT and not no_grad)  # `sample` runs under no_grad
         switch = source.switched_off_at(self.switch) if no_grad else None
         cause = CutCause(no_grad, switch, by_design, source.library_caller(), via, made_from)
+        cause = cause._replace(
+            taken_from=op.operands[0].serial, has_rsample=getattr(distribution, "has_rsample", False)
+        )
         # A tensor whose gradient has been taken already, such as a baseline, belongs to the round before.
         made_in = self.round - 1 if maker and maker.freed else self.round
         cut = Cut(op.name, op.site, op.serial, made_in, sources, cause)
@@ -130,9 +131,13 @@ class Flow:
 
     def ending(self, op: Op, inputs: Sequence[TensorInfo], attached: bool, result: Tensor) -> Cut | None:
         """The op whose integers or booleans a result was computed from, for a result that does not require grad."""
-        if attached and not is_inexact(result):
+        ended = next((info.lineage.ended for info in inputs if info.lineage.ended), None)
+        if is_inexact(result):
+            return ended
+        is_cut = self.follows_cut_values and any(cut.round == self.round for cut in merged(inputs))
+        if attached or (is_cut and not ended):
             return Cut(op.name, op.site, op.serial, self.round, sources_of(inputs), CutCause(discrete=True))
-        return next((info.lineage.ended for info in inputs if info.lineage.ended), None)
+        return ended
 
     def escaped(self, op: Op, cuts: tuple[Cut, ...], value: Any) -> None:
         """Remember that a cut value has left torch, so that it is known if it comes back."""
@@ -183,53 +188,6 @@ class Flow:
         self._ratios[site, None] = float(number), 0.0
         return bool(earlier != number)
 
-    def terms(self, op: Op, attached: Sequence[bool], returning: tuple[Cut, ...]) -> Terms:
-        """The cut values that are summands of this op's result."""
-        live = [info for info, flag in zip(op.operands, attached, strict=True) if flag]
-        if not live:
-            return ()
-        constants = [info for info, flag in zip(op.operands, attached, strict=True) if not flag and info.lineage.cuts]
-        terms: Terms = ()
-        if op.name in op_names.SUMS:
-            terms = self._summands(op, live, constants, returning)
-        elif len(live) == 1 and (op.name in op_names.SCALINGS or (op.name in _COPIES and _is_single(live[0]))):
-            terms = live[0].lineage.terms
-        for cuts in (returning, *(info.lineage.cuts for info in constants)):
-            for cut in cuts:
-                cut.usage.rejoined = True
-        return terms
-
-    def _summands(
-        self, op: Op, live: Sequence[TensorInfo], constants: Sequence[TensorInfo], returning: tuple[Cut, ...]
-    ) -> Terms:
-        added: list[Cut] = []
-        for info in constants:
-            cuts = self._own_cuts(info.lineage.cuts, live)
-            if cuts and any(other.serial in cuts[0].cause.made_from for other in live):  # as in `x + (y - x).detach()`
-                cuts[0].usage.straight_through = True
-            elif _is_single(info) or "add" in op.name:  # between tensors, a subtraction is a baseline or a target
-                added += cuts
-        if returning and _is_single(live[0]):
-            added += self._own_cuts(returning, live)
-        terms = (*(term for info in live for term in info.lineage.terms), *((cut, op.site) for cut in added))
-        # A loop that adds at one line again and again must not push out the terms of the others.
-        return tuple({(_kind(cut), site): (cut, site) for cut, site in terms}.values())[-MAX_TERMS:]
-
-    def _own_cuts(self, cuts: Sequence[Cut], live: Sequence[TensorInfo]) -> list[Cut]:
-        """The cuts that took a value's sources out of the graph in this round, the latest first."""
-        own, covered = [], 0
-        for cut in reversed(cuts):
-            if cut.round == self.round and cut.sources & ~covered and not _is_shared(cut, live):
-                covered |= cut.sources
-                if not cut.cause.by_design:
-                    own.append(cut)
-        # A cut value that has met the graph again is a target inside the summand, and not what keeps it out.
-        loose = [cut for cut in reversed(cuts) if cut.round == self.round and not cut.usage.rejoined]
-        for cut in own:
-            others = tuple(other for other in loose if other is not cut and not other.cause.by_design)
-            cut.usage.beside = others or cut.usage.beside
-        return own
-
 
 def _takes_back(op: Op, escape: Op, *, has_numbers: bool) -> bool:
     """Whether an op builds a tensor in the function where a value left torch, or is given numbers on that line."""
@@ -238,19 +196,3 @@ def _takes_back(op: Op, escape: Op, *, has_numbers: bool) -> bool:
     if op.name in op_names.CONSTRUCTORS and not op.operands and op.site.function == escape.site.function:
         return True
     return has_numbers and op.site == escape.site
-
-
-def _is_single(info: TensorInfo) -> bool:
-    return math.prod(info.shape) == 1
-
-
-def _is_shared(cut: Cut, live: Sequence[TensorInfo]) -> bool:
-    """Whether the operands in the graph use this cut's value too.
-
-    It is then a shift or a target, as in a stable log-sum-exp, and no term of its own.
-    """
-    for cuts in (info.lineage.cuts for info in live):
-        may_be_forgotten = len(cuts) == MAX_CUTS or _kind(cut) in map(_kind, cuts)
-        if cut in cuts or (cut.usage.rejoined and may_be_forgotten):
-            return True
-    return False
