@@ -100,7 +100,7 @@ MIXING = {
 # These apply a layer's weights to its input.
 LAYERS = {
     *("linear", "bilinear", "embedding", "embedding_bag", "addmm", "mm", "bmm", "matmul", "__matmul__", "einsum"),
-    *(f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in "123"),
+    *(f"{kind}{dims}d" for kind in ("conv", "conv_transpose") for dims in "123"),
     *("batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm", "multi_head_attention_forward"),
     *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"),
 }

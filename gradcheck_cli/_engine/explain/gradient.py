@@ -87,6 +87,8 @@ def _with_a_remedy(
     """Try one edit of the code, and failing that a way around it. `subject` is what the fault was measured on."""
     lines = [cut.site for cut in cuts if cut.site]
     edited = try_edits(finding, target, context, subject, lines) if target.call or lines else finding
+    if not edited.diff and not lines and (whole := _composed(target, context)):
+        edited = patched if (patched := try_edits(finding, context.whole, context, whole)).diff else edited
     if edited.diff:
         return edited
     if not target.call:
@@ -94,6 +96,14 @@ def _with_a_remedy(
     if reason := _why_meant(target, target.call, index):
         return probably_meant(finding, target, reason)
     return try_autograd(edited, target, context, target.call)
+
+
+def _composed(target: Target, context: Trials) -> RepeatableCall | None:
+    """Return the whole case if it has several Functions. They may be right only together, as for Lie groups."""
+    run = context.whole.run
+    if target is context.whole or len({call.callee.identity for call in run.calls}) < 2:
+        return None
+    return run.subject.upcast_inputs(torch.float64) if run.subject.has_float64 else run.subject
 
 
 def _is_zero_where_wrong(found: Discrepancy) -> bool:

@@ -42,12 +42,12 @@ _WORDING = {
 BY_ENTRY_POINT = {
     "sample": "Use rsample(), which keeps the sample in the graph.",
     "load_state_dict": (
-        "It copies values only. Call the module with torch.func.functional_call(module, tensors, args) instead."
+        "It copies values only, so call the module with torch.func.functional_call(module, tensors, args) instead."
     ),
     "vector_to_parameters": (
-        "It copies values only. Call the module with torch.func.functional_call(module, tensors, args) instead."
+        "It copies values only, so call the module with torch.func.functional_call(module, tensors, args) instead."
     ),
-    "state_dict": "Its tensors are detached. Use parameters() or named_parameters().",
+    "state_dict": "Its tensors are detached, so use parameters() or named_parameters().",
 }
 
 
@@ -62,13 +62,13 @@ def wording(cut: Cut) -> tuple[str, str]:
     if cut.cause.discrete and cut.op in ("argmax", "max"):
         return (
             cut.op,
-            "Its result is discrete and has no gradient. Give the loss the scores that it chooses from: "
+            "Its result is discrete, so give the loss the scores that it chooses from: "
             "cross_entropy takes raw logits and int64 labels.",
         )
     if cut.cause.discrete:
         return (
             spelled(cut.op),
-            "Its result is discrete and has no gradient. Use the values that it is computed from, "
+            "Its result is discrete, so use the values that it is computed from, "
             "or a smooth stand-in such as a sigmoid.",
         )
     if cut.op in STRAIGHT_THROUGH and not cut.cause.no_grad:
@@ -82,14 +82,14 @@ def wording(cut: Cut) -> tuple[str, str]:
         cut.op, (f"{cut.op}(...)", "Build it from the tensors with differentiable ops, such as torch.stack.")
     )
     if cut.usage.escape in op_names.TO_NUMPY:
-        return what, f"The value then leaves torch. {_NUMPY[1]}"
+        return what, f"The value then leaves torch: {_NUMPY[1][0].lower()}{_NUMPY[1][1:]}"
     return what, _NUMBER if cut.usage.escape else hint
 
 
 def _for_function(cut: Cut) -> str:
     if cut.op != FUNCTION:
         return (
-            "None of its arguments requires grad, so its backward never runs. For a checkpoint, "
+            "None of its arguments requires grad, so its backward never runs: for a checkpoint, "
             "pass use_reentrant=False."
         )
     how = (
@@ -99,7 +99,7 @@ def _for_function(cut: Cut) -> str:
     )
     return (
         "A Function is connected only to the tensors that are arguments of apply themselves, "
-        f"and not to those {how}. Pass each as an argument of its own, and return a gradient for each."
+        f"and not to those {how}: pass each as an argument of its own, and return a gradient for each."
     )
 
 

@@ -59,7 +59,7 @@ def underflowing(stage: Stage, element: float) -> Finding:
         "and float16 has nothing between 0 and 6e-08"
     )
     hint = "Scale the loss with a torch.amp.GradScaler, or use bfloat16."
-    finding = _warning("vanishing-gradient", message, hint, _stage_labels(stage, "the gradient is lost here"))
+    finding = _warning("vanishing-gradient", message, hint, [(stage.site, "the gradient is lost here")])
     return replace(finding, cause="underflow")
 
 

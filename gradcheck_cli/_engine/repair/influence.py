@@ -31,7 +31,7 @@ MAX_UNKNOWNS = 96  # elements of a value that can be solved for
 SPARE_EQUATIONS = 8  # beyond the unknowns, so that a solution is evidence
 MAX_ELEMENTS = 8192  # of a value that is followed
 EXACT = 1e-5  # the share of a gap that may be left by a change that closes it
-_TAP = "_gradcheck_cli_tap"  # a built-in function, for as long as code that calls it is in place
+_TAP = "gradcheck_cli_tap"  # a built-in function, for as long as code that calls it is in place
 
 Place = tuple[Statement, ast.expr]
 

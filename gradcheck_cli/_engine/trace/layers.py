@@ -54,7 +54,7 @@ class Update(NamedTuple):
     relative: float | None  # to the weights
     effect: float | None  # the same without what weight decay did, over the learning rate
     rate: float | None
-    unmoved: float  # the share of the weights with a gradient that are as they were at the start of this stretch
+    unmoved: float  # the share of the weights with a gradient that have not moved since most of them last did
     coarse: tuple[torch.dtype, Site | None] | None  # if they are stepped in 16 bits: the line that chose those
     optimiser: Site | None
     scheduler: Site | None

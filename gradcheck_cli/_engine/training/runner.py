@@ -157,6 +157,8 @@ class RuleRunner:
             return result
         if ending.status in ("fail", "skipped") or (rule.needs_end and ending.status != "pass"):
             return Skipped("the script did not finish")
+        if any(one.code in rule.follows_from and one.severity == "error" for one in self._findings.values()):
+            return Skipped("what it shows follows from another finding")
         self._severities[rule.name].update(self._report(fault, None) for fault in result.faults)
         return result.otherwise
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..._model.frames import is_machinery
 from ..._model.settings import Monitor
 from ..compat import torch_private
 from ..compat.patching import Patches
@@ -90,7 +89,7 @@ class Watcher(EventEmitter):
             self.emit(events.RequiresGradSet, tensor, bool(requires_grad))
 
     def _module_made(self, module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-        if is_machinery(getattr(getattr(type(module).forward, "__code__", None), "co_filename", "")):
+        if type(module).__module__.startswith("torch.nn."):
             self.made_at[module] = source.here()
 
     def _hook_added(self, *args: Any, **kwargs: Any) -> None:

@@ -20,6 +20,7 @@ PYTHONS = {
 }
 # These are only compared with names that turn up. Nothing is looked up by them.
 RECOGNISED = {
+    *("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"),
     "_torchdynamo_orig_callable",
     *("_Dirichlet", "_sample_dirichlet", "_standard_gamma", "_values", "_is_zerotensor", "_is_param"),
     *("_c10d_functional", "_c10d_functional_autograd", "_dtensor", "_assert", "_check"),

@@ -282,3 +282,16 @@ MENDABLE = {
 def test_a_bundled_fault_shows_its_mend(module, name):
     build = getattr(importlib.import_module(f"gradcheck_cli.cases.{module}_faults"), f"case_{name}")
     assert examine(build).findings[0].diff
+
+
+def test_functions_that_are_right_only_together_are_patched_as_a_whole():
+    def passed_through(grad, x):
+        return grad
+
+    def with_the_softmax(grad, probabilities):
+        return grad * (3 * probabilities - 1)
+
+    softmax = op(lambda x: x.softmax(0), passed_through, name="Softmax")
+    loss = op(lambda probabilities: -probabilities.log().sum(), with_the_softmax, name="Loss")
+    findings = examine(lambda: (lambda x: loss(softmax(x)), (leaf(4),))).findings
+    assert changed_rows(findings[0].diff)[1].text == "return grad * (4 * probabilities - 1)"

@@ -48,6 +48,7 @@ def test_the_watcher_emits_dated_events_and_leaves_no_hook():
     train()
     first = train.__code__.co_firstlineno
     assert [(type(event).__name__, event.step, event.site.line - first) for event in seen] == [
+        ("SchedulerBuilt", 0, 8),
         ("ZeroGrad", 0, 1),
         ("BeforeBackward", 0, 2),
         ("AfterBackward", 0, 2),

@@ -147,12 +147,12 @@ def test_every_check_has_a_status(diagnose):
         model, _unused = classifier()
         op(torch.clone, lambda grad, x: grad, "Scale")(model(torch.randn(4)))
 
-    passing = dict.fromkeys(("runs", "backward", "finite", "graph", "loss", "optimiser"), "pass")
-    assert statuses(diagnose.mended(wrong_after_step_20, steps=2)) == passing | {"Scale": "pass"}
+    passing = dict.fromkeys(("runs", "backward", "finite", "graph", "loss", "optimiser", "flow"), "pass")
+    assert statuses(diagnose.mended(wrong_after_step_20, steps=3)) == passing | {"Scale": "pass"}
     halted = diagnose.faulty(nans.nan_in_a_late_batch)
     assert statuses(halted) == passing | {"runs": "skipped", "finite": "fail"}
     idle = diagnose.call(idle_program)
-    skipped = dict.fromkeys(("finite", "graph", "loss", "Scale"), "skipped")
+    skipped = dict.fromkeys(("finite", "graph", "loss", "flow", "Scale"), "skipped")
     assert statuses(idle) == {"runs": "pass", "backward": "inconclusive", "optimiser": "pass", **skipped}
 
 

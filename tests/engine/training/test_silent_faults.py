@@ -70,7 +70,7 @@ def test_the_examples_of_the_manual(diagnose, name):
     assert_clean(diagnose(CODES[name].mended))
 
 
-@pytest.mark.parametrize("page", ["diagnose.md", "training.md"])
+@pytest.mark.parametrize("page", ["diagnose.md", "training.md", "flow.md"])
 def test_the_first_example_of_a_page(project, page):
     text = (DOCS / page).read_text(encoding="utf-8")
     script, shown = (re.search(rf"```{kind}\n(.*?)```", text, re.DOTALL)[1] for kind in ("python", "text"))

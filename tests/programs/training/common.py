@@ -18,6 +18,16 @@ def faulty(code):
     return decorate
 
 
+def warns(code, **expected):
+    """Like `faulty`, for a warning."""
+
+    def decorate(program):
+        program.expected = {"severity": "warning", **expected}
+        return faulty(code)(program)
+
+    return decorate
+
+
 def sound(program):
     """List `program()` as one that draws nothing."""
     program.code = None

@@ -65,7 +65,6 @@ class FlowRecorder:
         elif isinstance(event, events.SchedulerBuilt):
             self._updates.scheduled[event.scheduler.optimizer] = event.site
         elif isinstance(event, events.TraceResumed):
-            self._updates.new_stretch()
             self._passes.clear()
             self._uses.clear()
         elif isinstance(event, events.BeforeScale):

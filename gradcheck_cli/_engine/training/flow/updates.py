@@ -25,6 +25,7 @@ from ..watcher import Watcher
 from .layers import Layers
 
 KEPT = 2048  # elements of each parameter
+UNMOVED = 0.9  # of a layer's weights, for it to count as left as it was
 
 
 @dataclass
@@ -47,10 +48,7 @@ class Updates:
         self.scheduled: weakref.WeakKeyDictionary[Optimizer, Site | None] = weakref.WeakKeyDictionary()
         self._before: dict[int, Array] = {}  # the running step's weights and gradients, by the parameter's id
         self._gradients: dict[int, Array] = {}
-        self._at_start = WeakIdKeyDictionary()  # the weights when this stretch of the trace began
-
-    def new_stretch(self) -> None:
-        self._at_start.clear()
+        self._at_rest = WeakIdKeyDictionary()  # the weights since which most have not moved, so that a slow drift shows
 
     def before_step(self, parameters: Sequence[Tensor]) -> None:
         self._before, self._gradients = _samples({id(one): one for one in parameters if one.requires_grad}), {}
@@ -79,15 +77,18 @@ class Updates:
     def _add(
         self, total: _Change, parameter: Tensor, group: Mapping[str, Any], old: Array, new: Array, gradient: Array
     ) -> None:
-        start, has_gradient = self._at_start.setdefault(parameter, old), gradient != 0
         weights, change, scale = old.astype(float), new.astype(float) - old, parameter.numel() / old.size
-        size, rate = float(weights @ weights), float(group.get("lr") or 0.0) if "lr" in group else None
-        total.weights += scale * size
+        total.weights += scale * float(weights @ weights)
         total.change += scale * float(change @ change)
         total.effect += scale * _effect(weights, change, gradient.astype(float), group) ** 2
+        if (rate := group.get("lr")) is not None:
+            total.rate = max(total.rate or 0.0, float(rate))
+        start, has_gradient = self._at_rest.setdefault(parameter, old), gradient != 0
+        unmoved = int((has_gradient & (new == start)).sum()) if start.shape == new.shape else 0
         total.with_gradient += scale * int(has_gradient.sum())
-        total.unmoved += scale * int((has_gradient & (new == start)).sum()) if start.shape == new.shape else 0
-        total.rate = rate if total.rate is None else max(total.rate, rate or 0.0)
+        total.unmoved += scale * unmoved
+        if unmoved < UNMOVED * has_gradient.sum():
+            self._at_rest[parameter] = new
 
 
 def _effect(weights: Array, change: Array, gradient: Array, group: Mapping[str, Any]) -> float:

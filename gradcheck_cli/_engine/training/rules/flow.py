@@ -12,6 +12,7 @@ from ...trace.layers import Layer, Update
 from ..events import AfterStep, Event, SchedulerStep
 from ..flow.log import FlowLog, LayerReading, Reading, lasting
 from ..flow.recorder import OPS, FlowRecorder
+from ..flow.updates import UNMOVED
 from ..watcher import Watcher
 from .protocol import REPEATS, Rule
 
@@ -21,7 +22,6 @@ EXPLODING = 1e5  # the growth from the last layer down. A residual network of 15
 RUNAWAY_GRADIENT, RUNAWAY_LOSS = 1e4, 1e3  # the growth over the steps
 NEARLY_ALL, ALL = 0.95, 0.999  # of the units
 SATURATED, MOSTLY = 0.98, 0.8  # of a saturating function's results, and then of its units
-UNMOVED = 0.9  # of a layer's weights
 COLLAPSED = 1e-3  # of its first size: a gradient that has fallen below this may rightly move nothing
 LONG = 16  # steps
 CERTAIN = 10  # steps that change nothing at all
@@ -29,6 +29,7 @@ CERTAIN = 10  # steps that change nothing at all
 
 class GradientFlow(Rule):
     name = "flow"
+    follows_from = ("zero-gradient",)
     ops = OPS
     each_round = (SchedulerStep,)
 

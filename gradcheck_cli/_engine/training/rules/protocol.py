@@ -23,6 +23,7 @@ class Rule(ABC):
 
     name: ClassVar[str]  # of the check that it counts towards; several rules may share one
     codes: ClassVar[tuple[str, ...]] = ()  # an error that ends the script with one of these fails that check too
+    follows_from: ClassVar[tuple[str, ...]] = ()  # errors with these codes would cause what it finds at the end
     halts: ClassVar[bool] = False  # whether an error of its own stops the script
     ops: ClassVar[frozenset[str]] = frozenset()  # the names of the ops that it hears of
     each_round: ClassVar[tuple[type[Event], ...]] = ()  # the passes and steps that it hears of in skimmed rounds too

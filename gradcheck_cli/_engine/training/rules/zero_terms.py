@@ -77,6 +77,8 @@ def _compares_with_itself(event: OpRan) -> bool:
     if not all(is_readable(one) and not torch_private.is_wrapper(one) for one in operands):
         return False
     first, second = (one.detach() for one in operands)
+    if first.dim() > 1 and len(first) > 1 and first[0].equal(first[-1]):  # a model that has collapsed to a constant
+        return False
     if event.op.name == "kl_div" and not event.kwargs.get("log_target"):
         return torch.allclose(first.float().exp(), second.float(), rtol=1e-5, atol=1e-7)
     return first.dtype == second.dtype and first.equal(second)

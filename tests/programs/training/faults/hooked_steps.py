@@ -65,7 +65,8 @@ def never_zeroed_with_two_steps_in_each_pass(bug):
     step_in_backward(model, keep if bug else lambda opt, parameter: parameter.grad.zero_())
     for x, _ in batches():
         first, second = (checkpoint(model[0][0], part.requires_grad_(), use_reentrant=True) for part in (x, -x))
-        (first + 2 * second).square().mean().backward()  # <-
+        # The loss is small, since the second checkpoint runs again on weights that have had a step.
+        (1e-3 * (first + 2 * second).square().mean()).backward()  # <-
 
 
 @faulty("graph-cut")
