@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ("ops", "checker", "patches", "compare", "diagnose", "runner", "kernels", "search", "ranks")
+NAMES = ("ops", "checker", "patches", "compare", "diagnose", "runs", "runner", "kernels", "search", "ranks")
 
 for name in sys.argv[1:] or NAMES:
     if name not in NAMES:

@@ -26,6 +26,9 @@ Device = Annotated[
         "--device", metavar="NAME", help="cpu (default), cuda[:N], mps, or sim: a simulated device that needs no GPU."
     ),
 ]
+ScriptDevice = Annotated[
+    str | None, typer.Option("--device", metavar="NAME", help="sim sends the script's .cuda() to a simulated device.")
+]
 Seed = Annotated[int | None, typer.Option(metavar="N", help="The same seed gives the same report. Default: 0.")]
 Keyword = Annotated[str | None, typer.Option("-k", metavar="TEXT", help="Only cases whose id contains TEXT.")]
 Format = Annotated[
@@ -158,9 +161,7 @@ def diagnose(
     save: Annotated[
         str | None, typer.Option(metavar="FOLDER", help="Write a failing custom-op call there as a case file.")
     ] = None,
-    device: Annotated[
-        str | None, typer.Option(metavar="NAME", help="sim sends the script's .cuda() to a simulated device.")
-    ] = None,
+    device: ScriptDevice = None,
     seed: Seed = None,
     timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="Off unless given.")] = None,
     max_memory: Annotated[float | None, typer.Option(metavar="GIB", help="Off unless given.")] = None,
@@ -181,6 +182,43 @@ def diagnose(
     flags |= {"timeout": timeout, "max_memory": max_memory}
     reports = {"format": format, "output": output, "ignore": ignore, "assume": assume, "strict": strict}
     raise typer.Exit(command.diagnose(script, args or [], {**flags, **reports}, is_module=is_module, verbose=verbose))
+
+
+@app.command()
+def compare(
+    base: Annotated[
+        str, typer.Argument(metavar="BASE", help="A command in quotes, or a recorded run.", show_default=False)
+    ],
+    changed: Annotated[
+        str | None, typer.Argument(metavar="CHANGED", help="A command in quotes.", show_default=False)
+    ] = None,
+    record: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Run BASE alone, and store it there to compare later.")
+    ] = None,
+    steps: Annotated[int | None, typer.Option(metavar="N", help="Optimiser steps to compare. Default: 3.")] = None,
+    device: ScriptDevice = None,
+    seed: Seed = None,
+    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="For each run. Off unless given.")] = None,
+    max_memory: Annotated[float | None, typer.Option(metavar="GIB", help="For each run. Off unless given.")] = None,
+    format: Format = None,
+    output: Outputs = None,
+    ignore: Ignore = None,
+    strict: Strict = None,
+    verbose: Verbose = False,
+) -> None:
+    """Find where two training runs that should be the same first part.
+
+    \b
+    gradcheck-cli compare "train.py --batch 32" "train.py --batch 8 --accum 4"
+    gradcheck-cli compare "train.py" "torchrun --nproc-per-node 2 train.py"
+    gradcheck-cli compare --record cpu.run "train.py --device cpu"
+    gradcheck-cli compare cpu.run "FUSED=1 python -m package.train"
+    """
+    from ._front.commands import compare as command
+
+    flags = {"steps": steps, "device": device, "seed": seed, "timeout": timeout, "max_memory": max_memory}
+    reports = {"format": format, "output": output, "ignore": ignore, "strict": strict}
+    raise typer.Exit(command.compare(base, changed, record, {**flags, **reports}, verbose=verbose))
 
 
 @app.command("list")

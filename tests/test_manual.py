@@ -30,7 +30,7 @@ def findings_page():
     entries = [
         f"## `{name}`\n\n{textwrap.fill(code.explanation, 120, break_on_hyphens=False)}"
         + (f"\n\nRun the example with `{' '.join(code.options)}`." if code.options else "")
-        + "\n\nRun the example with `gradcheck-cli diagnose`." * code.is_script
+        + f"\n\nRun the example with `{code.command}`." * code.is_script
         + f"\n\n```diff\n{code.example}```\n"
         for name, code in CODES.items()
     ]

@@ -8,7 +8,7 @@ import functools
 import platform
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, ParamSpec
+from typing import Any, NoReturn, ParamSpec
 
 import torch
 
@@ -19,7 +19,7 @@ from .compat.patching import Patches
 from .compat.versions import TORCH, TRITON
 
 with explaining_failed_imports():
-    from . import devices, search, training
+    from . import compare, devices, search, training
     from .compat.torch_private import installed_hooks_and_modes
     from .devices import kernels
     from .hooks import canary, intercept
@@ -110,13 +110,35 @@ def examine(build: Callable[[], Any], name: str | None, settings: Settings, moni
 
 examine_in_program = functools.partial(beside_threads.examine_in_a_program, examine)
 examine_on_rank = _way_in(case_on_ranks.examine_on_rank, Feature.RANKS)
-watch = _way_in(training.watch, *_WATCHING)
 
 
-def watch_child(*args: Any) -> tuple[Outcome, BaseException | None]:
-    """Watch a process that a script has started. It takes the arguments of `training.watch_child`."""
+def _observer(settings: Settings) -> training.NewObserver | None:
+    return functools.partial(compare.SideRecorder, settings.side) if settings.side else None
+
+
+def watch(
+    path: str,
+    args: list[str],
+    settings: Settings,
+    monitor: Monitor,
+    module: str | None = None,
+    leave: Callable[[Outcome], NoReturn] | None = None,
+) -> Outcome:
+    """Run a script under the rules, or as one side of a comparison."""
+    return _begin(*_WATCHING)(training.watch(path, args, settings, monitor, module, leave, _observer(settings)))
+
+
+def watch_child(
+    run: Callable[[], None],
+    path: str,
+    module: str | None,
+    settings: Settings,
+    monitor: Monitor,
+    leave: Callable[[Outcome], NoReturn],
+) -> tuple[Outcome, BaseException | None]:
+    """Watch a process that a script has started."""
     with_notes = _begin(*_WATCHING)
-    outcome, error = training.watch_child(*args)
+    outcome, error = training.watch_child(run, path, module, settings, monitor, leave, _observer(settings))
     return with_notes(outcome), error
 
 

@@ -17,6 +17,14 @@ class Code:
     example: str  # a case file as a diff: `-` lines are the fault, `+` lines mend it
     options: tuple[str, ...]  # the flags that the example needs
     is_script: bool  # the example is a training script for `diagnose`, and no case file
+    sides: tuple[str, ...]  # for a script that `compare` runs as train.py, the two commands
+
+    @property
+    def command(self) -> str:
+        """How a script is run. It is empty for a case file."""
+        if self.sides:
+            return "gradcheck-cli compare " + " ".join(f'"{side}"' for side in self.sides)
+        return "gradcheck-cli diagnose" if self.is_script else ""
 
     @property
     def faulty(self) -> str:
@@ -40,6 +48,7 @@ def _load() -> dict[str, Code]:
             row["example"],
             tuple(row.get("options", ())),
             row.get("script", False),
+            tuple(row.get("compare", ())),
         )
         for name, row in table.items()
     }

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +62,7 @@ class Options:
     compile: str | None = None
     search: bool = False
     search_budget: int = DEFAULT_SEARCH_BUDGET
+    variables: Mapping[str, str] = field(default_factory=dict)  # for a script, on top of our own environment
 
     def settings(self, timeout: float | None) -> Settings:
         return Settings(

@@ -120,6 +120,18 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class LayerGap:
+    """The gradient of one layer's parameters in two runs."""
+
+    name: str
+    base: float  # its norm
+    changed: float
+    gap: float  # the norm of the difference, over the larger of those
+    noise: float  # the same for what rounding does
+    differs: bool  # for some parameter the gap is more than that explains
+
+
+@dataclass(frozen=True)
 class Outcome:
     """What the engine learnt about one case or script."""
 
@@ -135,6 +147,7 @@ class Outcome:
     broke_off: bool = False  # a script was stopped or raised, which leaves its other ranks waiting
     searched: tuple[str, ...] = ()  # those of the notes that say what a search covered
     flow: Flow | None = None  # of a training run
+    gaps: tuple[LayerGap, ...] = ()  # of a comparison, at the step that its verdict is about
 
 
 @dataclass(frozen=True)
@@ -156,6 +169,7 @@ class Result:
     output: str = ""  # what the case printed; kept for failures only
     searched: tuple[str, ...] = ()  # those of the notes that say what a search covered
     flow: Flow | None = None  # of a training run
+    gaps: tuple[LayerGap, ...] = ()  # of a comparison, at the step that its verdict is about
 
 
 def conclude(outcome: Outcome, *, id: str, file: str, name: str | None, seconds: float, strict: bool) -> Result:
@@ -175,4 +189,4 @@ def conclude(outcome: Outcome, *, id: str, file: str, name: str | None, seconds:
     elif accepted:
         verdict, reason = "skipped", accepted[0]
     details = (outcome.checks, outcome.findings, outcome.tensors, outcome.comparisons, outcome.notes, outcome.calls)
-    return Result(id, file, name, verdict, seconds, *details, reason, searched=outcome.searched, flow=outcome.flow)
+    return Result(id, file, name, verdict, seconds, *details, reason, "", outcome.searched, outcome.flow, outcome.gaps)

@@ -1,6 +1,7 @@
 """What the engine is told, and how it tells of its progress."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .records import Finding
 
@@ -22,6 +23,15 @@ class CaseOrigin:
     is_class: bool = False  # of modules, and the bare callable is an instance of it
 
 
+class Side(NamedTuple):
+    """The part that a script's run plays in a comparison."""
+
+    folder: str  # to record it in
+    steps: int
+    base: str | None = None  # the recording whose weights and gradients it is given
+    disturbance: float = 0.0  # the relative noise to add to its layers
+
+
 @dataclass(frozen=True)
 class Settings:
     device: str = "cpu"
@@ -39,6 +49,7 @@ class Settings:
     is_wary: bool = False  # the search passes no tensors whose shapes may not match
     origin: CaseOrigin | None = None
     compile: str | None = None  # the backend to compare with eager mode
+    side: Side | None = None
 
 
 class Monitor:

@@ -1,5 +1,6 @@
 """The flow of a training run as a few rows of text, and what every picture of it needs."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterable, Sequence
@@ -8,7 +9,8 @@ from .._model.flow import Flow, LayerFlow, Series, TermFlow
 from .._model.records import Finding
 from .page import Page
 
-MAX_ROWS, MAX_TERM_ROWS = 12, 4  # both with their heading
+MAX_ROWS = 12  # with the headings
+LEAST_LAYER_ROWS = 5
 BAR, TERM_LENGTH = 16, 28  # columns
 LEAST_DECADES = 3  # of a scale, so that layers of like size look alike
 
@@ -46,26 +48,38 @@ def _last(series: Series) -> float | None:
 def draw(page: Page, flow: Flow, findings: Sequence[Finding]) -> None:
     """Write the last figures of each layer, or of each band of layers, and then how the loss and its terms went."""
     marked = marks(findings, flow)
-    terms = _chosen(flow.terms, marked)
+    terms = _term_rows(flow.terms, marked, MAX_ROWS - 2 - min(len(flow.layers), LEAST_LAYER_ROWS))
     low, high = decades(_last(layer.gradient) for layer in flow.layers)
     rows = [["", "layer", f"1e{low}".ljust(BAR - len(f"1e{high}")) + f"1e{high}", "gradient", "update", "inactive"]]
     room = MAX_ROWS - 1 - (len(terms) + 1 if terms else 0)
     rows += [_band_row(band, marked, low, high) for band in _bands(flow.layers, room)]
     if terms:
         rows.append(["", "term", f"steps {flow.steps[0]} to {flow.steps[-1]}", "gradient", "", ""])
-        rows += [_term_row(term, marked) for term in terms]
+        rows += terms
     page.table(rows, 2, headings=(0, len(rows) - len(terms) - 1) if terms else (0,), alarm="!")
 
 
-def _chosen(terms: Sequence[TermFlow], marked: dict[str, str]) -> list[TermFlow]:
+def _term_rows(terms: Sequence[TermFlow], marked: dict[str, str], most: int) -> list[list[str]]:
     """Keep the terms with a finding, the whole losses, and then the largest."""
     ranked = sorted(terms, key=lambda one: (one.name not in marked, not one.is_whole, -abs(_last(one.value) or 0.0)))
-    return [term for term in terms if term in ranked[: MAX_TERM_ROWS - 1]]
+    kept = ranked if len(terms) <= most else ranked[: most - 1]
+    rest = [["", f"and {len(terms) - len(kept)} more", "", "", "", ""]] if len(kept) < len(terms) else []
+    return [*(_term_row(term, marked) for term in terms if term in kept), *rest]
 
 
 def _bands(layers: Sequence[LayerFlow], most: int) -> list[Sequence[LayerFlow]]:
-    count = min(len(layers), most)
-    return [layers[band * len(layers) // count : (band + 1) * len(layers) // count] for band in range(count)]
+    """Keep the model's own parts apart if there is room, and otherwise at least its last layer."""
+    parts = [list(part) for _, part in itertools.groupby(layers, lambda layer: layer.name.partition(".")[0])]
+    if len(parts) > most:
+        parts = [list(layers[:-1]), list(layers[-1:])]
+    counts = [1] * len(parts)
+    for _ in range(min(len(layers), most) - len(parts)):
+        counts[max(range(len(parts)), key=lambda i: len(parts[i]) / counts[i])] += 1
+    return [
+        part[band * len(part) // count : (band + 1) * len(part) // count]
+        for part, count in zip(parts, counts, strict=True)
+        for band in range(count)
+    ]
 
 
 def _band_row(band: Sequence[LayerFlow], marked: dict[str, str], low: int, high: int) -> list[str]:

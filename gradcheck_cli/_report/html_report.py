@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from importlib.resources import files
 
 from .._model.records import Finding, Location, Result
-from . import escaping, flow_plots, patches, pictures, values
+from . import escaping, flow_plots, gaps, patches, pictures, values
 from .escaping import html_text
 from .record import VERDICT_WORDS, Report
 
@@ -53,6 +53,7 @@ def _case(result: Result, opened: bool) -> str:
         f'<span class="quiet time">{values.seconds(result.seconds)}</span></summary>',
         *map(_finding, result.findings),
         flow_plots.render(result.flow, result.findings) if result.flow else "",
+        gaps.plot(result.gaps) if result.gaps else "",
         _search(tried),
         _pairs(pairs, "checks"),
         _table(values.tensor_table(result.tensors)),

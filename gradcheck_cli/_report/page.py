@@ -80,12 +80,14 @@ def _render(spans: Sequence[Span], colour: bool) -> str:
 
 
 def _shorten(text: str, width: int) -> str:
-    """Cut a name to `width` from the front, since its end tells one parameter from the next."""
+    """Cut a name to `width` from the front. Its end and the number of its block tell one layer from the next."""
     if cell_len(text) <= width:
         return text
-    while cell_len(text) > width - 3:
+    block = re.search(r"\.\d+\.", text[: max(len(text) - width + 3, 0) + 3])
+    front, text = (f"..{block[0]}..", text[block.end() :]) if block else ("...", text)
+    while cell_len(text) > width - len(front):
         text = text[1:]
-    return "..." + text
+    return front + text
 
 
 def _wrap(text: str, first: int, rest: int) -> Iterator[str]:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from rich.cells import cell_len
 
 from .._model.records import Comparison, Finding, Location, Picture, Result
-from . import escaping, flow, patches, relevance, values
+from . import escaping, flow, gaps, patches, relevance, values
 from .page import WIDTH, Page
 from .record import INCOMPLETE, Report
 
@@ -117,6 +117,9 @@ def _case(page: Page, result: Result, *, verbose: bool, told: Collection[str] = 
         _table(page, values.tensor_table(result.tensors), verbose)
     if result.comparisons:
         _comparisons(page, result.comparisons, verbose)
+    if result.gaps and (verbose or result.verdict != "pass"):
+        page.blank()
+        gaps.draw(page, result.gaps, verbose=verbose)
     if result.flow:
         page.blank()
         flow.draw(page, result.flow, result.findings)

@@ -19,7 +19,7 @@ import torch
 from .. import _engine
 from .._model.ranks import seed_of_rank
 from .._model.records import Outcome
-from .._model.settings import CaseOrigin, Settings, UsageError
+from .._model.settings import CaseOrigin, Settings, Side, UsageError
 from .._wire import launcher, stacks
 from .._wire.channel import Channel, Heartbeat
 from .._wire.messages import Message, Source, to_finding, to_source, with_tuples
@@ -169,6 +169,7 @@ class Service:
     def _watch(self, command: Message) -> Message:
         script, module, folder = command["script"], command["module"], command["folder"]
         settings = replace(self._settings, seed=seed_of_rank(self._settings.seed, launcher.torchrun_rank() or 0))
+        settings = replace(settings, side=command["side"] and Side(*command["side"]))
         plan = children.ChildPlan(
             folder, os.path.abspath(script), module, settings, self._monitor, self._heartbeat.descriptor
         )

@@ -30,9 +30,10 @@ RESULT = Result("train.py", "train.py", "train.py", "pass", 0.0, findings=FINDIN
 def test_a_hundred_layers_take_a_dozen_rows_of_80_columns():
     rows = text.render_result(RESULT).split("\n\n")[-1].splitlines()
     assert len(rows) == 12 and max(map(len, rows)) <= 80
-    bars = [row.count("#") for row in rows[1:8]]
-    assert bars == sorted(set(bars))
-    assert [number for number, row in enumerate(rows) if row.startswith("  !")] == [1, 10] and "term 0" in rows[10]
+    bars = [row.count("#") for row in rows[1:6]]
+    assert bars == sorted(set(bars)) and ".20." in rows[2]
+    assert [number for number, row in enumerate(rows) if row.startswith("  !")] == [1, 8] and "term 0" in rows[8]
+    assert rows[-1].strip() == "and 6 more"
 
 
 def test_the_plots_mark_findings_and_keep_names_as_text():

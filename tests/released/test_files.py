@@ -13,6 +13,8 @@ e98628c:
 - `saved` is from `diagnose --save saved train.py`, and from
   `run stored_cases.py -k more_rows --search --search-budget 40 --save saved`, both without the configuration.
 - `calls.py` holds a user's tests.
+
+`runs` holds a recorded run in each version of that format, from `compare --record` of its `train.py`.
 """
 
 import json

@@ -343,6 +343,7 @@ def _install(slot: Slot, value: Tensor, undo: contextlib.ExitStack) -> Tensor:
     if (
         ordinary
         and slot.stands_for is None
+        and tensor.shape == value.shape  # a graph that is still alive remembers the shape
         and tensor.is_leaf
         and not (torch_private.is_view(tensor) or tensor.is_inference())
     ):

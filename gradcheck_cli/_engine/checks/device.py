@@ -28,6 +28,7 @@ from ..numeric.widening import widen
 from ..trace.recorder import Recorder
 from ..util.precision import SIXTEEN_BITS, epsilon, loose_tolerance
 from ..util.tensors import position
+from .models import with_account
 from .protocol import CheckResult, Context, Fault, Found, Passed, Skipped
 
 ROUNDINGS = 16.0  # of a long sum, that two devices may be apart. In 16 bits it is a quarter, as sums are carried wider
@@ -56,7 +57,8 @@ def device(target: Target, context: Context) -> CheckResult:
         observe(s, context.rng("device"), Recorder(keep_values=True), run.upstream).trace for s in (run.subject, on_cpu)
     )
     op = first_differing_op(next(traces), next(traces), ROUNDINGS * _rounding(run))
-    return Found((Fault(diverges(target, context.device, difference, op)),), table)
+    found = Found((Fault(diverges(target, context.device, difference, op)),), table)
+    return with_account(found, run, on_cpu, has_its_line=op is not None)
 
 
 def _row(pair: TensorPair) -> Comparison:

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..._model.records import Comparison, Finding
+from ..._model.records import Comparison, Finding, LayerGap
 from ..call.hold import Constant
 from ..call.isolating import Calls
 from ..call.operators import OperatorCall
@@ -57,6 +57,7 @@ class Passed:
     sensitivity: float | None = None
     notes: tuple[str, ...] = ()
     comparisons: tuple[Comparison, ...] = ()
+    gaps: tuple[LayerGap, ...] = ()
     has_assumed: bool = False  # it is right only within an assumption that is declared or shown
     proviso: Proviso | None = None
 

@@ -42,6 +42,7 @@ from ..util.precision import TOLERANCE, loose_tolerance
 from ..util.tensors import duplicate, is_dense, is_inexact, plain
 from ..util.trees import named_leaves
 from .gradient.ordinary import at_an_ordinary_point
+from .models import with_account
 from .protocol import CheckResult, Context, Fault, Found, Inconclusive, Passed, Skipped
 
 SAME_VALUES = 1e-4  # for the hint that the values are the same in another order
@@ -144,7 +145,8 @@ def reference_output(target: Target, context: Context) -> CheckResult:
         return Found.of(other_tie(target, *tie))
     pairs = (pair for pair in output_pairs(run, run.evaluation, answer.evaluation) if pair.name == difference.name)
     finding = other_output(target, difference, reordered=any(map(_is_reordered, pairs)))
-    return Found.of(at_its_store(finding, run, difference))
+    stored = at_its_store(finding, run, difference)
+    return with_account(Found.of(stored), run, answer.subject, has_its_line=stored is not finding or bool(run.calls))
 
 
 def _integer_difference(run: TracedRun, answer: _Answer) -> Difference | None:
@@ -178,7 +180,9 @@ def reference_gradient(target: Target, context: Context) -> CheckResult:
         return Skipped("none of the parameters could be paired with the reference's", notes)
     if (difference := _difference(run, answer, of_gradients=True, without=unpaired)) is None:
         return _with_other_weights(target, context, answer, unpaired) or Passed(notes=notes)
-    return Found.of(other_gradient(target, difference, target.call or _responsible(run, answer, unpaired)))
+    call = target.call or _responsible(run, answer, unpaired)
+    found = Found.of(other_gradient(target, difference, call))
+    return with_account(found, run, answer.subject, has_its_line=call is not None)
 
 
 def _with_other_weights(

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ..._model.records import CheckStatus, Comparison, Finding, Severity
+from ..._model.records import CheckStatus, Comparison, Finding, LayerGap, Severity
 from ..._model.statuses import Among, merge
 from ..call.hold import Constant, ConstantOp
 from ..call.repeatable import DeviceLost, Meter, OutOfTime, Raised
@@ -30,6 +30,7 @@ class CheckReport:
     statuses: list[CheckStatus] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
+    gaps: tuple[LayerGap, ...] = ()
     notes: list[str] = field(default_factory=list)
     provisos: list[Proviso] = field(default_factory=list)
     has_assumed: bool = False
@@ -188,6 +189,7 @@ class _Runner:
         """Report the faults. Returns how the check ends, unless they are all warnings or waived."""
         severities = [self._report(target, fault) for fault in found.faults]
         self.report.comparisons += found.otherwise.comparisons
+        self.report.gaps = self.report.gaps or found.otherwise.gaps
         if "error" not in severities:
             for fault, severity in zip(found.faults, severities, strict=True):
                 if fault.doubt and severity == "warning":

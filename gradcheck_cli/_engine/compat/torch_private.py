@@ -7,6 +7,8 @@ import contextlib
 import functools
 import inspect
 import keyword
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -602,6 +604,10 @@ def hearing_checkpoints(hook: Callable[[object, int, Tensor], None]) -> Iterator
         for run, name in enumerate(("_checkpoint_hook", "_recomputation_hook")):
             patches.wrap(getattr(torch.utils.checkpoint, name), "__init__", functools.partial(listening, run))
         yield
+
+
+def inside_checkpoint() -> bool:
+    return any(frame.f_globals is vars(torch.utils.checkpoint) for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def input_template(node: Node, number: int) -> tuple[tuple[int, ...], torch.dtype]:

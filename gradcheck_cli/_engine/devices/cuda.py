@@ -101,3 +101,10 @@ CUDA = Backend(
     environment=lambda device: {"gpu": torch.cuda.get_device_name(device)},
     notes_on_checks=("TF32 was switched off for the check, except where the code itself asks for it as it runs",),
 )
+
+
+def uses_tf32(*, in_cudnn: bool) -> bool:
+    """Whether float32 products keep only 10 bits. `in_cudnn` says that the model has convolutions or RNNs."""
+    backends: Any = torch.backends
+    flags = [backends.cuda.matmul, *([backends.cudnn.conv, backends.cudnn.rnn] if in_cudnn else [])]
+    return any(one.fp32_precision == "tf32" for one in flags)

@@ -45,7 +45,7 @@ def other_output(target: Target, difference: Difference, *, reordered: bool) -> 
         f"{element(difference.name, difference.index)} is {difference.ours:.6g}, "
         f"and the reference gives {difference.theirs:.6g}"
     )
-    hint = "Check that each reshape, permute, index and broadcast pairs up the elements that the reference does."
+    hint = "Compare this code with the reference's."
     if reordered:
         hint = "The values are right but in another order: look for a reshape where a permute is needed."
     elif difference.count < difference.size:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..._model.records import Finding
-from ..trace.layers import Route, Stage, Units, Update
+from ..trace.layers import Layer, Route, Stage, Units, Update
 from ..util import source
 from ..util.precision import dtype_name
 from ..util.source import Label, Site
@@ -76,6 +76,16 @@ def running_away(gradient: float, loss: float, since: int, update: Update | None
     labels = [(update.optimiser, "the optimiser is built here")] if update else []
     hint = "Lower the learning rate, scale the inputs and the targets, or clip the gradient."
     return _warning("exploding-gradient", message, hint, labels)
+
+
+def wrecked(layer: Layer, gradient: float, update: Update, *, overflows: bool) -> Finding:
+    effect = "whose square overflows float32, and it does not move"
+    if not overflows:
+        effect = f"which changes its weights by {update.relative:.1g} times their size"
+    message = f"layer {layer.name} gets a gradient of {gradient:.1g}, {effect}"
+    labels = [(layer.made_at or layer.used_at, "this is the layer"), (update.optimiser, "the optimiser is built here")]
+    hint = "Start with smaller weights, scale the inputs and the targets, or clip the gradient."
+    return _warning("exploding-gradient", message, hint, labels, [layer.name])
 
 
 def dead_units(names: Sequence[str], units: Units, died_at: int | None, update: Update | None) -> Finding:

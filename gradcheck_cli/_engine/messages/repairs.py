@@ -30,9 +30,9 @@ def with_patch(
     if held == shapes:
         hint += f" and at {count(held, 'other shape')}." if held else "."
     else:
-        hint += f", but it is right at only {held} of {count(shapes, 'other shape')}."
+        hint += f". It is right at only {held} of {count(shapes, 'other shape')}, so it may not be the whole mend."
     further = [(site, "an edit of this line would do too") for site in others] or labels_of(finding)
-    return _patched(finding, mend, hint, [(mend.site, role), *further])
+    return replace(_patched(finding, mend, hint, [(mend.site, role), *further]), verified=held == shapes)
 
 
 def with_usual_patch(finding: Finding, mend: Mend) -> Finding:
@@ -58,7 +58,7 @@ def with_suspects(finding: Finding, suspects: Sequence[Suspect]) -> Finding:
 
 def _suspicion(suspect: Suspect) -> str:
     if (correction := suspect.correction) is None:
-        return "suspect: the wrong gradients depend on this line, and the right ones do not"
+        return "suspect: only wrong gradients depend on this line"
     change = f"{correction.wanted:.4g} and not {correction.was:.4g}"
     if correction.is_a_factor:
         change = f"{correction.wanted / correction.was:.4g} times what it is"

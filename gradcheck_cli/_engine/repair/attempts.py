@@ -20,7 +20,7 @@ from .files import Edit
 from .functions import count_calls, lines_run
 from .statements import Statement
 from .suspects import Suspect
-from .variations import other_shapes, with_other_numbers
+from .variations import other_options, other_shapes
 
 T = TypeVar("T")
 
@@ -146,8 +146,13 @@ class Attempts:
     def _on_other_values(self) -> list[Goal]:
         subject, rng = self._question.subject, self._question.rng
         calls = [subject, ordinary_point(subject, rng, 4 * move_for(torch.float32), (), subject.symmetric)]
-        calls += filter(None, [with_other_numbers(subject)])
-        return list(filter(None, map(self._goal_of, calls)))
+        options = (self.guarded(functools.partial(self._usable, call)) for call in other_options(subject))
+        return list(filter(None, [*map(self._goal_of, calls), *options]))
+
+    def _usable(self, call: RepeatableCall) -> Goal | None:
+        """Return no goal for options that the code was not written for."""
+        goal = self._goal_of(call)
+        return goal if goal and goal.runs() else None
 
     @functools.cached_property
     def _on_other_shapes(self) -> list[Goal]:

@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import re
 from collections.abc import Iterator
 
 from .borrowed import Borrowed
@@ -58,6 +59,8 @@ _KEYWORDS = {  # that a call may lack
     **dict.fromkeys(("sum", "mean", "norm", "amax"), "keepdim=True"),
     "grad": "create_graph=True",
 }
+_COUNT = re.compile(r"len\((?P<of>[\w.]+)\)|(?P<whole>[\w.]+)\.(?:numel\(\)|size\(-?\d\)|shape\[-?\d\])")
+_COUNTS = ("{}.numel()", "{}.shape[0]", "{}.shape[-1]", *(f"{{0}}.numel() // {{0}}.shape[{axis}]" for axis in (1, -1)))
 
 
 class Edits:
@@ -69,14 +72,15 @@ class Edits:
     def without_more_code(self) -> Iterator[Edit]:
         yield from self._of_the_statement()
         yield from self._missing_returns()
-        for edits_of in (self._deletions, self._other_operators, self._other_orders, self._other_constants):
+        for edits_of in (self._other_operators, self._deletions, self._other_orders, self._other_constants):
             for node, _ in self._nodes:
                 yield from edits_of(node)
         yield from self._other_variables()
 
     def with_more_code(self) -> Iterator[Edit]:
         loaded = [(node, parent) for node, parent in self._nodes if is_a_value(node)]
-        for edits_of in (self._small_additions, self._with_borrowed_code, self._with_a_variable):
+        yield from self._other_writes()
+        for edits_of in (self._other_counts, self._small_additions, self._with_borrowed_code, self._with_a_variable):
             for node, parent in loaded:
                 yield from edits_of(node, parent)
 
@@ -188,6 +192,8 @@ class Edits:
                 if len(nodes) > 1:
                     yield self._everywhere(nodes, other)
         for node, _ in self._nodes:
+            if isinstance(node, ast.UnaryOp) and isinstance(node.operand, ast.Constant):
+                yield from (Edit(*self._file.span(node), other) for other in self._of_kind("integer", "number"))
             if isinstance(node, ast.Constant) and not isinstance(node.value, str | bool):
                 fitting = self._of_kind("array") if node.value is None else self._of_kind("integer", "number")
                 yield from (Edit(*self._file.span(node), other) for other in fitting)
@@ -206,6 +212,25 @@ class Edits:
         gaps = (self._file.text[end:start] for (_, end), (start, _) in itertools.pairwise(spans))
         return Edit(spans[0][0], spans[-1][1], name + "".join(gap + name for gap in gaps))
 
+    def _other_writes(self) -> Iterator[Edit]:
+        """A write through an index that should add up where the index repeats, or scale what is there."""
+        node, (value, *targets) = self._statement.node, self._statement.values
+        if len(targets) != 1 or not isinstance(target := targets[0], ast.Subscript):
+            return
+        base, indexes = self._text(target.value), getattr(target.slice, "elts", [target.slice])
+        if not any(isinstance(index, ast.Slice) for index in indexes):
+            listed = ", ".join(map(self._file.segment, indexes)) + "," * (len(indexes) == 1)
+            yield Edit(*self._file.span(node), f"{base}.index_put_(({listed}), {self._text(value)}, accumulate=True)")
+        if isinstance(value, ast.Constant):
+            scaled = (f"{self._file.segment(target)} *= {name}" for name in self._of_kind("number"))
+            yield from (Edit(*self._file.span(node), text) for text in scaled)
+
+    def _other_counts(self, node: ast.expr, parent: ast.expr | None) -> Iterator[Edit]:
+        """Count the elements along other axes."""
+        if match := _COUNT.fullmatch(self._file.segment(node)):
+            tensor = match["of"] or match["whole"]
+            yield from (self._replacing(node, form.format(tensor)) for form in _COUNTS)
+
     def _small_additions(self, node: ast.expr, parent: ast.expr | None) -> Iterator[Edit]:
         text, kind = self._text(node), self._variables.get(ast.unparse(node))
         forms = ["-{}", "2 * {}", "{} / 2"] if _is_a_term(parent) else []
@@ -213,6 +238,8 @@ class Edits:
             forms += ["{} + 1", "{} - 1", "1 - {}", "{} ** 2", "1 / {}"]
         if not isinstance(node, ast.Constant) and kind not in ("integer", "number"):
             forms += ["{}.T", "{}.mT", "{}.conj()", "{}.clone()"]
+        if isinstance(node, ast.Name) and isinstance(parent, ast.Subscript | ast.Tuple) and kind == "array":
+            forms += ["{}.argsort()"]  # the inverse of a permutation
         yield from (self._replacing(node, form.format(text)) for form in forms)
         if method_of(node) in ("view", "reshape") and (base := base_of(node)):  # which was meant as a transpose
             yield self._replacing(node, f"{self._text(base)}.mT")
@@ -239,6 +266,8 @@ class Edits:
             if parent is None or isinstance(node, ast.Constant) or (isinstance(node, ast.Name) and kind != "array"):
                 operators += ["+", "-"]
             yield from (self._replacing(node, f"{text} {operator} {name}") for operator in operators)
+            if kind == "number" and _is_a_term(parent):
+                yield from (self._replacing(node, f"{text} {operator} (1 - {name})") for operator in "*/")
             if isinstance(node, ast.Constant):
                 yield from (self._replacing(node, f"{name} {operator} {text}") for operator in "/-")
 

@@ -1,6 +1,5 @@
 """The search for one edit that makes forward give the outputs of a reference."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -32,9 +31,11 @@ class _Outputs:
     def runs(self) -> bool:
         return _outputs_of(self.subject) is not None
 
+    def has_the_shapes(self, outputs: list[Tensor] | None) -> bool:
+        return [output.shape for output in outputs or ()] == [output.shape for output in self.wanted]
+
     def is_met(self) -> bool:
-        outputs = _outputs_of(self.subject) or []
-        if [output.shape for output in outputs] != [output.shape for output in self.wanted]:
+        if not self.has_the_shapes(outputs := _outputs_of(self.subject) or []):
             return False
         return not any(tensors_differ(*pair, self.tolerance) for pair in zip(outputs, self.wanted, strict=True))
 
@@ -48,9 +49,15 @@ def _outputs_of(subject: RepeatableCall) -> list[Tensor] | None:
 
 def mend_forward(question: Question, reference: Callable[..., Any]) -> Repair:
     """Edit the functions that hold the question's lines, those lines first."""
-    goal_of = functools.partial(_Outputs.of, reference=reference, dtype=question.dtype)
-    if (goal := goal_of(question.subject)) is None:
+    if (goal := _Outputs.of(question.subject, reference, question.dtype)) is None:
         return Repair()
+    is_about_values = goal.has_the_shapes(_outputs_of(question.subject))
+
+    def goal_of(call: RepeatableCall) -> _Outputs | None:
+        """Leave out the calls at which the code has another fault, of its shapes."""
+        other = _Outputs.of(call, reference, question.dtype)
+        return other if other and (not is_about_values or other.has_the_shapes(_outputs_of(call))) else None
+
     attempts = Attempts(question, goal, goal_of)
     try:
         functions = [one for one in functions_of(question.subject, ()) if any(map(one.holds, question.lines))]

@@ -1,17 +1,25 @@
 """The same call on other shapes and with other numbers, on which a patch has to hold too."""
 
-from collections.abc import Iterator
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..call.inventory import Slot
-from ..call.repeatable import RepeatableCall
+from ..call.repeatable import Raised, RepeatableCall
+from ..compat import torch_private
+from ..hooks import intercept
 from ..util.tensors import is_dense, is_inexact
 
-MAX_LENGTHS = 4  # that are varied, each by itself
+MAX_LENGTHS = MAX_INTEGERS = 4  # that are varied, each by itself
 SHRINK = 0.875  # of a copied element, so that it ties with no other and keeps its sign and range
+
+Change = Callable[[Hashable, Any], Any]  # of an argument, by its place
 
 
 def other_shapes(subject: RepeatableCall) -> Iterator[RepeatableCall]:
@@ -26,11 +34,47 @@ def other_shapes(subject: RepeatableCall) -> Iterator[RepeatableCall]:
     yield replace(subject, values=tuple(stacked), frozen={})
 
 
-def with_other_numbers(subject: RepeatableCall) -> RepeatableCall | None:
-    """Return the call with other values for its plain floats, if it has any."""
-    if not any(type(arg) is float for arg in subject.args):
-        return None
-    return replace(subject, args=tuple(SHRINK**3 * arg if type(arg) is float else arg for arg in subject.args))
+def other_options(subject: RepeatableCall) -> Iterator[RepeatableCall]:
+    """Yield the call with other floats, and then with each whole number one more and one less.
+
+    The numbers are those that its Functions get, wherever they come from, or without any those of the call itself.
+    """
+    listener = _Options(lambda place, value: value)
+    with contextlib.suppress(Raised):
+        subject.within(lambda: intercept.hearing(listener)).evaluate()
+    own = dict[Hashable, Any](enumerate(subject.args))
+    numbers = listener.seen or own
+    changes: list[Change] = [_shrunk] if float in map(type, numbers.values()) else []
+    for place in [place for place, value in numbers.items() if type(value) is int][:MAX_INTEGERS]:
+        changes += [functools.partial(_moved, place, step) for step in (1, -1)]
+    for change in changes:
+        if listener.seen:
+            yield subject.within(functools.partial(intercept.hearing, _Options(change)))
+        else:
+            yield replace(subject, args=tuple(itertools.starmap(change, own.items())))
+
+
+class _Options(intercept.PassThrough):
+    """Changes the arguments of Functions. One inside another keeps its own, which the outer backward relies on."""
+
+    def __init__(self, change: Change) -> None:
+        self.seen: dict[Hashable, Any] = {}
+        self._change = change
+
+    def function_forward(self, apply: Callable[..., Any], cls: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        if torch_private.inside_function_forward():
+            return apply(*args, **kwargs)
+        places = {(cls.__qualname__, number): value for number, value in enumerate(args)}
+        self.seen |= {place: value for place, value in places.items() if type(value) in (int, float)}
+        return apply(*itertools.starmap(self._change, places.items()), **kwargs)
+
+
+def _shrunk(place: Hashable, value: Any) -> Any:
+    return SHRINK**3 * value if type(value) is float else value
+
+
+def _moved(wanted: Hashable, step: int, place: Hashable, value: Any) -> Any:
+    return value + step if place == wanted and type(value) is int else value
 
 
 def _may_grow(slot: Slot, value: Tensor) -> bool:

@@ -106,9 +106,8 @@ class Dependence:
         by_design = reparametrises or (op.name in op_names.IMPLICIT and not no_grad)  # `sample` runs under no_grad
         switch = source.switched_off_at(self.switch) if no_grad else None
         cause = CutCause(no_grad, switch, by_design, source.library_caller(), via, made_from)
-        cause = cause._replace(
-            taken_from=op.operands[0].serial, has_rsample=getattr(distribution, "has_rsample", False)
-        )
+        has_rsample = getattr(distribution, "has_rsample", op.name in op_names.SAMPLERS and not no_grad)
+        cause = cause._replace(taken_from=op.operands[0].serial, has_rsample=has_rsample)
         # A tensor whose gradient has been taken already, such as a baseline, belongs to the round before.
         made_in = self.round - 1 if maker and maker.freed else self.round
         cut = Cut(op.name, op.site, op.serial, made_in, sources, cause)

@@ -51,6 +51,7 @@ class Units(NamedTuple):
 class Update(NamedTuple):
     """What a step did to a layer."""
 
+    weight: float  # the root mean square of the weights before it
     relative: float | None  # to the weights
     effect: float | None  # the same without what weight decay did, over the learning rate
     rate: float | None

@@ -14,7 +14,7 @@ class TraceSchedule:
     """Chooses the rounds to trace: the first steps, a few at growing intervals, and a few after anything new."""
 
     def __init__(self) -> None:
-        self.skims = False
+        self.skims, self.may_skim = False, True
         self.is_whole = True  # whether this round has been traced from its start
         self.known: set[tuple[str, Hashable, int]] = set()  # each op of each line, with each size of its result
         self._lines: set[Hashable] = set()
@@ -43,7 +43,7 @@ class TraceSchedule:
         self._rounds, self._steps = self._rounds + 1, steps
         if self.skims and self._rounds >= self._due:
             self.skims, self._start, self._length = False, (self._rounds, steps), LATER_STEPS
-        elif not self.skims and self._left() <= 0:
+        elif self.may_skim and not self.skims and self._left() <= 0:
             gap = max(self._rounds // GROWTH, FIRST_STEPS * self.traced_rounds // self._length)
             self.skims, self._due = True, self._rounds + gap
         self.is_whole = not self.skims

@@ -4,7 +4,10 @@ The `watcher` hooks torch and emits `events`, the `rules` turn those into faults
 Others use `watch`, which does all that around a script, and `watching`, which does it around a block.
 """
 
+from . import events
 from .block import watching
+from .observers import NewObserver
 from .script import stop_watching, watch, watch_child
+from .watcher import Watcher
 
-__all__ = ["stop_watching", "watch", "watch_child", "watching"]
+__all__ = ["NewObserver", "Watcher", "events", "stop_watching", "watch", "watch_child", "watching"]

@@ -44,7 +44,7 @@ class CheckpointHooks:
     def __init__(self, watcher: EventEmitter, running_op: Callable[[], Op | None]) -> None:
         self._watcher, self._running_op = watcher, running_op
         self._checkpoints: weakref.WeakKeyDictionary[object, _Checkpoint] = weakref.WeakKeyDictionary()
-        self._draw: Op | None = None  # the latest op that drew random numbers
+        self._draw: Op | None = None  # the latest op that drew random numbers, if that was in a checkpoint
         self.inner_pass = watcher.own_errors.guarded(self._inner_pass)
 
     def installed(self) -> contextlib.AbstractContextManager[None]:
@@ -81,7 +81,7 @@ class CheckpointHooks:
         if not self._is_due or not op.results:
             return
         if op.name in op_names.RANDOM | op_names.DROPOUTS:
-            self._draw = op
+            self._draw = op if torch_private.inside_checkpoint() else None
         elif op.name == CheckpointFunction.__name__ and (node := next(filter(None, map(node_of, results)), None)):
             cause = self._draw if self._draw and self._draw.serial > op.serial else op
             node.metadata[_KEY] = [_Saved(cause, spread_sample(one, KEPT)) for one in results if _can_compare(one)]

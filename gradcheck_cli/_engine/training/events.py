@@ -84,6 +84,7 @@ class Clip(Event):
     any_gradient: bool  # it may be one that no traced backward pass made
     limit: float
     changes: bool
+    norm: float | None = None  # of all of them, for a clip by norm
 
 
 @dataclass(frozen=True, eq=False)

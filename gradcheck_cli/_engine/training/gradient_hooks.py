@@ -96,7 +96,7 @@ class GradientHooks:
         # While the trace is paused, the clip is a part of an optimiser's own step.
         if math.isfinite(limit := float(max_norm)) and not self._watcher.paused:
             norm = float(total_norm)
-            self._watcher.emit(events.Clip, tuple(leaves), tuple(gradients), norm != 0, limit, norm > limit)
+            self._watcher.emit(events.Clip, tuple(leaves), tuple(gradients), norm != 0, limit, norm > limit, norm)
 
     def _before_clip_by_value(self, parameters: Any, clip_value: float, foreach: Any = None) -> None:
         """Announce a clip by value in a hook. Anywhere else, the trace sees its ops."""

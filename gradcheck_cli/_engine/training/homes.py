@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor, nn
 
 from ..compat import torch_private
-from ..sources.modules import live_modules
+from ..sources.modules import live_modules, variable_names
 
 MAX_DEPTH = 3  # of plain containers inside one another
 MAX_ITEMS = 1024  # a longer container holds data
@@ -20,6 +20,7 @@ class Home(NamedTuple):
     model: frozenset[int]  # the parameters of optimisers that the outermost module holds
     resting: bool  # its own module is in eval mode, while the outermost one trains
     has_trained_sibling: bool  # an optimiser holds another parameter of its own layer
+    is_training: bool  # its own module is
 
 
 def find_homes(trained: set[int]) -> dict[int, Home]:
@@ -28,13 +29,14 @@ def find_homes(trained: set[int]) -> dict[int, Home]:
     Of several, one in a trained model is preferred, and then a registered parameter.
     """
     homes: dict[int, Home] = {}
-    modules = live_modules()
+    modules, variables = live_modules(), variable_names()
     inner = {id(child) for module in modules for child in module.children()}
     for root in (module for module in modules if id(module) not in inner):
         model = frozenset(id(parameter) for parameter in root.parameters() if id(parameter) in trained)
-        for tensor, name, kind, owner in _tensors(root, "", hidden=False, seen=set()):
+        prefix = f"{variables[id(root)]}." if not model and id(root) in variables else ""
+        for tensor, name, kind, owner in _tensors(root, prefix, hidden=False, seen=set()):
             has_sibling = not trained.isdisjoint(map(id, owner.parameters(recurse=False)))
-            home = Home(name, kind, model, root.training and not owner.training, has_sibling)
+            home = Home(name, kind, model, root.training and not owner.training, has_sibling, owner.training)
             homes[id(tensor)] = max(homes.get(id(tensor), home), home, key=_rank)
     return homes
 

@@ -22,7 +22,8 @@ from ..repro.scripts import Script
 from ..sources.program.calls import CallsInProgram
 from .delayed_writes import DelayedWrites
 from .events import EACH_ROUND, BeforeBackward, Event, OpRan
-from .rules import RULES, Rule
+from .observers import NewObserver
+from .rules import BREAKDOWNS, RULES, Rule
 from .watcher import Watcher
 
 MAX_FINDINGS = 50  # of each severity, so that waived ones cannot crowd out an error
@@ -38,18 +39,29 @@ class Halt(BaseException):
 
 class RuleRunner:
     def __init__(
-        self, settings: Settings, monitor: Monitor, script: Script | None, on_halt: Callable[[CheckStatus], None]
+        self,
+        settings: Settings,
+        monitor: Monitor,
+        script: Script | None,
+        on_halt: Callable[[CheckStatus], None],
+        observer: NewObserver | None = None,
     ) -> None:
-        """Waivers may name the script, and saved calls import from it. `on_halt` need not return."""
+        """Waivers may name the script, and saved calls import from it. `on_halt` need not return.
+
+        With an observer, only the rules about errors and NaNs apply, and no Function is checked.
+        """
         self._on_halt = on_halt
         name = os.path.basename(script.path) if script else None
         self._waive = functools.partial(waive, waivers=settings.ignore, case_name=name)
         self.watcher = Watcher(monitor, self._on_event, self._on_step)
         self._calls = CallsInProgram(settings, self.watcher, waive=self._waive, report=self._on_finding, script=script)
-        self._rules = [rule(self.watcher) for rule in RULES]
+        self._script, self._observer = script, observer and observer(self.watcher, lambda: self.halt(FINISHED))
+        self._rules = [rule(self.watcher) for rule in (BREAKDOWNS if observer else RULES)]
+        if observer:
+            self.watcher.listener, self.watcher.pace.may_skim = None, False
         self._delayed = DelayedWrites(self.watcher, self._calls.delayed)
         self._skimming: dict[type[Event], list[Rule]] = {}  # who hears each event, until the trace is whole again
-        self.watcher.heard_ops = frozenset(name for rule in RULES for name in rule.ops)
+        self.watcher.heard_ops = frozenset(name for rule in self._rules for name in rule.ops)
         self._settings, self._monitor = settings, monitor
         self._deadline = settings.timeout and time.monotonic() + settings.timeout
         self._findings: dict[object, Finding] = {}
@@ -60,7 +72,7 @@ class RuleRunner:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Raises `Halt` if the run was halted, even if the code inside swallowed it."""
-        with self._calls:
+        with self._calls, self._observer.installed() if self._observer else contextlib.nullcontext():
             yield
         if self._stop is not None:
             raise self._stop
@@ -78,6 +90,8 @@ class RuleRunner:
                 self._severities[rule.name].add(severity)
                 if severity == "error" and rule.halts:
                     self.halt(CheckStatus("runs", "skipped", f"it was stopped when the {rule.name} check failed"))
+        if self._observer:
+            self._observer.on(event)
 
     def _hearing(self, kind: type[Event]) -> list[Rule]:
         if self.watcher.pace.is_whole or kind not in EACH_ROUND:
@@ -134,7 +148,10 @@ class RuleRunner:
         if ending.name != "runs":
             statuses.append(CheckStatus("runs", "skipped", "it did not finish"))
         self._calls.finish()
-        notes = [f"{count(self.watcher.steps, 'step')} watched"]
+        if self._observer and self._script:
+            with self.watcher.own_errors, torch_private.untraced():
+                self._observer.finish(self._script.path)
+        notes = [] if self._observer else [f"{count(self.watcher.steps, 'step')} watched"]
         results = [(rule, self._finish(rule, ending)) for rule in self._rules if rule.applies]
         for rule, result in results:
             statuses.append(self._status(rule.name, result))

@@ -14,6 +14,7 @@ from ..hooks import aliases, intercept
 from ..repro.scripts import CommandLine, Script
 from ..util import source
 from ..util.randomness import seed_all
+from .observers import NewObserver
 from .session import Leave, Session
 
 _running: list[Session] = []
@@ -26,6 +27,7 @@ def watch(
     monitor: Monitor,
     module: str | None = None,
     leave: Leave | None = None,
+    observer: NewObserver | None = None,
 ) -> Outcome:
     """Run a script under the rules, and return the outcome.
 
@@ -38,7 +40,7 @@ def watch(
         sys.argv = CommandLine(sys.argv, script)
     sys.path.insert(0, script.import_folder)
     seed_all(settings.seed)
-    _running.append(session := Session(settings, monitor, script, leave))
+    _running.append(session := Session(settings, monitor, script, leave, observer))
     try:
         with session.watching():
             _execute(script)
@@ -48,14 +50,20 @@ def watch(
 
 
 def watch_child(
-    run: Callable[[], None], path: str, module: str | None, settings: Settings, monitor: Monitor, leave: Leave
+    run: Callable[[], None],
+    path: str,
+    module: str | None,
+    settings: Settings,
+    monitor: Monitor,
+    leave: Leave,
+    observer: NewObserver | None,
 ) -> tuple[Outcome, BaseException | None]:
     """Run a process that the script has started under the rules, and return its outcome and its error.
 
     A forked one goes on with its parent's session.
     """
     intercept.adopt_fork()
-    session = _running[-1] if _running else Session(settings, monitor, Script(path, module))
+    session = _running[-1] if _running else Session(settings, monitor, Script(path, module), None, observer)
     session.leave = leave
     intercept.install()
     with aliases.rebound(torch_private.hand_written_functions()), session.watching():

@@ -19,6 +19,7 @@ from ..messages.errors import error_finding, load_failure, stack, summary
 from ..messages.scripts import run_as_module
 from ..repro.scripts import Script
 from ..util import source
+from .observers import NewObserver
 from .packages import as_module
 from .runner import FINISHED, Halt, RuleRunner
 
@@ -27,7 +28,12 @@ Leave = Callable[[Outcome], NoReturn]  # hands in the outcome, and ends the proc
 
 class Session:
     def __init__(
-        self, settings: Settings, monitor: Monitor, script: Script | None = None, leave: Leave | None = None
+        self,
+        settings: Settings,
+        monitor: Monitor,
+        script: Script | None = None,
+        leave: Leave | None = None,
+        observer: NewObserver | None = None,
     ) -> None:
         """With `leave`, the code is stopped where it stands. Otherwise an exception unwinds it."""
         self.leave, self._eager = leave, compiling.Eager()
@@ -36,7 +42,7 @@ class Session:
         self.was_stopped = False
         self._waited: list[Finding] = []  # where it was when another rank failed it
         self._script, self._device = script, devices.resolve(settings.device)
-        self._runner = RuleRunner(settings, monitor, script, self._on_halt)
+        self._runner = RuleRunner(settings, monitor, script, self._on_halt, observer)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

@@ -41,8 +41,8 @@ def _code(page: Page, code: str) -> None:
     page.prose(entry.title, lead=(f"{code}: ", "bold red"), style="bold", hang=2)
     page.blank()
     page.prose(entry.explanation)
-    words = ("gradcheck-cli diagnose",) if entry.is_script else entry.options
-    flags = f" (run with {' '.join(words)})" if words else ""
+    words = entry.command or " ".join(entry.options)
+    flags = f" (run with {words})" if words else ""
     for heading, source in ((f"Faulty{flags}:", entry.faulty), ("Mended:", entry.mended)):
         page.blank()
         page.prose(heading, style="bold")

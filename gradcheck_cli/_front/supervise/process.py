@@ -63,6 +63,7 @@ class Worker:
     """Owns a host process, and through it one worker at a time.
 
     `stdout` is where a script's live output goes. Without it all output is captured, and stdin is empty.
+    Our own environment overrides `variables`, and `own_variables` override that.
     """
 
     def __init__(
@@ -72,6 +73,7 @@ class Worker:
         stop: threading.Event,
         *,
         variables: Mapping[str, str] | None = None,
+        own_variables: Mapping[str, str] | None = None,
         stdout: int | None = None,
     ) -> None:
         self.limits, self.stop = limits, stop
@@ -83,7 +85,11 @@ class Worker:
         self.has_searched = False
         self.before_stacks: Callable[[], None] = lambda: None  # called when it has passed a limit
         self.companions: list[Worker] = []  # the ranks that it holds the store for, which end with it
-        self._settings, self._variables, self._stdout = settings, variables or {}, stdout
+        self._settings, self._variables, self._stdout = (
+            settings,
+            {**(variables or {}), **os.environ, **(own_variables or {})},
+            stdout,
+        )
         self._host: subprocess.Popen[bytes] | None = None
         self._process: psutil.Process | None = None
         self._preload: list[str] = []
@@ -108,7 +114,7 @@ class Worker:
             stdin=subprocess.DEVNULL if captured else None,
             stdout=subprocess.PIPE if captured else self._stdout,
             stderr=subprocess.STDOUT if captured else None,
-            env={**self._variables, **os.environ},
+            env=self._variables,
             pass_fds=passed,
             start_new_session=True,  # signals from the terminal reach the front alone, which decides what follows
         )

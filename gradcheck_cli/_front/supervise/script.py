@@ -13,6 +13,7 @@ from ..._model.options import GIB, Limits, Options
 from ..._model.paths import shown
 from ..._model.ranks import GRACE_SECONDS, merged
 from ..._model.records import Outcome, Result
+from ..._model.settings import Side
 from ..._model.verdicts import make_result
 from ..._wire import launcher, stacks
 from ..._wire.messages import Message, to_finding, to_outcome
@@ -28,10 +29,16 @@ Ending = Outcome | WorkerLost
 
 
 def run_script(
-    script: str, module: str | None, args: list[str], options: Options, signals: Signals, stdout: int
+    script: str,
+    module: str | None,
+    args: list[str],
+    options: Options,
+    signals: Signals,
+    stdout: int,
+    side: Side | None = None,
 ) -> tuple[Result, Worker, list[str]]:
     """Run a script under `diagnose`. Return its result, its first worker and the tracebacks of our own errors."""
-    run = _Run({"script": script, "module": module, "args": args}, options, signals, stdout)
+    run = _Run({"script": script, "module": module, "args": args, "side": side}, options, signals, stdout)
     with contextlib.closing(run.first), tempfile.TemporaryDirectory(prefix="gradcheck-") as folder:
         try:
             outcome = run.outcome(folder)
@@ -61,7 +68,9 @@ class _Run:
         # The engine stops at the first step to end after the timeout. A loop that runs ops but never steps needs this.
         overall = options.timeout and 2 * options.timeout + UNWIND_SECONDS
         self._limits, settings = Limits(options.timeout, memory, overall), options.settings(options.timeout)
-        new_worker = functools.partial(Worker, settings, self._limits, signals.stop, stdout=stdout)
+        new_worker = functools.partial(
+            Worker, settings, self._limits, signals.stop, stdout=stdout, own_variables=options.variables
+        )
         self.first = new_worker()
         self.first.companions = [new_worker(variables=RANK_VARIABLES) for _ in range(options.ranks or 0)]
         self.bugs: list[str] = []

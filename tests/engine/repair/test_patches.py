@@ -295,3 +295,50 @@ def test_functions_that_are_right_only_together_are_patched_as_a_whole():
     loss = op(lambda probabilities: -probabilities.log().sum(), with_the_softmax, name="Loss")
     findings = examine(lambda: (lambda x: loss(softmax(x)), (leaf(4),))).findings
     assert changed_rows(findings[0].diff)[1].text == "return grad * (4 * probabilities - 1)"
+
+
+class Softmax(Function):
+    @staticmethod
+    def forward(ctx, x, axis):
+        ctx.axis = axis
+        ctx.save_for_backward(result := x.softmax(axis))
+        return result
+
+    @staticmethod
+    def backward(ctx, grad):
+        (result,) = ctx.saved_tensors
+        return result * (grad - (grad * result).sum(-1, keepdim=True)), None
+
+
+def test_an_option_is_not_written_out_as_its_value():
+    assert "sum(ctx.axis, keepdim=True)" in mended_line(lambda x: Softmax.apply(x, 1), leaf(2, 3, 4))
+
+
+def test_float64_inputs_are_tried_at_other_shapes_too():
+    finding = finding_of(Normalise.apply, leaf(3, 5, dtype=torch.float64), leaf(5, dtype=torch.float64))
+    assert finding.verified and "at 3 other shapes." in finding.hint
+
+
+def test_a_patch_that_fails_at_another_shape_is_not_called_verified():
+    order = torch.tensor([1, 2, 3, 0])  # made longer, it is no permutation
+
+    class Reorder(Function):
+        @staticmethod
+        def forward(ctx, x, order):
+            ctx.save_for_backward(order)
+            return x[:, order]
+
+        @staticmethod
+        def backward(ctx, grad):
+            (order,) = ctx.saved_tensors
+            return grad[:, order], None
+
+    finding = finding_of(Reorder.apply, leaf(2, 4), order)
+    assert "order.argsort()" in finding.diff and not finding.verified and "right at only" in finding.hint
+
+
+def test_a_count_along_too_few_axes():
+    def backward(grad, x):
+        return grad.expand(x.shape) / x.size(0)
+
+    assert "/ x.numel()" in mended_line(op(lambda x: x.mean(), backward), leaf(4, 3))

@@ -64,7 +64,7 @@ def test_look_alikes_stay_quiet(diagnose, name):
     assert_clean(diagnose.call(IDIOMS[name]))
 
 
-@pytest.mark.parametrize("name", [name for name, code in CODES.items() if code.is_script])
+@pytest.mark.parametrize("name", [name for name, code in CODES.items() if code.is_script and not code.sides])
 def test_the_examples_of_the_manual(diagnose, name):
     assert [finding.code for finding in diagnose(CODES[name].faulty).findings] == [name]
     assert_clean(diagnose(CODES[name].mended))

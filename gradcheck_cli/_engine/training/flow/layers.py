@@ -1,21 +1,17 @@
 """Which layer each parameter and each module belongs to, under the names that the user knows."""
 
-import sys
-import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...._model.frames import is_machinery
-from ...sources.modules import live_modules
+from ...sources.modules import outermost_modules, plain_path, variable_names
 from ...trace.layers import Layer
 from ...util.source import Site
 from ..watcher import Watcher
 
 MAX_SEARCHES = 8  # of all live modules, each of which takes a while
 MAX_LAYERS = 2048
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")  # torch's own steps in a path
 
 
 class Layers:
@@ -35,8 +31,8 @@ class Layers:
             return
         self._searches += 1
         new |= {id(one): one for one in self._watcher.parameters.tensors() if one not in self._table}
-        variables = _variables()
-        roots = [root for root in _roots() if not new.keys().isdisjoint(map(id, root.parameters()))]
+        variables = variable_names()
+        roots = [root for root in outermost_modules() if not new.keys().isdisjoint(map(id, root.parameters()))]
         for root in roots:
             own_name = variables.get(id(root), type(root).__name__)
             prefix = own_name if len(roots) > 1 or self._by_name else ""
@@ -49,29 +45,17 @@ class Layers:
         for path, module in root.named_modules():
             if own := [new.pop(id(one)) for one in module.parameters(recurse=False) if id(one) in new]:
                 path = path.partition("parametrizations")[0].rstrip(".")
-                name = ".".join(part for part in (prefix, *path.split(".")) if part and part not in _WRAPPERS)
-                self._put(name or own_name, [*own, root.get_submodule(path)], self._watcher.made_at.get(module))
+                name, made_at = plain_path(prefix, path), self._watcher.made_at.get(module)
+                if module is root.get_submodule(path) and any(module.children()) and not _is_torchs(module):
+                    for key, one in module.named_parameters(recurse=False):  # such as a gate or a first state
+                        self._put(plain_path(name, key), [one], self._watcher.ledger.fact(one).provenance.site)
+                else:
+                    self._put(name or own_name, [*own, root.get_submodule(path)], made_at)
 
     def _put(self, name: str, things: Iterable[Tensor | nn.Module], made_at: Site | None) -> None:
         if name in self._by_name or len(self._by_name) < MAX_LAYERS:
             self._table.update(dict.fromkeys(things, self._by_name.setdefault(name, Layer(name, made_at))))
 
 
-def _roots() -> Iterator[nn.Module]:
-    """Yield the modules that are in no other, the largest first, and without a wrapper for data parallelism."""
-    modules = live_modules()
-    inner = {id(child) for module in modules for child in module.children()}
-    for root in sorted((one for one in modules if id(one) not in inner), key=lambda one: -len(list(one.modules()))):
-        yield root.module if isinstance(root, nn.DataParallel | nn.parallel.DistributedDataParallel) else root
-
-
-def _variables() -> dict[int, str]:
-    """Return the names that the running code has for modules and leaves, by their ids. An outer function's wins."""
-    names: dict[int, str] = {}
-    for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        if not is_machinery(frame.f_code.co_filename):
-            scope = frame.f_globals | dict(frame.f_locals)
-            scope |= getattr(scope.pop("self", None), "__dict__", {})
-            kept = ((name, value) for name, value in scope.items() if issubclass(type(value), nn.Module | Tensor))
-            names |= {id(value): name for name, value in reversed(list(kept))}
-    return names
+def _is_torchs(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.") and type(module) is not nn.Module

@@ -118,7 +118,8 @@ def _term_flows(readings: Sequence[Reading]) -> tuple[TermFlow, ...]:
     losses, names = list(dict.fromkeys(key.loss for key in keys)), [key.name for key in keys]
     flows = []
     for key in sorted(keys, key=lambda key: (losses.index(key.loss), not key.is_whole)):
-        name = f"{key.name} (line {key.site.line})" if names.count(key.name) > 1 and key.site else key.name
+        line = f"line {key.site.line}" if key.site else key.name
+        name = f"{key.name} ({line})" if names.count(key.name) > 1 and line != key.name else key.name
         values, gradients = zip(*(reading.terms.get(key, (None, None)) for reading in readings), strict=True)
         flows.append(TermFlow(name, _series(values), _series(gradients), key.is_whole))
     return tuple(flows)

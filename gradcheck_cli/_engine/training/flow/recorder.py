@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...compat import op_names
-from ...compat.torch_private import Node
-from ...trace.graph import BackwardPass
+from ...compat import node_names, op_names
+from ...compat.torch_private import Node, node_kind
+from ...trace.graph import BackwardPass, node_of
 from ...trace.layers import Layer, Stage, Units
 from ...util import source
 from ...util.source import Site
@@ -94,7 +94,7 @@ class FlowRecorder:
                 owners.append(module)
         elif self._in_step[event.step] < MAX_PASSES:
             owners, units = [], measure_units(op.name, event.args, event.kwargs, event.result, self._axis)
-        is_direct = any(info.serial == self._result for info in op.operands)
+        is_direct = any(info.serial == self._result for info in op.operands) or _follows_a_layer(event.result)
         self._uses.append(_Use(op.serial, stage, tuple(map(weakref.ref, owners)), units, is_direct))
 
     def _before_backward(self, event: events.BeforeBackward) -> None:
@@ -192,6 +192,8 @@ class FlowRecorder:
         norms: dict[Layer, list[float]] = defaultdict(list)
         known = [one for one in parameters if one.grad is not None]
         for parameter, size in zip(known, sizes([one.grad for one in known], order=2), strict=True):
+            if size == math.inf and parameter.grad is not None:  # its square may be all that overflows
+                (size,) = sizes([parameter.grad.cpu().double()], order=2)
             if size is not None and (layer := self._layers.of(parameter)):
                 held = self._watcher.gradients.of(parameter)
                 norms[layer].append(size / (held.scale if held else 1.0))
@@ -200,6 +202,16 @@ class FlowRecorder:
         for layer, own in norms.items():
             reading.of(layer).gradient = math.hypot(*own)
         return True
+
+
+def _follows_a_layer(result: Tensor) -> bool:
+    """Whether an op was given a layer's result in another shape."""
+    node = node_of(result)
+    while node is not None and node.next_functions:
+        node = node.next_functions[0][0]
+        if node is None or node_kind(node) not in node_names.COPIES:
+            break
+    return node is not None and node_kind(node) in node_names.LAYERS
 
 
 def _value(term: Term) -> float | None:

@@ -22,6 +22,13 @@ def _within_bounds(given: Tensor, result: Tensor, args: Sequence[Any], kwargs: M
     return live
 
 
+def _undecided(given: Tensor, result: Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+    """A softmax is flat where it gives all to one of several choices."""
+    axis = args[0] if args else kwargs.get("dim")
+    axis = axis if isinstance(axis, int) else -1
+    return ((4 * (1 - result.amax(axis, keepdim=True)) > FLAT) | (result.shape[axis] == 1)).expand_as(result)
+
+
 # For each function, where its slope is not flat.
 _ONE_SIDED: dict[str, Live] = {
     "relu": lambda given, result, *_: result > 0,
@@ -34,6 +41,7 @@ _SATURATING: dict[str, Live] = {
     "relu6": lambda given, result, *_: (result > 0) & (result < 6),
     "hardsigmoid": lambda given, result, *_: (result > 0) & (result < 1),
     "hardtanh": _within_bounds,
+    "softmax": _undecided,
 }
 ACTIVATIONS = frozenset(name + end for name in (*_ONE_SIDED, *_SATURATING) for end in ("", "_"))
 
@@ -51,11 +59,13 @@ def measure_units(
     """
     if not args or not isinstance(args[0], Tensor) or torch_private.is_wrapper(result):
         return None
-    if not is_readable(result) or not result.is_floating_point() or result.dim() < 2 or not result.numel():
+    if not is_readable(result) or not result.is_floating_point() or not result.dim() or not result.numel():
         return None
     rows = max(MAX_INPUTS * len(result) // result.numel(), 1)
     given, result = args[0].detach()[:rows], result.detach()[:rows]
     live = (_ONE_SIDED | _SATURATING)[name.removesuffix("_")](given, result, args[1:], kwargs)
+    if live.dim() == 1:  # the one output of a layer, for each input
+        live, axis = live[:, None], 1
     by_unit = live.sum([dim for dim in range(live.dim()) if dim != axis % live.dim()])
     shares = (by_unit == 0).float().mean(), 1 - by_unit.sum().float() / live.numel()
     return torch.stack([*shares, torch.linalg.vector_norm(given, torch.inf).float()])

@@ -35,7 +35,8 @@ class _Change:
     weights: float = 0.0  # these three are squares
     change: float = 0.0
     effect: float = 0.0
-    with_gradient: float = 0.0  # these two count elements
+    elements: int = 0
+    with_gradient: float = 0.0  # these two count elements too
     unmoved: float = 0.0
     rate: float | None = None
     coarse: tuple[torch.dtype, Site | None] | None = None
@@ -78,6 +79,7 @@ class Updates:
         self, total: _Change, parameter: Tensor, group: Mapping[str, Any], old: Array, new: Array, gradient: Array
     ) -> None:
         weights, change, scale = old.astype(float), new.astype(float) - old, parameter.numel() / old.size
+        total.elements += parameter.numel()
         total.weights += scale * float(weights @ weights)
         total.change += scale * float(change @ change)
         total.effect += scale * _effect(weights, change, gradient.astype(float), group) ** 2
@@ -105,7 +107,8 @@ def _effect(weights: Array, change: Array, gradient: Array, group: Mapping[str, 
 def _summed_up(total: _Change, optimiser: Site | None, scheduler: Site | None) -> Update:
     relative = math.sqrt(total.change / total.weights) if total.weights else None
     effect = math.sqrt(total.effect / total.weights) / total.rate if total.weights and total.rate else None
-    return Update(relative, effect, total.rate, total.unmoved / total.with_gradient, total.coarse, optimiser, scheduler)
+    weight, unmoved = math.sqrt(total.weights / total.elements), total.unmoved / total.with_gradient
+    return Update(weight, relative, effect, total.rate, unmoved, total.coarse, optimiser, scheduler)
 
 
 def _samples(tensors: Mapping[int, Tensor | None]) -> dict[int, Array]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...compat import node_names, op_names, torch_private
@@ -72,6 +72,7 @@ class _Operand:
     edge: Edge | None  # if it is small enough to be a term
     known: _Sum = field(default_factory=_Sum)
     originals: tuple[NodeNote | None, ...] = ()
+    is_weighted: bool = False  # a constant that has just been multiplied by a number
 
 
 class TermTracker:
@@ -79,7 +80,7 @@ class TermTracker:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._sums, self._originals = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._sums, self._originals, self._weighted, self._revived = (WeakIdKeyDictionary() for _ in range(4))
         self._running: dict[int, tuple[list[_Operand], Sequence[Any]]] = {}  # by the op's serial
         self._attached: dict[int, list[bool]] = {}
 
@@ -107,8 +108,8 @@ class TermTracker:
             return
         operands, args = self._running.pop(op.serial, ([], ()))
         for result in results if op.writes else ():
-            self._sums.pop(result, None)
-            self._originals.pop(result, None)
+            for table in (self._sums, self._originals, self._weighted, self._revived):
+                table.pop(result, None)
         if operands and len(results) == 1:
             self._follow(op, operands, args, results[0])
         if any(attached) and op.name not in op_names.DETACHES:
@@ -116,19 +117,35 @@ class TermTracker:
             note_uses(op, [info for info, flag in pairs if flag], [info for info, flag in pairs if not flag])
 
     def _operand(self, tensor: Tensor, info: TensorInfo, *, is_added: bool) -> _Operand:
+        if self._is_revived(tensor):
+            return _Operand(info, False, None, None)
         node, edge = node_of(tensor), None
         is_plain = is_readable(tensor) and tensor.is_floating_point() and not torch_private.is_wrapper(tensor)
-        if is_added and node is not None and is_plain and (tensor.dim() <= 1 or tensor.numel() == 1):
+        if is_added and node is not None and is_plain and (tensor.dim() <= 2 or tensor.numel() == 1):
             edge = Edge(node, tensor.output_nr, tensor.detach().sum())
         known, originals = self._sums.get(tensor, _Sum()), self._originals.get(tensor, ())
-        return _Operand(info, tensor.requires_grad, node, edge, known, originals)
+        return _Operand(info, tensor.requires_grad, node, edge, known, originals, tensor in self._weighted)
+
+    def _is_revived(self, tensor: Tensor) -> bool:
+        """Whether it is a cut number that was only told to require grad again, or a multiple of one."""
+        if not tensor.requires_grad or math.prod(self._ledger.fact(tensor).shape) != 1:
+            return False
+        if tensor.is_leaf and not isinstance(tensor, nn.Parameter):
+            return any(cut.round == self._ledger.dependence.round for cut in cuts_of(self._ledger.fact(tensor)))
+        return tensor in self._revived
 
     def _follow(self, op: Op, operands: Sequence[_Operand], args: Sequence[Any], result: Tensor) -> None:
         if not result.requires_grad:
             originals = _affine_chain(operands[0].node) if op.name in op_names.DETACHES else ()
             if originals := originals or next(filter(None, (one.originals for one in operands)), ()):
                 self._originals[result] = originals
-        elif any(one.is_live for one in operands):
+            if op.name in _PRODUCTS and len(operands) == 1:
+                self._weighted[result] = True
+        elif op.name in op_names.DETACHES:  # which makes a parameter
+            return
+        elif not any(one.is_live for one in operands):
+            self._revived[result] = True
+        else:
             known = self._added(op, operands) if op.name in op_names.SUMS else self._scaled(op, operands, args)
             if known.attached or known.constants:
                 self._sums[result] = known
@@ -166,8 +183,8 @@ class TermTracker:
         if latest and any(other.serial in latest.cause.made_from for other in live):  # as in `x + (y - x).detach()`
             latest.usage.straight_through = True
             return ()
-        if math.prod(info.shape) > 1 and "add" not in op.name:  # between tensors, a subtraction takes off a target
-            return ()
+        if math.prod(info.shape) > 1 and "add" not in op.name and not operand.is_weighted:
+            return ()  # between tensors, a plain subtraction takes off a target
         made_at = info.provenance.site
         return self._cut_term(
             cuts, live, Term(_name(text, made_at, op.site), made_at, op.site, originals=operand.originals)
@@ -187,7 +204,9 @@ class TermTracker:
             first, size = operands[0], math.prod(operands[0].info.shape)
             if (op.name in _COPIES and size > 1) or not first.is_live:
                 return _Sum()
-            number = {"neg": -1.0, "mean": 1 / max(size, 1)}.get(op.name, 1.0)
+            number = -1.0 if op.name == "neg" else 1.0
+            if op.name == "mean":
+                number = math.prod(op.results[0].shape) / max(size, 1)
             return replace(first.known, attached=_times(first.known.attached, number))
         carrier = next((one for one in operands if one.known != _Sum()), None)
         others = [one for one in operands if one is not carrier]

@@ -24,8 +24,9 @@ from .starved import StarvedParameters
 from .zero_terms import ZeroTerms
 from .zeros import ZeroGradients
 
-__all__ = ["RULES", "Rule"]
+__all__ = ["BREAKDOWNS", "RULES", "Rule"]
 
+BREAKDOWNS: tuple[type[Rule], ...] = (BackwardSeen, CaughtErrors, NonFiniteRule)  # after which a run means nothing
 # Each event goes to them in this order, so a root cause comes before what follows from it.
 RULES: tuple[type[Rule], ...] = (
     BackwardSeen,

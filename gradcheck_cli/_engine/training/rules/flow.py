@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ...._model.records import Finding
 from ...checks.protocol import CheckResult, Fault, Found, Passed, Skipped
+from ...compat import op_names
 from ...messages import flow as words
 from ...trace.layers import Layer, Update
 from ..events import AfterStep, Event, SchedulerStep
@@ -17,9 +18,13 @@ from ..watcher import Watcher
 from .protocol import REPEATS, Rule
 
 STARVED_GRADIENT, STARVED_UPDATE = 1e-4, 1e-3  # beside the layers that get the most. Both have to hold
-RECOVERING = 30  # the factor by which a starved layer's share may have grown, as a gate's does that starts near zero
+RECOVERING = 30  # the factor by which a starved layer's share may have grown
+OPENING = 1.5  # the factor by which the weights of a gate that starts near zero have grown
 EXPLODING = 1e5  # the growth from the last layer down. A residual network of 150 layers starts at about 1e3
 RUNAWAY_GRADIENT, RUNAWAY_LOSS = 1e4, 1e3  # the growth over the steps
+WRECKED = 100  # one step has made a layer's weights this large, and this many times what they were
+OVERFLOWING = 2e19  # float32 cannot hold its square
+SETTLED = 1e-3  # a loss below this may rightly have saturated the last activation function
 NEARLY_ALL, ALL = 0.95, 0.999  # of the units
 SATURATED, MOSTLY = 0.98, 0.8  # of a saturating function's results, and then of its units
 COLLAPSED = 1e-3  # of its first size: a gradient that has fallen below this may rightly move nothing
@@ -41,7 +46,11 @@ class GradientFlow(Rule):
     def on(self, event: Event) -> Iterator[Fault]:
         self._is_scheduled |= isinstance(event, SchedulerStep)
         self._recorder.on(event)
-        if isinstance(event, AfterStep) and not self._has_run_away and (finding := _runaway(self._log)):
+        if (
+            isinstance(event, AfterStep)
+            and not self._has_run_away
+            and (finding := _runaway(self._log) or _wrecked(self._log))
+        ):
             self._has_run_away = True  # now, since a NaN may soon end the run
             yield Fault(finding)
 
@@ -52,7 +61,7 @@ class GradientFlow(Rule):
         is_stuck = not log.has_moved and not self._is_scheduled and self.watcher.steps >= CERTAIN
         # What stops a gradient also starves the layers before it.
         starved = _underflow(log) or _dead_units(log) or _vanishing(log)
-        lost = list(_lost_updates(log, is_certain=is_stuck))
+        lost = [] if self._has_run_away else list(_lost_updates(log, is_certain=is_stuck))
         findings = [*filter(None, [starved, _exploding(log)]), *lost]
         return Found.of(*findings) if findings else Passed()
 
@@ -80,7 +89,11 @@ def _dead_units(log: FlowLog) -> Finding | None:
         if (units := _own(reading, layer).units) is None:
             return None
         if not units.feeds_a_layer:  # a hinge at rest, unless nothing else is left of a loss that is not zero
-            return units.inactive >= ALL and not reading.gradient and bool(reading.loss) and not units.saturates
+            loss = abs(reading.loss or 0.0)
+            if units.saturates:
+                is_stuck = not has_learnt and loss > SETTLED and reading.gradient < COLLAPSED * loss
+                return units.inactive >= ALL and is_stuck
+            return units.inactive >= ALL and not reading.gradient and bool(loss)
         is_saturated = units.saturates and units.flat >= SATURATED and units.inactive >= MOSTLY
         return units.inactive >= ALL or (not has_learnt and (units.inactive >= NEARLY_ALL or is_saturated))
 
@@ -128,7 +141,7 @@ def _vanishing(log: FlowLog) -> Finding | None:
     for layer in log.layers:
         if _is_for_good(streak := lasting(log.readings, functools.partial(is_starved, layer=layer)), log):
             first, last = (shares[reading.step][layer] for reading in (streak[0], streak[-1]))
-            if last[0] < RECOVERING * first[0]:
+            if last[0] < RECOVERING * first[0] and last[0] < STARVED_GRADIENT * _gate_after(layer, log):
                 starved[layer] = last
     if not starved:
         return None
@@ -139,11 +152,21 @@ def _vanishing(log: FlowLog) -> Finding | None:
     return words.vanishing(names, *starved[worst], route if is_the_cause else None, worst.made_at or worst.used_at)
 
 
+def _gate_after(layer: Layer, log: FlowLog) -> float:
+    """Return the size of the next weights that are growing from near zero, or 1. It is all that they let through."""
+    layers = log.layers
+    for later in layers[layers.index(layer) + 1 :]:
+        weights = [update.weight for reading in log.readings if (update := _own(reading, later).update)]
+        if weights and weights[-1] > OPENING * weights[0]:
+            return min(weights[-1], 1.0)
+    return 1.0
+
+
 def _explodes(reading: Reading) -> bool | None:
-    """One op that enlarges the gradient is a change of units, such as a normalisation of small values."""
+    """One op that enlarges the gradient is a change of units, as a normalisation is, unless it loops over time."""
     if (route := reading.strongest) is None:
         return False if reading.weakest else None
-    return route.gain > EXPLODING and route.largest_gain**2 < route.gain
+    return route.gain > EXPLODING and (route.largest_gain**2 < route.gain or route.steepest.op in op_names.RECURRENT)
 
 
 def _exploding(log: FlowLog) -> Finding | None:
@@ -164,6 +187,18 @@ def _runaway(log: FlowLog) -> Finding | None:
     if not (is_rising and gradient > RUNAWAY_GRADIENT):
         return None
     return words.running_away(gradient, losses[-1] / max(start), first[0].step, _last_update(log))
+
+
+def _wrecked(log: FlowLog) -> Finding | None:
+    for reading in log.readings[-1:]:
+        for layer, own in reading.layers.items():
+            if (update := own.update) is None or not own.gradient:
+                continue
+            if (update.relative or 0.0) * min(update.weight, 1.0) > WRECKED:
+                return words.wrecked(layer, own.gradient, update, overflows=False)
+            if own.gradient > OVERFLOWING and update.unmoved >= UNMOVED:
+                return words.wrecked(layer, own.gradient, update, overflows=True)
+    return None
 
 
 def _lost_updates(log: FlowLog, *, is_certain: bool) -> Iterator[Finding]:

@@ -195,6 +195,8 @@ class LeftOut(OptimiserRule):
         if why is None and home and home.model and home.kind == "parameter" and not home.resting:
             why = self._why_by_optimiser(leaf, optimiser, home)
             why = why or (Why.AFTER_TRAINED if self._suspects[leaf].follows_trained else None)
+        elif why is None and home and self._suspects[leaf].follows_trained and _is_untrained(leaf, home):
+            why = Why.AFTER_TRAINED
         built, made = self._built.get(optimiser), (self._thawed if why is Why.THAWED else self._made).get(leaf)
         site = made.site if made else self.watcher.ledger.fact(leaf).provenance.site
         name = home.name if home else parameter_name(leaf, {})
@@ -265,6 +267,11 @@ class LeftOut(OptimiserRule):
             findings.append(Fault(left_out(names, why, first.made, first.optimiser, suspect.use)))
         passed = Passed(notes=(left_out_note(sorted(plausible, key=_order)),) if plausible else ())
         return Found(tuple(findings), passed) if findings else passed
+
+
+def _is_untrained(leaf: Tensor, home: Home) -> bool:
+    """Whether a parameter of a separate network is as it was initialised. A fixed network gets loaded or copied."""
+    return home.kind == "parameter" and home.is_training and torch_private.version(leaf) == 1
 
 
 def _leaves_with_uses(call: BackwardCall) -> Iterator[tuple[Tensor, Op | None]]:

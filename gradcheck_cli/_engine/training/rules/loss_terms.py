@@ -9,10 +9,11 @@ from typing import NamedTuple
 from torch.optim.optimizer import Optimizer
 
 from ...checks.protocol import CheckResult, Fault, Found, Passed
-from ...compat.torch_private import LEAF_NODE, function_of
+from ...compat import node_names
+from ...compat.torch_private import LEAF_NODE, Node, function_of, node_kind
 from ...messages.terms import lost_term, partly_lost_term
 from ...trace.dependence import sources_of
-from ...trace.facts import Cut
+from ...trace.facts import Cut, CutCause
 from ...trace.graph import BackwardPass
 from ...util.source import Site
 from ..events import AfterBackward, BeforeBackward, Event, OptimiserSeen, TraceResumed
@@ -58,7 +59,9 @@ class LossTerms(Rule):
             self._resumed = True  # what is left from a skimmed round would pass for a value of this one
         elif isinstance(event, BeforeBackward):
             self._looked = True
-            yield from self._constants([term for term in self._terms(event) if not term.edges], event)
+            terms = self._terms(event)
+            yield from self._constants([term for term in terms if not term.edges], event)
+            yield from self._flat(terms if len(terms) > 1 else (), event.call.graph)
         elif isinstance(event, AfterBackward):
             for term in self._terms(event):
                 self._note(term, event.call.graph)
@@ -81,6 +84,14 @@ class LossTerms(Rule):
             if cut := next((cut for cut in term.cuts if trains(cut.sources & learning)), None):
                 others = [other for other in term.beside if other is not cut and trains(other.sources)]
                 yield Fault(lost_term([cut, *others], term.name, term.added_at))
+
+    def _flat(self, terms: Sequence[Term], graph: BackwardPass) -> Iterator[Fault]:
+        """Report the terms whose every way down leads through an op such as `round`."""
+        for term in terms:
+            op = next(filter(None, map(graph.op, _flat_nodes(term))), None)
+            if op and self.watcher.parameters.any_trainable(sources := sources_of(op.operands)):
+                cut = Cut(op.name, op.site, op.serial, 0, sources, CutCause(discrete=True))
+                yield Fault(lost_term([cut], term.name, term.added_at))
 
     def _note(self, term: Term, graph: BackwardPass) -> None:
         """Record a pass through a term of the graph that has cuts inside it."""
@@ -126,6 +137,22 @@ def _is_covered(cut: Cut, cuts: Iterable[Cut]) -> bool:
     """Whether a later cut, such as the detach of a target, takes the same sources out anyway."""
     later = (other for other in cuts if other.serial > cut.serial and other.site != cut.site)
     return any(not cut.sources & ~other.sources and not other.cause.discrete for other in later)
+
+
+def _flat_nodes(term: Term) -> list[Node]:
+    """Return the nodes without a slope at which a term's gradient ends, or nothing if some of it reaches a leaf."""
+    waiting, seen, flat = [edge.node for edge in term.edges], set(), []
+    while waiting:
+        if (node := waiting.pop()) in seen:
+            continue
+        seen.add(node)
+        if type(node) is LEAF_NODE or function_of(node):
+            return []
+        if node_kind(node) in node_names.FLAT:
+            flat.append(node)
+        else:
+            waiting += [child for child, _ in node.next_functions if child is not None]
+    return flat
 
 
 def _leaves_below(term: Term, graph: BackwardPass) -> set[int] | None:

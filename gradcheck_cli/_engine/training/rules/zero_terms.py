@@ -1,7 +1,7 @@
 """A term of the loss that compares a value with itself, and so is zero whatever the parameters are."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -48,6 +48,7 @@ class ZeroTerms(Rule):
                 node.metadata[_KEY], self._any_marked = event.op, True
         elif isinstance(event, BeforeBackward) and event.call.accumulates and not event.call.has_upstream:
             terms = [term for root in event.call.roots for term in self.watcher.terms.terms_of(root) if term.edges]
+            terms = _with_their_parts_joined(terms) if self._any_marked else terms
             for term in terms if len(self._suspects) < MAX_TERMS else ():
                 if self._suspects.get(term.key, True):
                     self._look_at(term, terms, event.step)
@@ -97,6 +98,17 @@ def _marked_below(term: Term) -> tuple[Op, bool] | None:
     return None
 
 
+def _with_their_parts_joined(terms: list[Term]) -> list[Term]:
+    """The parts of `exp(d) - d - 1` cancel only together. They compare the same two values."""
+    groups: dict[object, Term] = {}
+    for term in terms:
+        marked = _marked_below(term)
+        key = tuple(info.serial for info in marked[0].operands) if marked else term
+        earlier = groups.get(key)
+        groups[key] = replace(earlier, edges=earlier.edges + term.edges) if earlier else term
+    return list(groups.values())
+
+
 def _is_nothing(term: Term, terms: list[Term], *, is_distance: bool) -> bool:
     """Whether the term's gradient cancels. `x - x.detach()` is zero too, and is there for its gradient."""
     if not any(bool(torch.as_tensor(edge.weight)) for edge in term.edges):
@@ -105,7 +117,7 @@ def _is_nothing(term: Term, terms: list[Term], *, is_distance: bool) -> bool:
         return own is not None
     is_coarse = any(edge.total.dtype in SIXTEEN_BITS for edge in term.edges)
     others = max(filter(None, (_size(other) for other in terms if other is not term)), default=0.0)
-    value = float(sum(edge.total.abs() for edge in term.edges))
+    value = min(float(edge.total.abs()) for edge in term.edges)
     share = NOTHING_IN_16_BITS if is_coarse else NOTHING
     return own < share * others and value < share
 

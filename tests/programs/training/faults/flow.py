@@ -96,3 +96,36 @@ def a_decay_for_each_epoch_at_each_batch(bug):
     for x, y in batches(24):
         update(opt, F.cross_entropy(model(x), y))
         schedule.step()
+
+
+def a_recurrence(kind, optimiser):
+    @warns("exploding-gradient")
+    def program(bug):
+        torch.manual_seed(0)
+        cell = nn.RNN(4, 32, nonlinearity=kind)  # <-
+        nn.init.normal_(cell.weight_hh_l0, std=(1.0 if kind == "tanh" else 0.45) if bug else 0.1)
+        opt = optimiser(cell.parameters(), lr=1e-3)
+        for _ in range(3):
+            update(opt, cell(torch.randn(40, 8, 4))[0][-1].square().mean())
+
+    return program
+
+
+a_recurrence_that_one_step_wrecks = a_recurrence("tanh", torch.optim.SGD)
+a_recurrence_that_overflows_adam = a_recurrence("relu", torch.optim.Adam)
+
+
+@warns("dead-units")
+def an_output_that_is_off(bug):
+    (body, head), opt = classifier()
+    nn.init.constant_(head.bias, -9.0 if bug else 1.0)
+    for x, y in batches():
+        update(opt, F.mse_loss(head(body(x))[:, 0].relu(), y + 1.0))  # <-
+
+
+@warns("dead-units")
+def a_probability_that_is_saturated(bug):
+    model, opt = classifier()
+    nn.init.constant_(model[1].bias, 200.0 if bug else 0.0)
+    for x, y in batches():
+        update(opt, F.binary_cross_entropy(model(x).sigmoid(), F.one_hot(y, 3).float()))  # <-

@@ -145,3 +145,60 @@ def a_clipped_value_loss(bug):
         plain = (value - returns) ** 2  # <-
         clipped = (old + (value - old).clamp(-0.2, 0.2) - returns) ** 2
         update(opt, torch.max(plain, clipped).mean())
+
+
+@faulty("graph-cut")
+def that_is_told_to_require_grad_again(bug):
+    model, opt = classifier()
+    for x, y in batches():
+        size = (logits := model(x)).square().mean()
+        size = torch.tensor(size.item(), requires_grad=True) if bug else size  # <-
+        update(opt, F.cross_entropy(logits, y) + 0.5 * size)
+
+
+@faulty("graph-cut")
+def of_a_bonus_for_each_sample(bug):
+    model, opt = classifier()
+    for x, y in batches():
+        entropy = Categorical(logits=(logits := model(x))).entropy()
+        entropy = entropy.detach() if bug else entropy  # <-
+        update(opt, (F.cross_entropy(logits, y, reduction="none") - 0.1 * entropy).mean())
+
+
+@faulty("graph-cut")
+def of_rounded_scores(bug):
+    model, opt = classifier()
+    for x, y in batches():
+        scores = (logits := model(x)).sigmoid()
+        scores = scores.round() if bug else scores  # <-
+        update(opt, F.cross_entropy(logits, y) + (1 - scores.mean()))
+
+
+@warns("graph-cut")
+def drawn_with_torch_normal(bug):
+    (body, head), opt = classifier()
+    for x, y in batches():
+        mean = body(x)
+        code = torch.normal(mean, 0.1) if bug else mean + 0.1 * torch.randn_like(mean)  # <-
+        update(opt, F.cross_entropy(head(code), y) + mean.square().mean())
+
+
+@warns("zero-gradient")
+def an_estimate_of_the_kl_with_itself(bug):
+    model, opt = classifier()
+    reference = model if bug else network()
+    for x, y in batches():
+        own = model(x).log_softmax(1).gather(1, y[:, None])
+        with torch.no_grad():
+            other = reference(x).log_softmax(1).gather(1, y[:, None])
+        kl = (other - own).exp() - (other - own) - 1  # <-
+        update(opt, (0.1 * kl - own).mean())
+
+
+@warns("not-optimised")
+def a_head_that_is_a_module_of_its_own(bug):
+    torch.manual_seed(0)
+    body, head = nn.Linear(4, 8), nn.Linear(8, 3)
+    opt = torch.optim.SGD([*body.parameters(), *([] if bug else head.parameters())], lr=0.1)  # <-
+    for x, y in batches():
+        update(opt, F.cross_entropy(head(body(x)), y))

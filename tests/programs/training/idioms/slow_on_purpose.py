@@ -102,3 +102,20 @@ def a_slow_warm_up_in_bfloat16():
     for x, y in batches(12):
         update(opt, F.cross_entropy(model(x.bfloat16()), y))
         schedule.step()
+
+
+@sound
+def an_adapter_that_starts_at_zero_under_sgd():
+    model, down, up = network(), nn.Linear(4, 2, bias=False), nn.Linear(2, 4, bias=False)
+    nn.init.zeros_(up.weight)
+    opt = torch.optim.SGD([*model.parameters(), down.weight, up.weight], lr=1e-4)
+    for x, y in batches(8):
+        update(opt, F.cross_entropy(model(x + up(down(x))), y))
+
+
+@sound
+def a_loaded_network_that_judges_the_output():
+    (model, opt), judge = classifier(), nn.Linear(3, 1)
+    judge.load_state_dict(nn.Linear(3, 1).state_dict())
+    for x, _ in batches():
+        update(opt, judge(model(x)).square().mean())
