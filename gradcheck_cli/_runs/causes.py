@@ -11,7 +11,7 @@ from .pairing import common_module, parent_of
 from .parting import MARGIN, Parting, Passes
 
 Stage = Literal["forward", "loss", "backward", "gradient", "step"]
-Doubt = Literal["other data", "random numbers", "other weights"]
+Doubt = Literal["other data", "random numbers", "other weights", "other dropout"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Divergence:
     factor: float | None = None  # between those, if that is all
     parting: Parting | None = None
     missing: list[str] = field(default_factory=list)  # the weights that get a gradient on one side only
+    tied: tuple[str, ...] = ()  # the names of a weight that is one on one side only
     is_dropout: bool = False  # the rates differ
     is_outside_the_step: bool = False  # something other than the optimiser has changed the weights
 
@@ -38,7 +39,9 @@ def find_divergence(steps: Steps, passes: Passes, number: int) -> Divergence | D
     if steps.base.dropout != steps.changed.dropout:
         return Divergence("forward", gradients, is_dropout=True)
     updates = steps.updates()
-    return Divergence("step", updates, plain_factor(updates)) if any(one.differs for one in updates) else None
+    if any(one.differs for one in updates):
+        return Divergence("step", updates, plain_factor(updates))
+    return "other dropout" if steps.base.dropout_places != steps.changed.dropout_places else None
 
 
 def _before_any_clip(steps: Steps) -> list[Measured]:
@@ -63,7 +66,12 @@ def _why_gradients_differ(steps: Steps, passes: Passes, gradients: list[Measured
         return "random numbers" if is_random and follows_a_draw else replace(found, stage="forward", parting=parting)
     after_backward = steps.gradients(lambda log: log.after_backward)
     if after_backward and not any(one.differs for one in after_backward):
-        return replace(found, stage="gradient")
+        unstepped = [one.name for one in gradients if one.base is None or one.changed is None]
+        return replace(found, stage="step", missing=unstepped) if unstepped else replace(found, stage="gradient")
+    differing = {one.name for one in gradients if one.differs}
+    for pair in (pair for pair in steps.pairs if pair.name in differing):
+        if len(pair.ours.names) != len(pair.theirs.names):
+            return replace(found, tied=max(pair.ours.names, pair.theirs.names, key=len))
     if _differ_in_the_loss(steps, passes, found.factor):
         return "random numbers" if is_random else replace(found, stage="loss")
     return _in_backward(found, passes)
@@ -89,7 +97,7 @@ def _differ_in_the_loss(steps: Steps, passes: Passes, factor: float | None) -> b
     if (last := passes.last_with_a_gradient()) is None:
         return has_other_value
     if not passes.gradient_gap(last):
-        return False
+        return has_other_value  # from a term on the weights, or on another output
     scaled = replace(passes, scale=passes.factor_at(last))
     if not scaled.gradient_gap(last) and factor is None:
         passes.scale = scaled.scale

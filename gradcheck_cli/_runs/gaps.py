@@ -15,6 +15,7 @@ from .parting import MARGIN
 
 EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 STEP_ROUNDING = 2e-5  # of an update: 1 - 0.999 has only so many digits in float32
+LEAST_FOR_A_DIRECTION = 32  # elements
 
 Field = Callable[[ParameterLog], Array | None]
 
@@ -41,6 +42,7 @@ class Measured:
     base: Array | None
     changed: Array | None
     noise: float  # the distance that rounding makes
+    is_biased: bool = False  # the difference has a direction, which rounding has not
 
     @property
     def size(self) -> float:
@@ -52,7 +54,7 @@ class Measured:
 
     @property
     def differs(self) -> bool:
-        return not self.distance <= MARGIN * self.noise
+        return self.is_biased or not self.distance <= MARGIN * self.noise
 
 
 def overall_gap(measured: Sequence[Measured]) -> float:
@@ -126,11 +128,12 @@ class Steps:
         return measured
 
     def updates(self) -> list[Measured]:
-        weights = {pair.name: norm(base) for pair, base, _, _ in self._values(lambda log: log.before)}
+        weights = {pair.name: base for pair, base, _, _ in self._values(lambda log: log.before)}
         measured = []
         for pair, base, changed, noise in self._values(lambda log: log.update):
-            floor = max(pair.epsilon * weights[pair.name] / 2, max(STEP_ROUNDING, pair.epsilon) * norm(base))
-            measured.append(Measured(pair.name, base, changed, max(noise, floor)))
+            weight, own = weights[pair.name], max(noise, max(STEP_ROUNDING, pair.epsilon) * norm(base))
+            is_biased = _decays_otherwise(weight, base, changed, pair.epsilon * norm(weight) + own)
+            measured.append(Measured(pair.name, base, changed, max(own, pair.epsilon * norm(weight) / 2), is_biased))
         return measured
 
     def weights(self, steps_taken: int) -> list[Measured]:
@@ -140,6 +143,13 @@ class Steps:
             Measured(pair.name, base, changed, max(pair.epsilon, STEP_ROUNDING) * (steps_taken + 1) * norm(base))
             for pair, base, changed, _ in values
         ]
+
+
+def _decays_otherwise(weight: Array | None, base: Array | None, changed: Array | None, noise: float) -> bool:
+    """Whether two updates differ along the weight itself. At a low rate, a decay is only a few roundings in size."""
+    if weight is None or base is None or changed is None or len(weight) < LEAST_FOR_A_DIRECTION:
+        return False
+    return abs(factor(weight, changed - base)) * norm(weight) > noise
 
 
 def pooled_noise(changed: Iterable[StepLog], disturbed: Iterable[StepLog]) -> dict[str, float]:

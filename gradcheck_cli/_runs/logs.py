@@ -52,6 +52,7 @@ class StepLog:
     loss: float = 0.0  # summed over the backward passes
     clipped_norm: float | None = None  # of all gradients, before a clip
     dropout: list[float] = field(default_factory=list)  # the rates that were switched off
+    dropout_places: int = 0  # the modules and lines that would have dropped something
     draws: list[str] = field(default_factory=list)  # the generators' states around each pass that drew random numbers
     rates: list[float] = field(default_factory=list)  # of learning
     first_call: str | None = None  # the module that was called first

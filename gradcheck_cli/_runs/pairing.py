@@ -9,19 +9,27 @@ from .logs import Weight
 def pair_weights(ours: Sequence[Weight], theirs: Sequence[Weight]) -> dict[str, str]:
     """Return their first name for each of our weights that has a partner, by our first name.
 
-    Names decide if the two have the same ones, but for a wrapper around all. Otherwise the first values do, then the
-    order if all remaining shapes agree, and last the names that are left.
+    Names decide if the two have the same ones, but for a wrapper around all. Otherwise names with no number in them
+    do, since numbers shift. Then come the first values, the order if all remaining shapes agree, and the other names.
     """
     for starts in ((0, 0), (_common_prefix(ours), _common_prefix(theirs))):
         own, known = map(_table, (ours, theirs), starts)
         if own.keys() == known.keys():
             return _by_name(own, known)
-    pairs = _unique(ours, theirs, lambda weight: weight.digest and (weight.shape, weight.digest))
-    rest = [one for one in ours if one.names[0] not in pairs]
-    free = [one for one in theirs if one.names[0] not in pairs.values()]
+    worded = {name: one for name, one in _table(ours).items() if not any(map(str.isdigit, name.split(".")))}
+    pairs = _by_name(worded, _table(theirs))
+    pairs |= _unique(*_left(ours, theirs, pairs), lambda weight: weight.digest and (weight.shape, weight.digest))
+    rest, free = _left(ours, theirs, pairs)
     if [one.shape for one in rest] == [one.shape for one in free]:
         return pairs | {own.names[0]: other.names[0] for own, other in zip(rest, free, strict=True)}
     return _by_name(_table(rest), _table(free)) | pairs
+
+
+def _left(
+    ours: Sequence[Weight], theirs: Sequence[Weight], pairs: Mapping[str, str]
+) -> tuple[list[Weight], list[Weight]]:
+    taken = set(pairs.values())
+    return [one for one in ours if one.names[0] not in pairs], [one for one in theirs if one.names[0] not in taken]
 
 
 def _table(weights: Iterable[Weight], start: int = 0) -> dict[str, Weight]:

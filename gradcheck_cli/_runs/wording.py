@@ -41,7 +41,7 @@ def the_same(gap: float, steps: int) -> str:
 
 
 def too_noisy(gap: float) -> str:
-    return f"rounding alone makes the gradients differ by {share(gap)}, which would hide a fault; use a finer dtype"
+    return f"the gradients differ by {share(gap)}, and rounding could do as much or hide a fault; use a finer dtype"
 
 
 def one_step_only(step: int, gap: float) -> str:
@@ -59,6 +59,8 @@ def not_paired(names: Sequence[str]) -> str:
 def doubt(kind: Doubt, step: int, base: Header, changed: Header) -> str:
     if kind == "other weights":
         return "a side changes its weights between its first forward pass and its first step"
+    if kind == "other dropout":
+        return "they agree without dropout, but one side applies it in more places than the other; compare those"
     if kind == "random numbers":
         return f"at step {step} the two sides draw other random numbers, besides those of dropout; fix those draws"
     if base.skipped_steps or changed.skipped_steps:
@@ -93,6 +95,7 @@ def diverges(found: Divergence, step: int, steps: Steps, base: Header, changed: 
         evidence["factor"] = found.factor
     message = f"at step {step}, {_where(found, steps)}{_by_how_much(found)}"
     hint = "Look for another rate, or a model that is left in eval mode." if found.is_dropout else _HINTS[found.stage]
+    hint = "Tie them on both sides, or on neither." if found.tied else hint
     names = (found.parting.module,) if found.parting and found.parting.module else ()
     return Finding("run-divergence", message, hint, locations(labels), evidence, cause=found.stage, names=names)
 
@@ -112,11 +115,12 @@ def _where(found: Divergence, steps: Steps) -> str:
         return f"the rate of dropout is {base} in the base, and {changed} on the changed side"
     if found.is_outside_the_step:
         return f"a side has changed {_some([one.name for one in found.measured])} outside the optimiser's step"
+    if found.tied:
+        return f"{_some(found.tied)} are one weight on one side only"
     if found.missing:
         first = next(one for one in found.measured if one.name == found.missing[0])
-        return (
-            f"only the {'base' if first.changed is None else 'changed side'} gives a gradient to {_some(found.missing)}"
-        )
+        side = "base" if first.changed is None else "changed side"
+        return f"only the {side} {'steps' if found.stage == 'step' else 'gives a gradient to'} {_some(found.missing)}"
     if found.parting:
         return in_module(found.parting)
     return {

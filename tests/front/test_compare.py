@@ -117,6 +117,7 @@ def test_a_side_is_read_as_a_shell_would(variables, launcher, args):
         ("torchrun --nnodes 2 {}", "leave out --nnodes"),
         ("accelerate launch {}", "has to run a Python script"),
         ("FUSED=1", "names no script"),
+        ("", "names no script"),
     ],
 )
 def test_a_side_that_cannot_be_run(text, cause):

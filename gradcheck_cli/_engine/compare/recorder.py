@@ -34,6 +34,7 @@ from .dropout import without_dropout
 from .places import kept
 from .weights import Weights
 
+MAX_PASSES = 16  # with no optimiser in sight
 OF_EPSILON = 0.3  # a layer rounds its input, its weights and its output, and we disturb two of those
 
 
@@ -44,12 +45,13 @@ class SideRecorder:
         self._weights = Weights(self._header, self._base, side.disturbance)
         self._modules = ModuleHooks(self._name_of, watcher.own_errors.guarded)
         self._modules.on_output = self._disturbed
-        self._step, self._dropout = StepLog(), set[float]()
+        self._step, self._dropout = StepLog(), dict[object, float]()
         self._optimisers: weakref.WeakKeyDictionary[Optimizer, dict[str, Site | None]] = weakref.WeakKeyDictionary()
         self._has_news = False  # an optimiser has parameters that may have no name yet
         self._has_stepped = False  # so the next forward or backward pass begins a new step
         self._taken: set[int] = set()  # the optimisers whose running step has had its gradients
         self._unscaled: Tensor | None = None
+        self._passes = 0
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -141,6 +143,9 @@ class SideRecorder:
     def _after_backward(self, event: events.AfterBackward) -> None:
         self._modules.state_at_start = None
         self._header.skipped_steps |= event.nonfinite is not None
+        self._passes += 1
+        if self._passes == MAX_PASSES and not self._watcher.parameters.any_optimiser:
+            self._stop()
         if event.has_stepped:
             self._end_if_done()
             return
@@ -200,7 +205,8 @@ class SideRecorder:
 
     def _write_step(self) -> None:
         step, self._step, self._has_stepped = self._step, StepLog(), False
-        step.first_call, step.dropout = self._modules.first_call, sorted(self._dropout)
+        step.first_call, step.dropout = self._modules.first_call, sorted(set(self._dropout.values()))
+        step.dropout_places = len(self._dropout)
         step.modules = self._modules.take()
         self._dropout.clear()
         self._writer.step(self._header.steps, step)

@@ -36,8 +36,10 @@ class Weights:
     def enrol(self, trained: Iterable[Tensor], writer: files.Writer) -> None:
         """Name the live models and these loose tensors. Then store their values, or give them those of the base."""
         named: dict[int, tuple[Tensor, list[str]]] = {}
+        first = 0  # the weights of the first model
         for name, tensor in self._new(list(trained)):
             named.setdefault(id(tensor), (tensor, []))[1].append(name)
+            first = len(named) if self._models == 1 else first
         new = []
         with writer.keeping() as keep:
             for tensor, names in named.values():
@@ -47,8 +49,10 @@ class Weights:
                 self._header.weights.append(new[-1])
                 if self._base is None:
                     keep(files.weight_member(self._own[names[0]]), values.exactly(own))
-        if self._base is not None and new:
-            self._follow(self._base, new, [tensor for tensor, _ in named.values()])
+        tensors = [tensor for tensor, _ in named.values()]
+        for part in (slice(first), slice(first, None)):  # so that another model cannot take its partners
+            if self._base is not None and new[part]:
+                self._follow(self._base, new[part], tensors[part])
 
     def _new(self, trained: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
         variables, ids, seen = variable_names(), set(map(id, trained)), set()

@@ -32,6 +32,7 @@ Hook = Callable[..., Any]
 class _Call:
     signatures: Tensor
     states: Array
+    is_training: bool  # it ran with gradients on, and so is no evaluation
     pull: Array | None = None
     tokens: Array | None = None
     source: int = 0  # the storage of those
@@ -63,6 +64,8 @@ class ModuleHooks:
         self._open: dict[str, _Module] = {}
         self._returned: dict[str, _Module] = {}
         self._embedded: list[_Call] = []  # since the outermost call began
+        self._called: set[str] = set()  # the same
+        self._shared: set[str] = set()  # such as one ReLU for all layers, whose rows say nothing about a place
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -79,6 +82,9 @@ class ModuleHooks:
         self.state_at_start = self.state_at_start or generator_state()
         if self.first_call is None and torch.is_grad_enabled():
             self.first_call = name
+        if name in self._called and next(module.parameters(), None) is None:
+            self._shared.add(name)
+        self._called.add(name)
         if name not in self.calls:
             self.calls[name] = module, source.nearest_line()
         self._log(self._open.setdefault(name, _Module()), "given", tensors_in(args))
@@ -95,6 +101,7 @@ class ModuleHooks:
             for call in (call for call in self._embedded if call.source not in arguments):
                 call.tokens = None  # they were made inside the model, as positions are
             self._embedded.clear()
+            self._called.clear()
         return replaced
 
     def _returns(
@@ -126,7 +133,7 @@ class ModuleHooks:
             return None
         log.widths[side].add(row_width(tensor))
         rows = signatures(tensor)
-        calls.append(call := _Call(rows, np.full(len(rows), UNKNOWN, np.int8)))
+        calls.append(call := _Call(rows, np.full(len(rows), UNKNOWN, np.int8), torch.is_grad_enabled()))
         if tensor.grad_fn is not None:
             call.states[:] = DEAD
             tensor.register_hook(self._guarded(functools.partial(self._came_back, call)))
@@ -143,7 +150,7 @@ class ModuleHooks:
 
     def take(self) -> dict[str, ModuleLog]:
         """Return what has been logged, and begin anew."""
-        logs = {name: _as_log(module) for name, module in self._returned.items()}
+        logs = {name: _as_log(module) for name, module in self._returned.items() if name not in self._shared}
         self._open, self._returned, self.first_call = {}, {}, None
         return logs
 
@@ -164,6 +171,7 @@ def _as_log(module: _Module) -> ModuleLog:
 def _as_rows(calls: Sequence[_Call], widths: set[int]) -> Rows | None:
     if len(widths) != 1 or not calls:
         return None
+    calls = [call for call in calls if call.is_training] or calls
     pulls = [call.pull for call in calls if call.pull is not None]
     rows, states = torch.cat([call.signatures for call in calls]).numpy(), np.concatenate([one.states for one in calls])
     return Rows(next(iter(widths)), rows, states, np.sum(pulls, axis=0) if pulls else None)

@@ -40,7 +40,7 @@ def compare(base: str, changed: str | None, record: str | None, flags: Mapping[s
     options = merge_options({key: found.values[key] for key in CONFIGURED if key in found.values}, given)
     if (changed is None) == (record is None):
         raise UsageError('give two sides, each in quotes, or one with --record: compare "train.py" "train.py --fused"')
-    if sides.is_recording(last := changed or base):
+    if sides.is_recording(last := base if changed is None else changed):
         raise UsageError(f"{last} is no command; a recording can only be the first of two sides")
     command, target = sides.parse(last), record and _record_path(record)
     destinations = outputs.plan(options.output, options.format, Path.cwd())

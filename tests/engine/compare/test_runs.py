@@ -65,6 +65,8 @@ def test_a_rewrite_is_the_same_run(compare, words):
         ("slope bfloat16", "forward", 0, "blocks.1"),
         ("more-dropout", "forward", 0, None),
         ("accumulate mean-of-means", "loss", 0, None),
+        ("penalty", "loss", 0, None),
+        ("no-head", "step", 0, None),
         ("half-cut", "backward", 0, ""),
         ("clip", "gradient", 0, None),
         ("stale", "gradient", 1, None),
@@ -88,10 +90,21 @@ def test_a_plain_factor_is_said_to_be_one(compare):
     assert finding.evidence["factor"] == pytest.approx(2, rel=1e-3) and "updates are 2 times" in finding.message
 
 
-def test_other_data_is_no_fault(compare):
-    outcome = compare("other-data")
+def test_a_decay_that_is_as_small_as_a_few_roundings(compare):
+    assert [finding.cause for finding in compare("slow no-decay", "slow").findings] == ["step"]
+    assert [check.status for check in compare("slow fused", "slow").checks] == ["pass"]
+
+
+def test_weights_that_only_one_side_ties(compare):
+    (finding,) = compare("", "tied").findings
+    assert "embed.weight and head.weight are one weight" in finding.message
+
+
+@pytest.mark.parametrize(("words", "reason"), [("other-data", "other data"), ("one-more-dropout", "more places")])
+def test_what_cannot_be_judged_is_no_fault(compare, words, reason):
+    outcome = compare(words)
     assert not outcome.findings and outcome.checks[0].status == "inconclusive"
-    assert "other data" in outcome.checks[0].reason
+    assert reason in outcome.checks[0].reason
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ class Model(nn.Module):
         x = self.embed(tokens)
         for block in self.blocks:
             x = checkpoint(block, x, use_reentrant=False) if "checkpoint" in words else block(x)
+        x = F.dropout(x, 0.1) if "one-more-dropout" in words else x
         return self.head(0.5 * x + 0.5 * x.detach() if "half-cut" in words else x)
 
 
@@ -47,6 +48,8 @@ class Wrapper(nn.Module):
 
 torch.manual_seed(1 if "other-start" in words else 0)
 model = nn.Linear(3, 3) if "other-model" in words else Model()
+if "tied" in words:
+    model.head.weight = model.embed.weight
 model = Wrapper(model) if "wrapped" in words else model
 rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 if ranks > 1:
@@ -57,7 +60,9 @@ if "fsdp" in words:
     from torch.distributed.fsdp import fully_shard
 
     model = fully_shard(model, mesh=dist.init_device_mesh("cpu", (ranks,)))
-optimiser = torch.optim.Adam(model.parameters(), lr=0.02 if "faster" in words else 0.01)
+trained = [one for name, one in model.named_parameters() if not ("no-head" in words and "head" in name)]
+rate = 2e-5 if "slow" in words else 0.02 if "faster" in words else 0.01
+optimiser = torch.optim.AdamW(trained, lr=rate, weight_decay=0.01 * ("no-decay" not in words), fused="fused" in words)
 data = torch.Generator().manual_seed(2 if "other-data" in words else 0)
 for tokens in torch.randint(11, (5, 8, 6), generator=data):
     targets = tokens.roll(1, 1).masked_fill(torch.arange(6) > torch.arange(8)[:, None], -100)
@@ -70,6 +75,7 @@ for tokens in torch.randint(11, (5, 8, 6), generator=data):
             logits = model(tokens[rows])
         count = (targets[rows] >= 0).sum() * len(pieces) if "mean-of-means" in words else (targets >= 0).sum()
         loss = F.cross_entropy(logits.float().flatten(0, 1), targets[rows].flatten(), reduction="sum") / count
+        loss = loss + model.head.weight.square().mean() if "penalty" in words else loss
         (loss * (1 if "unscaled" in words else ranks)).backward()
     if "clip" in words:
         nn.utils.clip_grad_norm_(model.parameters(), 0.01)
