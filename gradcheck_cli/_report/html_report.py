@@ -42,7 +42,7 @@ def _case(result: Result, opened: bool) -> str:
     codes = ", ".join(dict.fromkeys(finding.code for finding in result.findings))
     tried = result.searched
     pairs = values.checks(result.checks) + [("note", note) for note in result.notes if note not in tried]
-    if result.verdict == "pass" and not codes:
+    if result.verdict == "pass" and not codes and any(check.name == "gradient" for check in result.checks):
         codes = values.closeness(result.checks)[0] + values.breadth(result.checks)
     if result.verdict == "skipped":
         pairs = [("skipped", result.reason or "no reason given")]

@@ -72,7 +72,7 @@ def plain_factor(measured: Sequence[Measured]) -> float | None:
         return None
     found = factor(*(np.concatenate([pair[side] for pair in pairs]) for side in (0, 1)))
     fits = all(distance(found * base, changed) <= MARGIN * noise * max(abs(found), 1) for base, changed, noise in pairs)
-    return found if found and fits else None
+    return found if found and fits and not math.isclose(found, 1, abs_tol=1e-3) else None
 
 
 def by_layer(measured: Iterable[Measured]) -> tuple[LayerGap, ...]:
