@@ -52,8 +52,6 @@ def test_each_example_draws_its_code_and_its_twin_passes(project, options):
             project.write(f"case_{name}_mended.py", code.mended)
             expected |= {f"case_{name}_faulty.py": [name], f"case_{name}_mended.py": []}
     finished = project.run("run", ".", "--strict", "--format", "json", *options)
-    if "sim needs torch" in finished.stderr:
-        pytest.skip(finished.stderr)
     cases = {Path(case["file"]).name: case for case in finished.report["cases"]}
     assert {file: [finding["code"] for finding in case["findings"]] for file, case in cases.items()} == expected
     assert all(case["verdict"] == ("fail" if expected[file] else "pass") for file, case in cases.items())

@@ -30,6 +30,7 @@ with explaining_failed_imports():
     from .sources.case import ranks as case_on_ranks
     from .sources.tests.calls import CallsInTests
     from .training import stop_watching
+    from .util.signatures import signature_of
     from .util.trees import map_tensors
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "map_tensors",
     "meeting",
     "prepare",
+    "signature_of",
     "stop_watching",
     "watch",
     "watch_child",
@@ -57,13 +59,17 @@ _WATCHING = (Feature.TRAINING, Feature.RANKS)  # a script may join other ranks a
 _for_good = contextlib.ExitStack()
 
 
-def prepare(device: str) -> None:
-    """Set up a process before it imports the user's code, which may bind `Function.apply` or call `.cuda()`."""
+def prepare(device: str, *, is_script: bool = False) -> None:
+    """Set up a process before it imports the user's code, which may bind `Function.apply` or call `.cuda()`.
+
+    A script starts the device itself, when it is ready to.
+    """
     canary.require_support()
     intercept.install()
     resolved = devices.resolve(device)
     _for_good.enter_context(devices.backend_of(resolved).scope(resolved))
-    devices.backend_of(resolved).warm_up(resolved)
+    if not is_script:
+        devices.backend_of(resolved).warm_up(resolved)
 
 
 def environment(device: str) -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .._engine import signature_of
 from .._engine.util.trees import map_tensors
 from .._model.case import Case
 from .._model.records import Finding, Outcome
@@ -85,7 +86,7 @@ def _is_module_class(fn: object) -> bool:
 
 def _takes_nothing(kind: type) -> bool:
     try:
-        inspect.signature(kind).bind()
+        signature_of(kind).bind()
     except TypeError:
         return False
     return True
@@ -99,7 +100,7 @@ def _function_of(fn: object) -> type[torch.autograd.Function] | None:
 def _signature(fn: Callable[..., Any]) -> inspect.Signature | None:
     function = _function_of(fn)
     try:
-        signature = inspect.signature(getattr(function or fn, "forward", fn))
+        signature = signature_of(getattr(function or fn, "forward", fn))
     except (TypeError, ValueError):  # written in C
         return None
     takes_context = function is not None and function.setup_context is torch.autograd.Function.setup_context

@@ -6,6 +6,7 @@ It never runs an op or touches a device, which is what keeps forking safe.
 import ctypes
 import gc
 import importlib
+import json
 import os
 import select
 import signal
@@ -16,12 +17,16 @@ from contextlib import suppress
 
 from .._model.settings import UsageError
 from .._wire.channel import Channel, Heartbeat
+from .._wire.messages import Message
 from .._wire.processes import kill_descendants
 
 POLL_MILLISECONDS = 10
 KILL_ROUNDS = 100  # a process that cannot be killed must not hold up the run
 PR_SET_CHILD_SUBREAPER = 36
 NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+# Elsewhere, system libraries such as Metal do not work in a fork, so each worker becomes a new program.
+FORKS_SAFELY = sys.platform == "linux"
+WORKER_SETTINGS = "GRADCHECK_CLI_WORKER"
 
 
 def main() -> None:
@@ -29,12 +34,14 @@ def main() -> None:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     channel = Channel(commands, events)
+    if (settings := os.environ.pop(WORKER_SETTINGS, None)) is not None:
+        _be_the_worker(channel, heartbeat, dump, json.loads(settings))
+        return
     _adopt_orphans()
     while message := channel.receive():
         if message["kind"] != "start":  # meant for a worker that died before reading it
             continue
-        # Elsewhere, system libraries that torch loads do not survive a fork, so each worker imports it anew.
-        if sys.platform == "linux" and not _import_engine(channel, message["preload"]):
+        if FORKS_SAFELY and not _import_engine(channel, message["preload"]):
             break
         if worker := os.fork():
             status = _wait_for_worker(worker, channel)
@@ -42,14 +49,22 @@ def main() -> None:
                 channel.send("ended", status=status)
             continue
         os.setpgid(0, 0)
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored
-        channel.send("started", pid=os.getpid())
-        if _import_engine(channel, []):
-            from .service import Service
-
-            Service(channel, Heartbeat(heartbeat), dump, message["settings"]).serve()
+        if not FORKS_SAFELY:
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, True)
+            os.execve(sys.executable, sys.orig_argv, os.environ | {WORKER_SETTINGS: json.dumps(message["settings"])})
+        _be_the_worker(channel, heartbeat, dump, message["settings"])
         return
     os._exit(0)
+
+
+def _be_the_worker(channel: Channel, heartbeat: int, dump: int, settings: Message) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored
+    channel.send("started", pid=os.getpid())
+    if _import_engine(channel, []):
+        from .service import Service
+
+        Service(channel, Heartbeat(heartbeat), dump, settings).serve()
 
 
 def _import_engine(channel: Channel, preload: list[str]) -> bool:

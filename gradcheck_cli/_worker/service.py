@@ -78,7 +78,7 @@ class Service:
         return {"kind": "outcome", "outcome": _engine.import_outcome(error, file, self._settings.device)}
 
     def _prepare(self, command: Message) -> Message:
-        _engine.prepare(self._settings.device)
+        _engine.prepare(self._settings.device, is_script=command["is_script"])
         stacks.dump_on_exit(self._dump)
         sys.meta_path.insert(0, self._monitor)
         return {"kind": "ready", "environment": _engine.environment(self._settings.device)}
@@ -169,6 +169,8 @@ class Service:
     def _watch(self, command: Message) -> Message:
         script, module, folder = command["script"], command["module"], command["folder"]
         settings = replace(self._settings, seed=seed_of_rank(self._settings.seed, launcher.torchrun_rank() or 0))
+        if self._torchrun_rank is not None:
+            _engine.meeting.wait_in_collectives()
         settings = replace(settings, side=command["side"] and Side(*command["side"]))
         plan = children.ChildPlan(
             folder, os.path.abspath(script), module, settings, self._monitor, self._heartbeat.descriptor

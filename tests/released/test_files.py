@@ -56,8 +56,6 @@ def today(shared_project):
         path = shared_project.folder / name
         if not path.exists():
             finished = shared_project.run(*COMMANDS[name].split(), command=(sys.executable, "-m"), cwd=path.parent)
-            if "sim needs torch" in finished.stderr:
-                pytest.skip(finished.stderr)
             assert finished.status == (1 if read(HERE / name)["summary"]["fail"] else 0), finished.stderr
         return read(path)
 

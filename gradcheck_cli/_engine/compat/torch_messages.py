@@ -63,11 +63,13 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _QUOTES_A_SHAPE = r"constraint|between 0 and 1|be (odd|even|positive)"  # but is about values
 _BAD_CALL = r"argument|operand type"
 HOST_POINTER = "cannot be accessed from Triton"
+NO_BACKEND = "No backend type associated with device type"
 TO_NUMPY = r"device type tensor"
 _PROPERTIES = {
     "device-mismatch": (
         r"same device|two devices|expected device|device type tensor"
         r"|is on \w+.*, different from|device type for generator|cannot be accessed from Triton|must be a CUDA tensor"
+        f"|{NO_BACKEND}"
         # The two types of a convolution's operands, of which only one is CUDA's.
         r"|[Ii]nput type \((torch\.cuda\.|CUDA)\w+\) and \w+ type \((torch\.|CPU)\w+\)"
         r"|[Ii]nput type \((torch\.|CPU)\w+\) and \w+ type \((torch\.cuda\.|CUDA)\w+\)"

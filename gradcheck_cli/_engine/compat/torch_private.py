@@ -36,7 +36,6 @@ is_view: Callable[[Tensor], bool] = Tensor._is_view
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))  # those that every module has
 MAKE_SUBCLASS: Any = Tensor._make_subclass
-MODES_SEE_BACKWARD = "handle_torch_function" in torch.autograd.backward.__code__.co_names  # not in torch 2.9
 
 
 def _run_backward(*args: Any, **kwargs: Any) -> Sequence[Any]:
@@ -479,7 +478,7 @@ def unpacking_error(node: Node) -> RuntimeError | None:
 
 
 def saved_unchecked(node: Node) -> list[Tensor]:
-    """Return what a built-in node saved, even if it has been overwritten since. torch 2.9 does not show it."""
+    """Return what a built-in node saved, even if it has been overwritten since."""
     return [raw.data for raw in _raw_saved(node).values() if isinstance(getattr(raw, "data", None), Tensor)]
 
 

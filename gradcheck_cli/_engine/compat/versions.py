@@ -51,5 +51,5 @@ class Dependency:
         return (f"{self.name} {self.version} is newer than those that gradcheck-cli is tested with ({self.tested})",)
 
 
-TORCH = Dependency("torch", "torch", oldest=(2, 9), newest=(2, 14))
+TORCH = Dependency("torch", "torch", oldest=(2, 10), newest=(2, 14))
 TRITON = Dependency("Triton", "triton", oldest=(3, 6), newest=(3, 8))

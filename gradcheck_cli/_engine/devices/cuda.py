@@ -2,8 +2,9 @@
 
 import contextlib
 import os
-import warnings
-from collections.abc import Iterator
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,14 +18,33 @@ _TRITON_DOT = "TRITON_F32_DEFAULT"  # the precision of a `tl.dot` that names non
 
 
 def _find(ordinal: int | None) -> torch.device:
+    """It must not start CUDA, since a script may still set CUDA_VISIBLE_DEVICES, or fork."""
     if not torch.backends.cuda.is_built():
         raise UsageError(f"there is no CUDA device: torch {torch.__version__} is a CPU-only build. {USE_SIM}")
-    if not torch.cuda.is_available():
+    if not (count := torch.cuda.device_count()):
         raise UsageError(f"there is no CUDA device: torch found no NVIDIA driver, or no visible GPU. {USE_SIM}")
-    ordinal, count = torch.cuda.current_device() if ordinal is None else ordinal, torch.cuda.device_count()
+    if ordinal is None:
+        ordinal = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
     if ordinal >= count:
         raise UsageError(f"there is no cuda:{ordinal}: the ordinals here run from 0 to {count - 1}. {USE_SIM}")
     return torch.device("cuda", ordinal)
+
+
+def _scope(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.index or torch.cuda.is_initialized() else contextlib.nullcontext()
+
+
+def _environment(device: torch.device) -> dict[str, str]:
+    return {"gpu": torch.cuda.get_device_name(device)} if torch.cuda.is_initialized() else {}
+
+
+class SharedGpu(RuntimeError):
+    """Ranks that share a GPU have only gloo, which cannot send a CUDA tensor."""
+
+
+def _refusal(error: BaseException) -> str | None:
+    is_ours = isinstance(error, SharedGpu)
+    return "to send a CUDA tensor takes a GPU for each rank; use fewer ranks, or --device sim" if is_ours else None
 
 
 def _synchronise() -> None:
@@ -51,6 +71,18 @@ def _is_broken() -> bool:
     return False
 
 
+def _with_a_cache_of_its_own(run: Callable[..., Any]) -> Callable[..., Any]:
+    """A kernel's cache in memory ignores that variable, so what is compiled without TF32 has to be kept apart."""
+
+    def launch(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with Patches() as patches:
+            caches = vars(kernel).setdefault("gradcheck_cli_caches", defaultdict(kernel.create_binder))
+            patches.replace(kernel, "device_caches", caches)
+            return run(kernel, *args, **kwargs)
+
+    return launch
+
+
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
     """Switch off TF32, which keeps only 10 bits of a float32, in torch and in Triton.
@@ -68,8 +100,7 @@ def without_tf32() -> Iterator[None]:
     ]
     new = [owner.fp32_precision for owner in owners]
     matmul, cudnn = "highest", True
-    with contextlib.suppress(RuntimeError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch 2.9 warns once of the old flags
+    with contextlib.suppress(RuntimeError):
         matmul = torch.get_float32_matmul_precision()
     with contextlib.suppress(RuntimeError):
         cudnn = backends.cudnn.allow_tf32
@@ -80,6 +111,8 @@ def without_tf32() -> Iterator[None]:
     try:
         with Patches() as patches:
             patches.set_item(os.environ, _TRITON_DOT, "ieee")
+            if kernel_class := getattr(sys.modules.get("triton"), "JITFunction", None):
+                patches.wrap(kernel_class, "run", _with_a_cache_of_its_own)
             yield
     finally:
         with flags_unfrozen():
@@ -91,14 +124,15 @@ def without_tf32() -> Iterator[None]:
 
 CUDA = Backend(
     find=_find,
-    scope=torch.cuda.device,
+    scope=_scope,
+    refusal=_refusal,
     exact_arithmetic=without_tf32,
     synchronise=_synchronise,
     warm_up=_warm_up,
     in_use=_in_use,
     autocast="cuda",
     is_broken=_is_broken,
-    environment=lambda device: {"gpu": torch.cuda.get_device_name(device)},
+    environment=_environment,
     notes_on_checks=("TF32 was switched off for the check, except where the code itself asks for it as it runs",),
 )
 

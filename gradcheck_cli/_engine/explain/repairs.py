@@ -24,6 +24,7 @@ from ..repair.containment import Stopped, contained
 from ..repair.forward import mend_forward
 from ..repair.search import mend_gradient
 from ..repair.usual import EditsOf, usual_candidates, usual_edits
+from ..util.callbacks import in_this_thread
 from ..util.source import Site
 from .advice import LEAST_OPERAND, keeps_outputs
 from .protocol import Trials
@@ -66,7 +67,8 @@ def _apart(search: Search, subject: RepeatableCall) -> Finding | None:
     devices, monitor = {value.device for value in subject.values}, subject.meter.monitor
     if not can_fork(devices):
         is_safe = monitor.is_apart and all(backend_of(device).survives_bad_kernels for device in devices)
-        return search(lambda number: True, monitor) if is_safe else None
+        with in_this_thread():
+            return search(lambda number: True, monitor) if is_safe else None
     current, crashed = ctypes.c_int.from_buffer(mmap.mmap(-1, ctypes.sizeof(ctypes.c_int))), set[int]()
 
     def may_try(number: int) -> bool:

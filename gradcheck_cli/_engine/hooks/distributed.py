@@ -48,21 +48,23 @@ class CollectiveCall:
 
 Hearer = Callable[[CollectiveCall], None]
 _hearers: list[Hearer] = []
+_guards: list[Hearer] = []
 
 
 @contextlib.contextmanager
-def hearing_collectives(hearer: Hearer, *, alone: bool = False) -> Iterator[None]:
+def hearing_collectives(hearer: Hearer, *, alone: bool = False, is_guard: bool = False) -> Iterator[None]:
     """Call `hearer` before each collective, also one that C++ launches, as DDP's are.
 
-    An error that it raises takes the collective's place. With `alone`, earlier hearers hear nothing meanwhile.
+    An error that it raises takes the collective's place. With `alone`, earlier hearers but guards hear nothing.
     """
-    outer = _hearers[:]
-    library = None if outer else _route_collectives()
-    _hearers[:] = [hearer] if alone else [*outer, hearer]
+    library = None if _hearers or _guards else _route_collectives()
+    own = _guards if is_guard else _hearers
+    outer = own[:]
+    own[:] = [hearer] if alone else [*outer, hearer]
     try:
         yield
     finally:
-        _hearers[:] = outer
+        own[:] = outer
         if library is not None:
             library._destroy()
 
@@ -83,7 +85,7 @@ def _heard(operator: Any, name: str, keys: Any, *args: Any) -> Any:
         given = next((value for key, value in named.items() if key.startswith("input")), args[0])
         written = [] if name == "send" else tensors_in(args[:1])
         launch = CollectiveCall(name, ranks, tensors_in([given]), written, source.here())
-        for hearer in _hearers:
+        for hearer in (*_guards, *_hearers):
             hearer(launch)
         return operator.redispatch(keys.remove(_C.DispatchKey.BackendSelect), *args)
 

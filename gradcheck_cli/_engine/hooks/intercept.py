@@ -53,12 +53,19 @@ def adopt_fork() -> None:
     _forked = False
 
 
+def works_for(thread: int) -> bool:
+    """Whether this is that thread, or the one on which autograd runs a device's backward for it."""
+    if threading.get_ident() == thread:
+        return True
+    return torch_private.in_autograd_engine() and isinstance(threading.current_thread(), threading._DummyThread)
+
+
 def _forward(apply: Callable[..., Any], cls: type, args: tuple[Any, ...], kwargs: Any) -> Any:
     """Run a Function's `apply` through every listener of this thread, the latest first."""
     if not _listeners:  # torch.compile may be looking on, and would compile whatever else ran here
         return apply(*args, **kwargs)
     for listener, thread in _listeners:
-        if thread == threading.get_ident():
+        if works_for(thread):
             apply = functools.partial(_heard_by, listener, apply, cls)
     with source.noting_return(cls.forward):  # type: ignore[attr-defined]
         return apply(*args, **kwargs)
@@ -150,8 +157,6 @@ def _announcing() -> Iterator[None]:
     with Patches() as patches:
         patches.replace(sys.modules[__name__], "_is_announcing", True)
         patches.wrap(torch, "from_numpy", functools.partial(_visible, "from_numpy"))
-        if not torch_private.MODES_SEE_BACKWARD:
-            patches.wrap(torch.autograd, "backward", lambda backward: _announced(backward, backward))
         make_subclass = _visible("_make_subclass", torch_private.MAKE_SUBCLASS)
         patches.replace(torch.Tensor, "_make_subclass", staticmethod(make_subclass))
         patches.wrap(torch.nn.Module, "__setattr__", _reporting)

@@ -1,6 +1,5 @@
 """An error raised by the autograd engine, traced back to the forward line."""
 
-import inspect
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,12 +11,13 @@ from ..._model.records import Finding
 from ..._model.wording import count
 from ..compat import torch_messages, torch_private
 from ..compat.torch_messages import says, text_of
+from ..devices import shown
 from ..trace.calls import callee_of
 from ..trace.facts import OPTIMISER_STEP, Call, Op, TensorInfo, site_of
 from ..trace.graph import BackwardPass, op_of
 from ..trace.tracer import Tracer
 from ..util import source
-from ..util.signatures import argument_names
+from ..util.signatures import argument_names, signature_of
 from ..util.tensors import describe
 from .labels import call_labels, labels_of
 from .operands import dtype_finding, shape_finding
@@ -195,7 +195,7 @@ def _hand_written(error: BaseException, call: Call, watched: BackwardPass, trace
         and not _entered(error, call)
     ):
         places.insert(0, (source.defined_at(call.backward), "backward is defined here"))
-        taken = len(inspect.signature(call.backward).parameters) - 1
+        taken = len(signature_of(call.backward).parameters) - 1
         message = f"the backward of {call.name} takes {count(taken, 'upstream gradient')}, not one for each output"
         return finding(
             "grad-count", message, "Give backward ctx and then one parameter for each output of forward.", error=text
@@ -250,10 +250,10 @@ def _misfit(call: Call, returned: Sequence[object], trace: Tracer) -> Finding | 
             continue
         made, shape = trace.ledger.fact(gradient), tuple(gradient.shape)
         if gradient.device != info.device and gradient.dim():
-            places = [(made.provenance.root, f"this tensor is on {gradient.device}"), *call_labels(call)]
+            places = [(made.provenance.root, f"this tensor is on {shown(gradient.device)}"), *call_labels(call)]
             message = (
-                f"the backward of {call.name} returns the gradient of {name} on {gradient.device}, "
-                f"but {name} is on {info.device}"
+                f"the backward of {call.name} returns the gradient of {name} on {shown(gradient.device)}, "
+                f"but {name} is on {shown(info.device)}"
             )
             hint = "Make the buffer from the upstream gradient, as in grad.new_zeros(shape)."
             return Finding("device-mismatch", message, hint, source.locations(places), names=(call.name, name))

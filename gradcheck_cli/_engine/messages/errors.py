@@ -253,7 +253,7 @@ def _misses_launcher_variable(error: BaseException) -> bool:
 
 def _is_torchs(error: BaseException, failure: Failure | None) -> bool:
     """Whether one of torch's own checks raised it. A compiled extension chooses its own words."""
-    if says(error, torch_messages.HOST_POINTER):
+    if says(error, f"{torch_messages.HOST_POINTER}|{torch_messages.NO_BACKEND}"):
         return True
     if failure is not None and failure.op.name != FUNCTION:
         return not op_names.is_custom_op(failure.op.name) and not any(

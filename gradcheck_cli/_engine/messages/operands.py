@@ -194,9 +194,9 @@ def _view_finding(op: Op, tensor: Tensor) -> Finding:
     )
 
 
-def _evidence(op: Op, error: str, *, devices: bool = False) -> dict[str, str]:
+def _evidence(op: Op, error: str, *, with_devices: bool = False) -> dict[str, str]:
     shown = {
-        f.label(i): describe(f.shape, f.dtype) + (f" on {f.device}" if devices else "")
+        f.label(i): describe(f.shape, f.dtype) + (f" on {devices.shown(f.device)}" if with_devices else "")
         for i, f in enumerate(op.operands[:4])
     }
     return {**shown, "error": error}
@@ -220,7 +220,7 @@ def device_finding(op: Op, made_at: Sequence[Site | None], error: str) -> Findin
         (op.site, f"it meets one on {other} here"),
     ]
     message = f"{op.label} is given {stray.provenance.name or 'a tensor'} on {here} and another on {other}"
-    return Finding("device-mismatch", message, hint, source.locations(places), _evidence(op, error, devices=True))
+    return Finding("device-mismatch", message, hint, source.locations(places), _evidence(op, error, with_devices=True))
 
 
 def dtype_finding(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..compat import node_names, torch_private
-from ..devices import backend_of, is_foreign
+from ..devices import backend_of, is_foreign, shown
 from ..util import source
 from ..util.tensors import duplicate, is_readable, of_class
 from ..util.trees import map_tensors, tensors_in
@@ -103,4 +103,6 @@ def check_devices(call: Call, returned: Any) -> None:
             continue
         unchecked = not all(backend_of(device).checks_gradient_devices for device in (gradient.device, fact.device))
         if unchecked and gradient.device != fact.device:
-            raise RuntimeError(f"invalid gradient: expected device {fact.device} but got {gradient.device}")
+            raise RuntimeError(
+                f"invalid gradient: expected device {shown(fact.device)} but got {shown(gradient.device)}"
+            )

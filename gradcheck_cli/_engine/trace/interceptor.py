@@ -75,4 +75,4 @@ class CallInterceptor(intercept.PassThrough):
         """A trace that was started later checks the calls itself."""
         if torch.compiler.is_compiling():
             return False
-        return intercept.is_latest(self) and threading.get_ident() == self._thread and not intercept.in_forked_child()
+        return intercept.is_latest(self) and intercept.works_for(self._thread) and not intercept.in_forked_child()

@@ -7,9 +7,16 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+import torch
+
 from ..._model.frames import Owner, is_machinery, owner_of
 from .source import Site
 from .trees import tensors_in
+
+
+def in_this_thread() -> contextlib.AbstractContextManager[None]:
+    """Keep backward off a device's own thread, which Python's tracing and its signals do not reach."""
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 @contextlib.contextmanager
@@ -38,7 +45,8 @@ def watching(is_reached: Callable[[], bool] | None = None) -> Iterator[list[Site
     outer = sys.gettrace()
     sys.settrace(on_call)
     try:
-        yield found
+        with in_this_thread():
+            yield found
     finally:
         sys.settrace(outer)
 
@@ -60,7 +68,8 @@ def profiled(note: Callable[[FrameType, str, object], None]) -> Iterator[None]:
     earlier: Any = sys.getprofile()
     sys.setprofile(note)
     try:
-        yield
+        with in_this_thread():
+            yield
     finally:
         if isinstance(earlier, cProfile.Profile):  # whose hook is in C
             earlier.enable()

@@ -2,12 +2,22 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ..compat import torch_private
+
+
+def signature_of(fn: Any) -> inspect.Signature:
+    """From Python 3.14 on, annotations are evaluated here, and one may name what only a type checker imports."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(fn, annotation_format=annotationlib.Format.FORWARDREF)
+    return inspect.signature(fn)
 
 
 def is_function_class(value: object) -> bool:
@@ -28,7 +38,7 @@ def declared_parameters(fn: Any) -> list[inspect.Parameter]:
         return from_schema
     body, takes_context = _body(fn)
     try:
-        parameters = list(inspect.signature(body).parameters.values())
+        parameters = list(signature_of(body).parameters.values())
     except (TypeError, ValueError):
         return []
     with contextlib.suppress(Exception):  # an annotation in quotes may name anything
@@ -50,7 +60,7 @@ def _body(fn: Any) -> tuple[Any, bool]:
 def _bound_names(fn: Any, count: int) -> Sequence[str]:
     body, takes_context = _body(fn)
     try:
-        bound = inspect.signature(body).bind_partial(*range(count + takes_context))
+        bound = signature_of(body).bind_partial(*range(count + takes_context))
     except (TypeError, ValueError):
         return []
     names: list[str] = []

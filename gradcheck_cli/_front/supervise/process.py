@@ -136,7 +136,7 @@ class Worker:
         try:
             started = self.ask("start", Limits(), settings=self._settings, preload=self._preload)
             self._process = psutil.Process(started["pid"])
-            self.environment |= self.ask("prepare", Limits())["environment"]
+            self.environment |= self.ask("prepare", Limits(), is_script=self._stdout is not None)["environment"]
         except WorkerLost as lost:
             text = f"the worker ended with status {lost.status} before it ran any case\n{self.output.take()}"
             raise InternalError(text) from None

@@ -8,7 +8,7 @@ import torch
 
 from gradcheck_cli._engine.compat import capabilities
 from gradcheck_cli._engine.compat.capabilities import TABLE, Feature
-from tests.support.devices import needs_sim, needs_triton
+from tests.support.devices import needs_triton
 from tests.support.paths import ROOT
 
 PACKAGE = ROOT / "gradcheck_cli"
@@ -81,8 +81,7 @@ def test_a_new_private_name_would_be_found(text):
 
 
 MARKS = {
-    Feature.SIM: needs_sim,
-    Feature.TRITON: [needs_sim, needs_triton],
+    Feature.TRITON: needs_triton,
     Feature.DTENSORS: pytest.mark.thorough,  # these three take seconds to import
     Feature.DYNAMO: pytest.mark.thorough,
     Feature.COMPILE: pytest.mark.thorough,

@@ -12,7 +12,7 @@ from gradcheck_cli._engine.compat import torch_messages
 from gradcheck_cli._engine.compat.versions import TORCH, TRITON
 from gradcheck_cli._model.settings import Settings
 from tests.programs.compat import upstream_changes
-from tests.support.devices import needs_sim, needs_triton
+from tests.support.devices import needs_triton
 from tests.support.gallery import leaf, op
 from tests.support.paths import PROGRAMS
 
@@ -148,7 +148,6 @@ def outcomes(shared_project):
     return finished.report
 
 
-@needs_sim
 @needs_triton
 class TestTriton:
     def test_start_up_leaves_nothing_behind_and_the_simulated_device_can_follow(self, outcomes):

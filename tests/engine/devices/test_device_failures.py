@@ -12,7 +12,6 @@ from gradcheck_cli._engine.call.repeatable import Meter, Raised, RepeatableCall
 from gradcheck_cli._engine.compat import torch_messages
 from gradcheck_cli._engine.devices.cuda import without_tf32
 from gradcheck_cli._engine.util import source
-from tests.support.devices import needs_sim
 from tests.support.gallery import leaf
 from tests.support.paths import PROGRAMS
 from tests.support.reports import statuses
@@ -27,7 +26,6 @@ def cases(shared_project):
     return shared_project.run("run", str(CASES), "--device", "sim", "--format", "json").cases
 
 
-@needs_sim
 @pytest.mark.parametrize(
     ("name", "code", "line"),
     [
@@ -45,14 +43,12 @@ def test_a_failure_is_a_finding_at_its_line(cases, name, code, line):
     assert finding["code"] == code and line in finding["locations"][0]["source"], finding
 
 
-@needs_sim
 def test_a_failure_that_a_probe_caused_is_not_charged(cases):
     case = cases["case_kernel_fails_on_a_probe"]
     assert (case["verdict"], case["findings"], statuses(case)["gradient"]) == ("pass", [], "pass")
     assert any("went on without that probe" in note for note in case["notes"])
 
 
-@needs_sim
 @pytest.mark.parametrize("phase", ["backward", "forward"])
 def test_a_script_finds_its_nan_without_waiting_for_each_op(project, phase):
     script = str(PROGRAMS / "devices" / "nan_after_many_ops.py")
@@ -61,13 +57,11 @@ def test_a_script_finds_its_nan_without_waiting_for_each_op(project, phase):
     assert finding["code"] == "non-finite" and finding["locations"][0]["source"].endswith("# <-")
 
 
-@needs_sim
 def test_sound_cuda_code_passes_after_the_device_has_failed(cases):
     fine = {name: (case["verdict"], case["findings"]) for name, case in cases.items() if "_fine_" in name}
     assert len(fine) == 4 and fine == dict.fromkeys(fine, ("pass", []))
 
 
-@needs_sim
 def test_a_device_without_float64(project):
     finished = project.run("run", str(WITHOUT_FLOAT64), "--device", "sim", "--format", "json")
     verdicts = {name.removeprefix("case_"): case["verdict"] for name, case in finished.cases.items()}
@@ -75,7 +69,6 @@ def test_a_device_without_float64(project):
     assert finished.status == 1
 
 
-@needs_sim
 @pytest.mark.thorough
 def test_a_saved_call_says_which_device_it_failed_on(project):
     project.copy(PROGRAMS / "devices" / "wrong_on_the_device.py", "train.py")

@@ -1,13 +1,16 @@
 """Other devices, through the command: the simulated one must be set up before its process's first backward."""
 
+import os
+import sys
+
 import pytest
 import torch
 
 from gradcheck_cli._engine import devices
 from gradcheck_cli._engine.devices.cuda import without_tf32
 from gradcheck_cli._model.settings import UsageError
-from tests.support.devices import DEVICES
-from tests.support.paths import PROGRAMS
+from tests.support.devices import DEVICES, needs_triton
+from tests.support.paths import PROGRAMS, ROOT
 from tests.support.reports import statuses
 
 CASES = PROGRAMS / "devices" / "device_cases.py"
@@ -90,8 +93,7 @@ def test_a_script_finds_its_stray_tensor(device, project):
 )
 def test_a_missing_device_gives_the_reason_and_points_at_sim(monkeypatch, built, available, words):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: built)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2 * available)
     with pytest.raises(UsageError, match=f"{words}.*--device sim"):
         devices.resolve("cuda:2")
 
@@ -108,3 +110,66 @@ def test_tf32_is_switched_off_and_restored():
             assert flags() == ("highest", False)
         assert flags() == ("high", True)
     assert flags() == before
+
+
+def test_backward_runs_on_the_thread_of_the_device_and_is_checked_there(device, project):
+    script = str(PROGRAMS / "devices" / "on_the_device_thread.py")
+    (case,) = project.run("diagnose", "--device", device, "--format", "json", script).cases.values()
+    (finding,) = case["findings"]
+    assert (finding["code"], statuses(case)["runs"]) == ("wrong-gradient", "pass")
+    assert finding["locations"][0]["source"].endswith("# <-")
+
+
+def test_two_runs_are_compared_across_devices(device, project):
+    project.copy(PROGRAMS / "compare" / "rewrites.py", "train.py")
+    finished = project.run("compare", "--device", device, "train.py", "train.py cuda checkpoint")
+    assert finished.status == 0, finished.stdout
+
+
+def test_reports_name_the_device_as_the_code_sees_it(cases):
+    assert "sim:0" not in str(cases) and "cuda:0" in str(cases["case_gradient_on_the_cpu"]["findings"])
+
+
+def test_a_script_is_left_to_start_cuda_itself(monkeypatch):
+    def refuse():
+        raise AssertionError("CUDA was started")
+
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    for name in ("_lazy_init", "is_available"):
+        monkeypatch.setattr(torch.cuda, name, refuse)
+    backend = devices.backend_of(found := devices.resolve("cuda"))
+    with backend.scope(found):
+        assert (found.index, backend.environment(found)) == (0, {})
+
+
+@needs_triton
+def test_a_kernel_that_has_run_in_tf32_is_compiled_again_for_a_check(project):
+    finished = project.run(str(PROGRAMS / "devices" / "triton_tf32.py"), command=(sys.executable,))
+    assert finished.stdout.split() == ["True", "False", "True"], finished.stderr
+
+
+def test_a_cpu_tensor_is_refused_by_nccl(project):
+    project.write(
+        "train.py",
+        """
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        dist.all_reduce(torch.ones(1, device="cuda"))
+        dist.all_reduce(torch.ones(1), group=dist.new_group(backend="gloo"))
+        dist.all_gather_object([None, None], "an object")
+        dist.all_reduce(torch.ones(1))
+        """,
+    )
+    (case,) = project.run("diagnose", "--device", "sim", "--ranks", "2", "--format", "json", "train.py").cases.values()
+    assert [(one["code"], one["locations"][0]["line"]) for one in case["findings"]] == [("device-mismatch", 6)]
+
+
+def test_a_worker_that_is_a_new_program_as_on_macos(project):
+    project.write("site/sitecustomize.py", "from gradcheck_cli._worker import host\nhost.FORKS_SAFELY = False\n")
+    project.variables["PYTHONPATH"] = os.pathsep.join([str(project.folder / "site"), str(ROOT)])
+    project.write(
+        "losses.py", "import os\ndef f(x):\n    assert 'GRADCHECK_CLI_WORKER' not in os.environ\n    return x.sin()\n"
+    )
+    assert project.run("run", "losses.py::f", "--input", "3").status == 0

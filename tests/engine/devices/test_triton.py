@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from tests.support.devices import needs_sim, needs_triton
+from tests.support.devices import needs_triton
 from tests.support.paths import PROGRAMS
 
-pytestmark = [needs_triton, needs_sim]
+pytestmark = needs_triton
 
 CASES = PROGRAMS / "devices" / "triton_faults.py"
 LINES = CASES.read_text().splitlines()

@@ -12,7 +12,6 @@ import torch
 
 import gradcheck_cli
 from gradcheck_cli._engine.isolation import link
-from tests.support.devices import needs_sim
 from tests.support.gallery import assert_clean, assert_found, leaf, op
 from tests.support.paths import PROGRAMS
 
@@ -29,7 +28,7 @@ def plain_bits(shared_project):
     return bits(shared_project.run(str(FOLDER / "hidden_state.py"), "cpu", command=PYTHON))
 
 
-@pytest.mark.parametrize(("device", "asked"), [("cpu", "cpu"), pytest.param("sim", "cuda", marks=needs_sim)])
+@pytest.mark.parametrize(("device", "asked"), [("cpu", "cpu"), ("sim", "cuda")])
 def test_twelve_kinds_of_state_and_a_thread(project, plain_bits, device, asked):
     finished = project.run("diagnose", "--device", device, "--format", "json", str(FOLDER / "hidden_state.py"), asked)
     (case,) = finished.cases.values()
@@ -112,7 +111,6 @@ def test_an_earlier_alias_of_apply_is_seen_beside_a_thread():
     assert [finding.names[0] for finding in results[0].findings] == ["Faint"]
 
 
-@needs_sim
 @pytest.mark.parametrize("way", ["faulty", "sound"])
 def test_the_helper_judges_ordinary_code_and_imports_none_of_it(project, way):
     project.copy(FOLDER / "ordinary_code.py", "train.py")

@@ -17,9 +17,3 @@ def ranked(project):
     yield project
     left = [process for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == str(project.folder)]
     assert psutil.wait_procs(left, timeout=10)[1] == []
-
-
-@pytest.fixture
-def simulated():
-    """The options for the simulated device, if this torch can have it."""
-    return ("--device", "sim") if torch.__version__ >= "2.10" else ()

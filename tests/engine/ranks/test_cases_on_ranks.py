@@ -75,9 +75,9 @@ def test_each_case_on_two_ranks(cases):
 
 
 @pytest.mark.thorough
-def test_four_ranks_go_on_after_a_skip_a_crash_and_a_hang(ranked, simulated):
+def test_four_ranks_go_on_after_a_skip_a_crash_and_a_hang(ranked):
     ranked.write("four.py", BREAKDOWNS)
-    cases = ranked.run("run", "four.py", "--format", "json", "--timeout", "20", *simulated).cases
+    cases = ranked.run("run", "four.py", "--format", "json", "--timeout", "20", "--device", "sim").cases
     assert [case["verdict"] for case in cases.values()] == ["pass", "fail", "fail", "fail", "pass"]
     (skip,), (crash,), (hang,) = (case["findings"] for case in cases.values() if case["findings"])
     assert [(one["code"], one["evidence"]["rank"]) for one in (skip, crash, hang)] == [

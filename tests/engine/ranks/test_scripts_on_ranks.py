@@ -58,8 +58,8 @@ def marks(case):
 @pytest.mark.parametrize(
     "launch", ["--ranks", *(pytest.param(way, marks=pytest.mark.thorough) for way in ("spawn", "torchrun"))]
 )
-def test_sound_training_passes(ranked, simulated, launch):
-    options = simulated if launch == "--ranks" else ()
+def test_sound_training_passes(ranked, launch):
+    options = ("--device", "sim") if launch == "--ranks" else ()
     loops = ("ddp", "with_a_loader", "accumulation_and_uneven_inputs", "fsdp", "tensor_parallel")
     case = on_ranks(launch, ranked, *loops, *["on_gpus"] * bool(options), options=options)
     assert "it ran on 2 ranks" in case["notes"]  # and not in the DataLoaders' workers

@@ -143,7 +143,6 @@ def test_errors_that_cancel_only_in_part_fail(diagnose, name, seed):
 
 
 @pytest.mark.thorough
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="this torch cannot simulate a device")
 def test_errors_cancel_on_the_simulated_device_too(project):
     loop = "model.cuda()\nfor x, y in batches(2): update(F.cross_entropy(pair(model(x.cuda())), y.cuda()))"
     project.write("train.py", SETUP + f"sys.path.append({str(ROOT)!r})" + PRELUDE + CIRCLE + loop)

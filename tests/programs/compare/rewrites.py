@@ -50,6 +50,8 @@ torch.manual_seed(1 if "other-start" in words else 0)
 model = nn.Linear(3, 3) if "other-model" in words else Model()
 if "tied" in words:
     model.head.weight = model.embed.weight
+device = "cuda" if "cuda" in words else "cpu"
+model.to(device)
 model = Wrapper(model) if "wrapped" in words else model
 rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 if ranks > 1:
@@ -72,7 +74,7 @@ for tokens in torch.randint(11, (5, 8, 6), generator=data):
         optimiser.zero_grad()
     for rows in pieces:
         with torch.autocast("cpu", enabled="bfloat16" in words):
-            logits = model(tokens[rows])
+            logits = model(tokens[rows].to(device)).cpu()
         count = (targets[rows] >= 0).sum() * len(pieces) if "mean-of-means" in words else (targets >= 0).sum()
         loss = F.cross_entropy(logits.float().flatten(0, 1), targets[rows].flatten(), reduction="sum") / count
         loss = loss + model.head.weight.square().mean() if "penalty" in words else loss

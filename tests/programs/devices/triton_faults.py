@@ -26,7 +26,7 @@ def squaring(backward, *shape, dtype=torch.float32):
         def backward(ctx, dy):
             dx = dy.new_empty(dy.shape)  # <- tail_never_stored
             returned = backward(*ctx.saved_tensors, dy.contiguous(), dx)
-            return dx if returned is None else returned
+            return returned if isinstance(returned, torch.Tensor) else dx
 
     return Square.apply, (leaf(*shape or (12,), dtype=dtype),)
 

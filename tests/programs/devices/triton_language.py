@@ -1,8 +1,10 @@
 """Each part of Triton's language on the simulated device, against torch. Prints how each one fared, as JSON."""
 
+import contextvars
 import json
 import traceback
 
+import pytest
 import torch
 import triton
 import triton.language as tl
@@ -242,6 +244,52 @@ def tuples_views_masks_and_pointer_casts():
     torch.testing.assert_close(out.cpu().view(torch.float32), torch.where(X[0] > 0, X[3], X[5]) + 1)
 
 
+@gives(((X > 0) ^ (X > 0.5)).float())
+@triton.jit
+def a_sum_of_booleans_wraps(x):
+    return ((x > 0) + (x > 0.5)).to(tl.float32)
+
+
+@gives(X + 3)
+@triton.jit
+def only_a_constant_step_counts_down(x):
+    step = -1
+    for _ in range(3, 0, step):
+        x += 10
+    for _ in range(3, 0, -1):
+        x += 1
+    return x
+
+
+@gives(X + 1)
+@triton.jit
+def dtypes_keep_their_identity(x):
+    zeros = tl.zeros((16, 16), tl.float32)
+    return x + (x.dtype is tl.float32 and zeros.dtype is tl.float32 and x.to(tl.bfloat16).dtype is tl.bfloat16)
+
+
+@trial
+def an_argument_of_one_is_a_constant_and_a_launch_returns_its_kernel():
+    @triton.jit
+    def kernel(out_ptr, step):
+        for index in range(3, 0, -step):
+            tl.store(out_ptr + index, 1.0)
+
+    out = torch.zeros(4, device="cuda")
+    launched = kernel[(1,)](out, 1)
+    assert out.tolist() == [0, 1, 1, 1] and launched.metadata.num_warps == 4 and "tt.store" in launched.asm["ttir"]
+
+
+@trial
+def a_descriptor_needs_an_allocator():
+    @triton.jit
+    def kernel(x_ptr):
+        tl.store(x_ptr, tl.sum(tl.make_tensor_descriptor(x_ptr, [16, 16], [16, 1], [16, 16]).load([0, 0])))
+
+    with pytest.raises(RuntimeError, match="no allocator was set"):
+        contextvars.Context().run(kernel[(1,)], X.cuda())
+
+
 def outcome(function):
     """The compiler must accept each kernel too, or the trial would say nothing about Triton."""
     try:
@@ -256,4 +304,5 @@ def outcome(function):
 
 if __name__ == "__main__":
     _engine.prepare("sim")
+    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
     print(json.dumps({name: outcome(function) for name, function in TRIALS.items()}))

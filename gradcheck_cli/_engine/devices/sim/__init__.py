@@ -6,13 +6,10 @@ from typing import Any
 
 import torch
 
-from ...._model.settings import UsageError
 from ...compat import capabilities, torch_messages
-from ...compat.versions import TORCH
 from ..backend import Backend
 from . import stream, triton
 
-OLDEST_TORCH = (2, 10)  # the first in which Python can register a device
 _BEYOND = f"{torch_messages.NO_SIM_KERNEL}|{torch_messages.NO_CUDA}"  # the code has reached for the real thing
 
 
@@ -25,8 +22,6 @@ class UnsupportedTriton(Unsimulated):
 
 
 def _find(ordinal: int | None) -> torch.device:
-    if TORCH.release < OLDEST_TORCH:
-        raise UsageError("--device sim needs torch {}.{} or later, and this is {}".format(*OLDEST_TORCH, TORCH.version))
     capabilities.require(capabilities.Feature.SIM)
     from . import tensor
 

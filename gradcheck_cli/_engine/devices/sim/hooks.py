@@ -58,7 +58,7 @@ def carried_out(within: Scope) -> Iterator[None]:
     run, push = graph._engine_run_backward, saving._push_saved_tensors_default_hooks
 
     def run_backward(*args: Any, **kwargs: Any) -> Any:
-        with _raising_afterwards(), within(), torch.autograd.set_multithreading_enabled(False):
+        with _raising_afterwards(), within():
             return run(*args, **kwargs)
 
     def register_guarded(hooks: Any, hook: Callable[..., Any]) -> Any:

@@ -1,7 +1,6 @@
 """From a case function to a subject."""
 
 import contextlib
-import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -22,7 +21,7 @@ from ...messages.errors import load_failure
 from ...trace.tracer import Tracer
 from ...util import source
 from ...util.precision import DIFFERENCING, dtype_name
-from ...util.signatures import is_function_class
+from ...util.signatures import is_function_class, signature_of
 from ...util.tensors import is_dense
 from ...util.trees import size_of
 
@@ -64,7 +63,7 @@ def _several(names: Any) -> tuple[Any, ...]:
 
 def _needs_arguments(build: Callable[..., Any]) -> bool:
     try:
-        inspect.signature(build).bind()
+        signature_of(build).bind()
     except TypeError:
         return True
     return False

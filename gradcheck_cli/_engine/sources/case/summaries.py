@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...._model.records import TensorSummary
 from ...call.traced_run import TracedRun
+from ...devices import shown
 from ...util.precision import dtype_name
 from ...util.tensors import is_dense
 
@@ -38,4 +39,6 @@ def _summaries(
                 float(end)
                 for end in (values if values.dtype in (torch.float32, torch.float64) else values.double()).aminmax()
             )
-        yield TensorSummary(role, name, tuple(tensor.shape), dtype_name(tensor.dtype), str(tensor.device), low, high)
+        yield TensorSummary(
+            role, name, tuple(tensor.shape), dtype_name(tensor.dtype), str(shown(tensor.device)), low, high
+        )

@@ -15,7 +15,7 @@ from ....util.precision import Array
 from .. import Unsimulated
 from . import libdevice
 from .memory import Memory
-from .values import AS_WRITTEN, FLOATS, Value, conformed, decoded, encoded, make
+from .values import AS_WRITTEN, FLOATS, SCALARS, Value, conformed, decoded, encoded, make
 
 
 class AssertFailed(torch.AcceleratorError):
@@ -25,6 +25,11 @@ class AssertFailed(torch.AcceleratorError):
 def _quotient(a: Array, b: Array) -> Any:
     """Divide integers, rounding towards zero as C does."""
     return (a - np.fmod(a, b)) // b
+
+
+def _wrapping(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An int1 wraps like any integer, where NumPy's sum of booleans is a logical or."""
+    return lambda a, b, **options: a ^ b if getattr(a, "dtype", None) == np.bool_ else function(a, b, **options)
 
 
 def _unsigned(a: Array) -> Array:
@@ -39,8 +44,8 @@ def _high_product(a: Array, b: Array) -> Any:
 
 # A value's array has its signedness, so the signed and unsigned forms of an instruction are one function.
 _BY_NAMES: dict[str, Callable[..., Any]] = {
-    "add fadd": np.add,
-    "sub fsub": np.subtract,
+    "add fadd": _wrapping(np.add),
+    "sub fsub": _wrapping(np.subtract),
     "mul fmul": np.multiply,
     "fdiv precise_divf": np.divide,
     "sdiv udiv": _quotient,
@@ -136,10 +141,10 @@ class Builder:
         method: Callable[..., Any]
         if verb == "create" and noun in ELEMENTWISE:
             method = functools.partial(lambda function, *values: function(*_arrays(values)), ELEMENTWISE[noun])
-        elif verb == "get" and noun.endswith("_ty") and tl.dtype.is_dtype(own := _TYPE_NAMES.get(noun[:-3], noun[:-3])):
-            method = functools.partial(tl.dtype, own)
-        elif verb == "get" and tl.dtype.is_dtype(noun):
-            method = functools.partial(_constant, tl.dtype(noun))
+        elif verb == "get" and noun.endswith("_ty") and (own := _TYPE_NAMES.get(noun[:-3], noun[:-3])) in SCALARS:
+            method = functools.partial(SCALARS.__getitem__, own)
+        elif verb == "get" and noun in SCALARS:
+            method = functools.partial(_constant, SCALARS[noun])
         else:
             raise Unsimulated(f"it lacks Triton's instruction {noun or name}")
         setattr(self, name, method)

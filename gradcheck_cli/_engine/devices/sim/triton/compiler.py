@@ -83,10 +83,14 @@ def rejection(kernel: Any, arguments: Mapping[str, Any], fully: bool) -> Rejecti
         raise UnsupportedTriton(TRITON.unsupported(change)) from error
 
 
+def compiled(kernel: Any, arguments: Mapping[str, Any]) -> Any:
+    return _compile(kernel, dict(arguments), True)
+
+
 def _rejection(kernel: Any, arguments: dict[str, Any], fully: bool) -> Rejection | None:
     site = defined_at(kernel)
     try:
-        metadata = _compile(kernel, arguments, fully)
+        metadata = getattr(_compile(kernel, arguments, fully), "metadata", None)
     except (OSError, MemoryError):
         raise
     except Exception as error:  # its options and its passes raise all sorts
@@ -130,7 +134,7 @@ def _quietly() -> Iterator[None]:
 
 @_quietly()
 def _compile(kernel: Any, arguments: dict[str, Any], fully: bool) -> Any:
-    """Compile a launch, and return its metadata if `fully`.
+    """Compile a launch, and return the compiled kernel if `fully`.
 
     The kernel's own caches are left alone, in case a real GPU runs it later.
     """
@@ -139,7 +143,7 @@ def _compile(kernel: Any, arguments: dict[str, Any], fully: bool) -> Any:
     options, signature, constants, attributes = kernel._pack_args(backend, arguments, *bind(**arguments))
     source = triton.compiler.ASTSource(kernel, signature, constants, attributes)
     if fully:
-        return triton.compile(source, target=TARGET, options=vars(options)).metadata
+        return triton.compile(source, target=TARGET, options=vars(options))
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
@@ -166,7 +170,9 @@ def _of_source(kernel: Any, error: BaseException) -> Rejection:
         function, line = known.get(getattr(link, "src", "")), getattr(getattr(link, "node", None), "lineno", None)
         if function is not None and line is not None and not is_machinery((own := defined_at(function)).file):
             site = own._replace(line=own.line + line - 1)
-    return Rejection(_first_line(chain[-1]), site, isinstance(error, CompileTimeAssertionFailure))
+    is_bare = isinstance(chain[-1], CompileTimeAssertionFailure) and not chain[-1].error_message
+    reason = "a tl.static_assert fails" if is_bare else _first_line(chain[-1])
+    return Rejection(reason, site, isinstance(error, CompileTimeAssertionFailure))
 
 
 def _functions_of(kernel: Any) -> dict[str, Any]:

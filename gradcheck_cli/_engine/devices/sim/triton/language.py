@@ -12,6 +12,7 @@ import triton.language as tl
 from triton.language.extra import libdevice as stubs
 from triton.language.extra.cuda import libdevice
 
+from ....util.signatures import signature_of
 from .. import Unsimulated
 from . import reductions
 from .builder import BUILDER, SEMANTIC
@@ -22,6 +23,10 @@ from .values import Value, conformed, from_triton, make, to_triton
 MAX_TURNS = 20_000  # of one program's while loops
 
 Function = Callable[..., Any]
+
+
+class NoAllocator(Exception):
+    """A launch needs scratch memory. The error holds the allocator that refuses to give any."""
 
 
 def _truth(value: Any) -> bool:
@@ -89,7 +94,19 @@ def _range(arg1: Any, arg2: Any = None, step: Any = None, *hints: Any, **named_h
         SEMANTIC.to_tensor(bound).dtype for bound in (arg1, arg2, 1 if step is None else step) if bound is not None
     )
     kind = Value.kinds.of(functools.reduce(SEMANTIC.integer_promote_impl, dtypes))
-    return (make(kind.held.type(index), kind) for index in _static_range(arg1, arg2, step))
+    indices = _static_range(arg1, arg2, step)
+    if type(step) is Value and indices.step < 0:  # only a constant step makes a loop count down
+        if indices.start < indices.stop:
+            raise Unsimulated("a loop with a negative step that is not a constexpr would not end")
+        indices = range(0)
+    return (make(kind.held.type(index), kind) for index in indices)
+
+
+def _descriptor(*args: Any, **options: Any) -> Any:
+    """A descriptor that a kernel makes lives in memory from the user's allocator."""
+    if isinstance(allocator := triton.runtime._allocation._allocator.get(), triton.runtime._allocation.NullAllocator):
+        raise NoAllocator(allocator)
+    return _builtin(tl.make_tensor_descriptor)(*args, **options)
 
 
 def _array(value: Any) -> Any:
@@ -187,7 +204,7 @@ def _translated(function: Any) -> Function:
 
 
 def _takes_semantic(function: Function) -> bool:
-    return "_semantic" in inspect.signature(function).parameters
+    return "_semantic" in signature_of(function).parameters
 
 
 def callee(function: Any) -> Function:
@@ -214,6 +231,7 @@ _OWN: list[tuple[Any, Function]] = [
     (tl.load, _load),
     (tl.store, _store),
     (tl.cast, _cast),
+    (tl.make_tensor_descriptor, _descriptor),
     (tl.reduce, _reduce),
     (tl.core._reduce_with_indices, _reduce_with_indices),
     (tl.associative_scan, _scan),

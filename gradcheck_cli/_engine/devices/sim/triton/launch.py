@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from .. import Unsimulated
 from ..tensor import SimTensor
 from . import compiler
 from .builder import BUILDER, SEMANTIC, AssertFailed
-from .language import callee
+from .language import NoAllocator, callee
 from .memory import Memory
 from .rewrite import defined_at
 from .values import AS_WRITTEN, EXACT, Value, from_triton, to_triton
@@ -41,10 +41,10 @@ def tuned_by(tuning: Tuning) -> Iterator[None]:
         _tunings.pop()
 
 
-def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> "Launched":
     """Stand in for `JITFunction.run`: record the launch, and interpret each of its programs."""
-    if warmup or kernel.is_gluon():
-        raise Unsimulated("it cannot load a compiled kernel" if warmup else "the kernel is written in Gluon")
+    if kernel.is_gluon():
+        raise Unsimulated("the kernel is written in Gluon")
     kernels.count_launch()
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
@@ -52,10 +52,13 @@ def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> N
     bound = kernel.signature.bind(*args, **kwargs)
     bound.apply_defaults()
     arguments, kernel_log = bound.arguments, kernels.current()
+    launched = Launched(kernel, {name: compiler.stand_in(value) for name, value in arguments.items()}, options)
+    if warmup:
+        return launched
     sizes = tuple(map(operator.index, grid(dict(arguments)) if callable(grid) else grid))
     BUILDER.options.debug = bool(options.get("debug", kernel.debug) or triton.knobs.runtime.debug)
     with torch_private.untraced(), np.errstate(all="ignore"):
-        launch = _record(kernel, arguments, options, kernel_log)
+        launch = _record(kernel, launched.given, options, kernel_log)
         if not 0 < len(sizes) <= 3 or any(not 0 <= n <= most for n, most in zip(sizes, MAX_GRID, strict=False)):
             reason = f"its grid is {sizes}, and the most is {MAX_GRID}"
             raise Rejected(launch, Rejection(reason, launch.site or defined_at(kernel)))
@@ -65,12 +68,35 @@ def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> N
             _execute(kernel, arguments, memory)
         finally:
             del BUILDER.memory
+    return launched
 
 
-def _record(
-    kernel: Any, arguments: Mapping[str, Any], options: Mapping[str, Any], kernel_log: KernelLog
-) -> KernelLaunch:
-    given = {name: compiler.stand_in(value) for name, value in arguments.items()}
+class Launched:
+    """Stands in for the compiled kernel that a launch returns. It is compiled only if it is asked about."""
+
+    def __init__(self, kernel: Any, given: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+        self.kernel, self.given, self.options = kernel, given, options
+
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        with torch_private.untraced():
+            return compiler.compiled(self.kernel, {**self.given, **self.options})
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("n_regs", "n_spills", "n_max_threads", "function", "module", "run"):
+            raise Unsimulated(f"a kernel's {name} is known only once a GPU has loaded it")
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._compiled, name)
+
+    def _init_handles(self) -> None:
+        """Do nothing, since there is no GPU to load it on."""
+
+    def __getitem__(self, grid: Any) -> Callable[..., object]:
+        return lambda *args, stream=None: run(self.kernel, *args, grid=grid, warmup=False, **self.options)
+
+
+def _record(kernel: Any, given: Mapping[str, Any], options: Mapping[str, Any], kernel_log: KernelLog) -> KernelLaunch:
     compile_ = functools.cache(functools.partial(compiler.rejection, kernel, {**given, **options}))
     launch = KernelLaunch(kernel.fn.__name__, source.here(), kernel_log.in_backward, _tunings[-1], compile_)
     if not kernel_log.watches:
@@ -91,6 +117,8 @@ def _execute(kernel: Any, arguments: Mapping[str, Any], memory: Memory) -> None:
             function(*values)
     except _OnTheHost as error:  # in the words of Triton's own launcher
         raise ValueError(f"Pointer argument (at {error}) cannot be accessed from Triton (cpu tensor?)") from None
+    except NoAllocator as error:
+        error.args[0](0, 0, None)  # which raises Triton's own error
     except (AssertFailed, MemoryError):
         raise
     except Exception as error:
@@ -100,7 +128,9 @@ def _execute(kernel: Any, arguments: Mapping[str, Any], memory: Memory) -> None:
         if isinstance(error, Unsimulated):
             raise
         line = f" at line {site.line}" if (site := source.raised_at(error)) else ""
-        raise Unsimulated(f"it cannot interpret {memory.launch.kernel}{line}: {error!r}") from error
+        raise Unsimulated(
+            f"it cannot interpret {memory.launch.kernel}{line}, which Triton's compiler accepts"
+        ) from error
     memory.finish()
 
 
@@ -123,6 +153,8 @@ def _value(given: Any, parameter: Any, name: str, memory: Memory) -> Any:
     if isinstance(given, TensorDescriptor):
         layout = map(to_triton, (given.shape, given.strides, given.block_shape))
         return SEMANTIC.make_tensor_descriptor(_value(given.base, parameter, name, memory), *layout, given.padding)
+    if type(given) is int and given == 1 and not (parameter.do_not_specialize or parameter.annotation_type):
+        return given  # the compiler makes it a constexpr
     if isinstance(given, int | float):
         declared = parameter.annotation_type or ("fp32" if isinstance(given, float) else mangle_type(given))
         return Value(np.array(given), tl.str_to_ty(declared, None))

@@ -48,7 +48,7 @@ def _plan(name: str, left: Any, right: Any, result: ValueKind) -> OperatorPlan |
     if result.step:
         is_offset = name == "add" and left is result
         return (lambda a, b: a + np.multiply(b, result.step, dtype=np.int64)) if is_offset else None
-    if name not in _ARITHMETIC or result.held.kind == "u":
+    if name not in _ARITHMETIC or result.held.kind in "ub":
         return None
     function, held = ELEMENTWISE[_ARITHMETIC[name]], result.held
     if all(kind is result for kind in kinds) and name not in ("floordiv", "mod"):

@@ -20,6 +20,8 @@ FLOATS = {
     "fp8e4nv": torch.float8_e4m3fn,
     "fp8e5": torch.float8_e5m2,
 }
+# Triton compares dtypes with `is`, so a value has to have the language's own object.
+SCALARS = {one.name: one for one in vars(tl).values() if type(one) is tl.dtype}
 _NATIVE = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "int1": "bool"}
 
 
@@ -68,7 +70,7 @@ class Kinds(dict[str, ValueKind]):
 
     def of(self, dtype: Any) -> ValueKind:
         if (kind := self.get(dtype.name)) is None:
-            kind = self[dtype.name] = self._make(dtype)
+            kind = self[dtype.name] = self._make(SCALARS.get(dtype.name, dtype))
         return kind
 
     def _make(self, dtype: Any) -> ValueKind:
