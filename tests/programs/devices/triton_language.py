@@ -268,6 +268,15 @@ def dtypes_keep_their_identity(x):
     return x + (x.dtype is tl.float32 and zeros.dtype is tl.float32 and x.to(tl.bfloat16).dtype is tl.bfloat16)
 
 
+@gives(X + 4)
+@triton.jit
+def unpacked_constants_and_their_types(x):
+    rows: tl.constexpr
+    columns: tl.constexpr
+    rows, columns = x.shape
+    return x + tl.full((rows, columns), 4, tl.float32) + (rows.type is None)
+
+
 @trial
 def an_argument_of_one_is_a_constant_and_a_launch_returns_its_kernel():
     @triton.jit

@@ -153,7 +153,7 @@ def _compile(kernel: Any, arguments: dict[str, Any], fully: bool) -> Any:
 
 def _first_line(error: BaseException) -> str:
     text = getattr(error, "error_message", None) or str(error)
-    text = re.sub(r"""^\w+Error\((["'])(.*)\1\)$""", r"\2", text)  # it quotes the errors that it wraps
+    text = re.sub(r"""^\w+Error\w*\((["'])(.*)\1\)$""", r"\2", text)  # it quotes the errors that it wraps
     return next(iter(text.strip().splitlines()), type(error).__name__).partition(". ")[0][:300]
 
 

@@ -60,7 +60,7 @@ def _assigned(value: Any, annotation: Any = None) -> Any:
     if type(value) is Value or annotation is tl.constexpr:
         return value
     if type(value) is tuple:
-        return tuple(map(_assigned, value))
+        return tuple(map(_assigned, value, annotation if type(annotation) is tuple else [None] * len(value)))
     return SEMANTIC.to_tensor(value) if isinstance(value, int | float) else value
 
 
@@ -74,6 +74,8 @@ def _attribute(owner: Any, name: str) -> Any:
             return MethodType(_MEMBERS[name], owner)
     elif name == "value" and not hasattr(owner, name):  # of a constexpr
         return owner
+    elif name == "type" and not hasattr(owner, name):
+        return to_triton(owner).type
     found = getattr(owner, name)
     if isinstance(found, triton.JITFunction) and isinstance(owner, tl.core.base_value):
         return MethodType(found, owner)
@@ -231,6 +233,7 @@ _OWN: list[tuple[Any, Function]] = [
     (tl.load, _load),
     (tl.store, _store),
     (tl.cast, _cast),
+    (tl.inline_asm_elementwise, lambda *args, **options: BUILDER.create_inline_asm()),
     (tl.make_tensor_descriptor, _descriptor),
     (tl.reduce, _reduce),
     (tl.core._reduce_with_indices, _reduce_with_indices),

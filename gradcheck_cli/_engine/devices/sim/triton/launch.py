@@ -57,6 +57,7 @@ def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> "
         return launched
     sizes = tuple(map(operator.index, grid(dict(arguments)) if callable(grid) else grid))
     BUILDER.options.debug = bool(options.get("debug", kernel.debug) or triton.knobs.runtime.debug)
+    BUILDER.options.num_warps = options.get("num_warps", 4)
     with torch_private.untraced(), np.errstate(all="ignore"):
         launch = _record(kernel, launched.given, options, kernel_log)
         if not 0 < len(sizes) <= 3 or any(not 0 <= n <= most for n, most in zip(sizes, MAX_GRID, strict=False)):

@@ -86,10 +86,13 @@ class _Rewriter(ast.NodeTransformer):
         message = self.visit(node.msg or ast.Constant(""))
         return ast.copy_location(ast.Expr(_call("asserted", node, self.visit(node.test), message)), node)
 
+    def _annotation_of(self, target: ast.expr) -> ast.expr:
+        if isinstance(target, ast.Tuple):
+            return ast.Tuple([*map(self._annotation_of, target.elts)], ast.Load())
+        return self._declared.pop(ast.unparse(target), ast.Constant(None))
+
     def _assignment(self, node: ast.stmt, target: ast.expr, value: ast.expr, annotation: ast.expr | None) -> ast.stmt:
-        if annotation is None and isinstance(target, ast.Name):
-            annotation = self._declared.pop(target.id, None)
-        assigned = _call("assigned", node, self.visit(value), *filter(None, [annotation]))
+        assigned = _call("assigned", node, self.visit(value), annotation or self._annotation_of(target))
         return ast.copy_location(ast.Assign([target], assigned), node)
 
     def visit_Assign(self, node: ast.Assign) -> ast.stmt:
