@@ -1,5 +1,6 @@
 """Which weights and modules of two runs belong together."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
@@ -9,12 +10,12 @@ from .logs import Weight
 def pair_weights(ours: Sequence[Weight], theirs: Sequence[Weight]) -> dict[str, str]:
     """Return their first name for each of our weights that has a partner, by our first name.
 
-    Names decide if the two have the same ones, but for a wrapper around all. Otherwise names with no number in them
+    Names decide if they have all of ours, but for a wrapper around all. Otherwise names with no number in them
     do, since numbers shift. Then come the first values, the order if all remaining shapes agree, and the other names.
     """
-    for starts in ((0, 0), (_common_prefix(ours), _common_prefix(theirs))):
+    for starts in itertools.product((0, _common_prefix(ours)), (0, _common_prefix(theirs))):
         own, known = map(_table, (ours, theirs), starts)
-        if own.keys() == known.keys():
+        if own.keys() <= known.keys():
             return _by_name(own, known)
     worded = {name: one for name, one in _table(ours).items() if not any(map(str.isdigit, name.split(".")))}
     pairs = _by_name(worded, _table(theirs))

@@ -4,6 +4,7 @@ import functools
 import io
 import math
 import os
+import sys
 
 import numpy
 import pytest
@@ -265,3 +266,9 @@ def test_an_error_that_an_option_would_mend_names_the_option(monkeypatch):
     for fn, words in mended_by.items():
         assert words in check(case(fn, "3")).findings[0].hint
     assert check(case(lambda x: {}["RANK"], "3")).findings[0].hint == ""
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated lazily from Python 3.14 on")
+def test_an_annotation_that_only_a_type_checker_imports(project):
+    project.write("losses.py", "def loss(x: Missing) -> Missing:\n    return x.sin()\n")
+    assert project.run("run", "losses.py::loss", "--input", "3").status == 0

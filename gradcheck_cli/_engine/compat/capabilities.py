@@ -216,6 +216,7 @@ TABLE: dict[Feature, list[Capability]] = {
         error_text("nested forward mode", torch_messages.NESTED_FORWARD_MODE, _nest_forward_mode),
     ],
     Feature.TRAINING: [
+        *attributes("torch.nn:RNNBase", "_update_flat_weights"),
         *nodes(node_names.KINDS),
         *node_attributes(node_names.DIVISION, "_saved_rounding_mode"),
         *node_attributes(node_names.SOFTMAX, "_saved_dim"),
@@ -272,6 +273,7 @@ TABLE: dict[Feature, list[Capability]] = {
         *variables("triton.runtime:Autotuner", "base_fn configs keys pre_hook post_hook"),
         *attributes("triton.runtime.interpreter:InterpretedFunction", "run"),
         *attributes("triton.runtime:driver", "_active"),
+        *attributes("triton.runtime._allocation", "_allocator NullAllocator"),
         # The language, which the interpreter runs.
         *attributes("triton.language.semantic", "TritonSemantic"),
         *attributes("triton.language.core", "_reduce_with_indices"),

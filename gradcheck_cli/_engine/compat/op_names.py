@@ -103,7 +103,7 @@ LAYERS = {
     *("linear", "bilinear", "embedding", "embedding_bag", "addmm", "mm", "bmm", "matmul", "__matmul__", "einsum"),
     *(f"{kind}{dims}d" for kind in ("conv", "conv_transpose") for dims in "123"),
     *("batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm", "multi_head_attention_forward"),
-    *(name + end for name in RECURRENT for end in ("", "_cell")),
+    *(*RECURRENT, "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"),
 }
 # These measure how far apart their first two operands are.
 DISTANCES = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "dist", "pairwise_distance", "cosine_similarity"}

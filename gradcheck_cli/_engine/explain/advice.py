@@ -18,7 +18,7 @@ from ..compat import op_names
 from ..messages.cuts import BY_ENTRY_POINT, after_removing
 from ..messages.nonfinite import after_guarding, clamp_suits, unguardable
 from ..messages.precision import after_float32, already_in_forward, with_loss
-from ..messages.trials import deletable
+from ..messages.trials import deletable, without_waiver
 from ..numeric.closeness import output_pairs, same_shapes
 from ..numeric.rounding import find_loss
 from ..numeric.widening import PrecisionGap, outputs_part
@@ -53,7 +53,8 @@ def try_autograd(finding: Finding, target: Target, context: Trials, call: Call) 
     """Try autograd's own derivative, if the backward is missing or forward is just one of torch's ops."""
     ops = forward_ops(target.run, call)
     is_plain = ops is not None and len(ops - _COPIES) <= 1 and not any(map(op_names.is_custom_op, ops))
-    if finding.code != "backward-missing" and not is_plain:
+    has_a_mend = finding.code == "wrong-gradient" and without_waiver(finding, call.names)
+    if finding.code != "backward-missing" and (has_a_mend or not is_plain):
         return finding
     # Such a Function is there for the sake of its backward. Without it the check passes, and the model stops learning.
     if ops is not None and (ops & ROUNDINGS or ops <= _COPIES or (target.run.raised and ops <= _COPIES | CLAMPS)):

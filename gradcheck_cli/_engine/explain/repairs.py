@@ -103,9 +103,9 @@ def _search(
         repair = mend(question)
     for candidate, held in repair.mends:
         if passes := _passes_with(candidate, finding, target, context):
-            others = [other.site for other, _ in repair.mends if other is not candidate]
-            is_certain = repair.is_complete and not others and not candidate.adds_code
-            return with_patch(finding, _mend(candidate, passes), held, repair.shapes, others, is_certain=is_certain)
+            others = [other.site for other, its in repair.mends if other is not candidate and its >= held]
+            is_certain = repair.is_complete and held == repair.variations and not (others or candidate.adds_code)
+            return with_patch(finding, _mend(candidate, passes), held, repair, others, is_certain=is_certain)
     return with_suspects(unfinished(finding) if repair.is_late else finding, repair.suspects)
 
 

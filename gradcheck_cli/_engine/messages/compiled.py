@@ -37,12 +37,12 @@ class CompiledCulprit(NamedTuple):
 _STAGES = {
     "python": (
         "tracing Python (the eager backend differs too)",
-        "The compiler runs Python once, as it traces, and a Function's backward along with its forward. Look for a "
+        "The compiler runs Python once, as it traces, and a Function's backward along with its forward: look for a "
         "branch on is_compiling(), a side effect, or a value that is set later.",
     ),
     "autograd": (
         "tracing autograd (aot_eager differs, and the eager backend does not)",
-        "Here backward is traced on fake tensors, and writes in place become copies. Look for NumPy, .item() or a "
+        "Here backward is traced on fake tensors, and writes in place become copies: look for NumPy, .item() or a "
         "branch on a value in a backward, and for a write through .data or a view.",
     ),
     "code": (

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..._model.paths import shown
 from ..._model.records import CHANGE, PATCH, Finding
 from ..._model.wording import count
+from ..repair.attempts import Repair
 from ..repair.suspects import Suspect
 from ..util import source
 from ..util.source import Label, Site
@@ -21,18 +22,20 @@ class Mend(NamedTuple):
 
 
 def with_patch(
-    finding: Finding, mend: Mend, held: int, shapes: int, others: Sequence[Site], *, is_certain: bool
+    finding: Finding, mend: Mend, held: int, repair: Repair, others: Sequence[Site], *, is_certain: bool
 ) -> Finding:
-    """The patch is right on `held` of the other `shapes` that were tried. At `others`, another edit does as well."""
+    """The patch is right on `held` of the variations that were tried. At `others`, another edit does as well."""
     result = "the gradient" if finding.code in ("wrong-gradient", "backward-missing", "graph-cut") else "the result"
     role = "this line is wrong" if is_certain else f"changing this line makes {result} right"
     hint = f"With this change {mend.passes} passes, also on other values"
-    if held == shapes:
-        hint += f" and at {count(held, 'other shape')}." if held else "."
+    if is_whole := held == repair.variations:
+        hint += f" and at {count(repair.shapes, 'other shape')}." if repair.shapes else "."
     else:
-        hint += f". It is right at only {held} of {count(shapes, 'other shape')}, so it may not be the whole mend."
+        hint += (
+            f". It is right at just {held} of {repair.variations} other shapes and options, so there is more to mend."
+        )
     further = [(site, "an edit of this line would do too") for site in others] or labels_of(finding)
-    return replace(_patched(finding, mend, hint, [(mend.site, role), *further]), verified=held == shapes)
+    return replace(_patched(finding, mend, hint, [(mend.site, role), *further]), verified=is_whole)
 
 
 def with_usual_patch(finding: Finding, mend: Mend) -> Finding:

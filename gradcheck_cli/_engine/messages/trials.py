@@ -35,7 +35,8 @@ def deletable(finding: Finding, trial: Trial, call: Call, *, mended: bool) -> Fi
         hint += f"so {call.name} is not needed once forward has no detach, .data, no_grad or write in place."
     else:
         hint += f"so {call.name} is not needed: call the body of its forward as a plain function."
-    return replace(finding, hint=hint, verified=True)
+    waiver = finding.hint.removeprefix(without_waiver(finding, call.names)).strip()
+    return replace(finding, hint=f"{hint} {waiver}".strip(), verified=True)
 
 
 def unless_refuted(finding: Finding, trial: Trial, instead: str) -> Finding:

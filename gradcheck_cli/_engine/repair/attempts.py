@@ -58,16 +58,17 @@ class Candidate(NamedTuple):
 
 @dataclass
 class Repair:
-    # The edits that are right on other values too, the best first, each with how many other shapes it held on.
+    # The edits that are right on other values too, the best first, each with how many variations it held on.
     mends: list[tuple[Candidate, int]] = field(default_factory=list)
     shapes: int = 0  # the number of other shapes that were tried
+    variations: int = 0  # and that of those and the other options together
     suspects: list[Suspect] = field(default_factory=list)
     is_complete: bool = True  # the budget did not run out
     is_late: bool = False  # the time limit ended the search
 
     @property
     def is_found(self) -> bool:
-        return any(held == self.shapes for _, held in self.mends)
+        return any(held == self.variations for _, held in self.mends)
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Attempts:
         self._tried, self._budget = 0, self._affordable
 
     def try_edits(self, statements: Sequence[Statement], edits: Mapping[Statement, Edits]) -> None:
-        """Try the edits that add no code, and then the others, until one holds on every shape."""
+        """Try the edits that add no code, and then the others, until one holds on every variation."""
         for adds_code in (False, True):
             if self.repair.is_found:
                 return
@@ -106,8 +107,8 @@ class Attempts:
         self._budget = max(self._budget, self._tried + runs)
 
     def try_statement(self, candidates: Iterable[Candidate]) -> None:
-        """Keep the edit of one statement that holds on the most shapes."""
-        if len(self.repair.mends) >= MAX_CONFIRMED:
+        """Keep the edit of one statement that holds on the most variations."""
+        if sum(held == self.repair.variations for _, held in self.repair.mends) >= MAX_CONFIRMED:
             return
         best: tuple[Candidate, int] | None = None
         for candidate in candidates:
@@ -115,9 +116,9 @@ class Attempts:
                 self.repair.is_complete = False
                 break
             if self.under(candidate, self._goal.is_met, self._patience) and self._is_confirmed(candidate):
-                held = sum(bool(self.under(candidate, other.is_met)) for other in self._on_other_shapes)
+                held = sum(bool(self.under(candidate, other.is_met)) for other in self._variations)
                 best = max(filter(None, [best, (candidate, held)]), key=lambda mend: mend[1])
-                if held == self.repair.shapes:
+                if held == self.repair.variations:
                     self._budget = min(self._budget, self._tried + AFTERWARDS * self._affordable)
                     break
         self.repair.mends += [best] if best else []
@@ -146,21 +147,21 @@ class Attempts:
     def _on_other_values(self) -> list[Goal]:
         subject, rng = self._question.subject, self._question.rng
         calls = [subject, ordinary_point(subject, rng, 4 * move_for(torch.float32), (), subject.symmetric)]
-        options = (self.guarded(functools.partial(self._usable, call)) for call in other_options(subject))
-        return list(filter(None, [*map(self._goal_of, calls), *options]))
+        return list(filter(None, map(self._goal_of, calls)))
 
     def _usable(self, call: RepeatableCall) -> Goal | None:
-        """Return no goal for options that the code was not written for."""
         goal = self._goal_of(call)
         return goal if goal and goal.runs() else None
 
     @functools.cached_property
-    def _on_other_shapes(self) -> list[Goal]:
-        """Leave out the shapes on which the code does not run as it stands: it was not written for them."""
-        others = filter(None, map(self._goal_of, other_shapes(self._question.subject)))
-        usable = [other for other in others if other.runs()]
-        self.repair.shapes = len(usable)
-        return usable
+    def _variations(self) -> list[Goal]:
+        """Leave out the shapes and options on which the code does not run as it stands: it was not written for them."""
+        subject = self._question.subject
+        shapes = list(filter(None, map(self._usable, other_shapes(subject))))
+        options = (self.guarded(functools.partial(self._usable, call)) for call in other_options(subject))
+        every = [*shapes, *filter(None, options)]
+        self.repair.shapes, self.repair.variations = len(shapes), len(every)
+        return every
 
     def under(self, candidate: Candidate, work: Callable[[], T], seconds: float = LONGEST) -> T | None:
         """Return what the work gives with the edit in place, or None if the edit does not compile or may not run."""

@@ -130,6 +130,7 @@ PROVOKED_SLOWLY = [  # they import the compiler
     ("NO_BACKWARD", lambda: bare_operator()(leaf(1)).sum().backward()),
 ]
 NOT_PROVOKED = {
+    "NO_BACKEND": "it takes NCCL",
     "NO_CUDA": "it has a test of its own, for a machine without a GPU",
     "PEER_GONE": "it takes a second rank, as in the tests of ranks",
     "NO_SIM_KERNEL": "it takes the simulated device, as in the tests of devices",

@@ -120,6 +120,7 @@ def test_backward_runs_on_the_thread_of_the_device_and_is_checked_there(device, 
     assert finding["locations"][0]["source"].endswith("# <-")
 
 
+@pytest.mark.thorough
 def test_two_runs_are_compared_across_devices(device, project):
     project.copy(PROGRAMS / "compare" / "rewrites.py", "train.py")
     finished = project.run("compare", "--device", device, "train.py", "train.py cuda checkpoint")
@@ -166,6 +167,7 @@ def test_a_cpu_tensor_is_refused_by_nccl(project):
     assert [(one["code"], one["locations"][0]["line"]) for one in case["findings"]] == [("device-mismatch", 6)]
 
 
+@pytest.mark.thorough
 def test_a_worker_that_is_a_new_program_as_on_macos(project):
     project.write("site/sitecustomize.py", "from gradcheck_cli._worker import host\nhost.FORKS_SAFELY = False\n")
     project.variables["PYTHONPATH"] = os.pathsep.join([str(project.folder / "site"), str(ROOT)])

@@ -37,20 +37,20 @@ def test_a_function_of_torch_ops_can_be_deleted():
     returns_none = op(lambda x: x[:2].amax(0), lambda g, x: None, "Pool")
     for pool in (Pool.apply, returns_none):
         found = finding_of(lambda x, pool=pool: pool(x.sin()) * 2, leaf(4, 4), code="backward-missing")
-        says(found, hint="the case passes, so Pool can simply be deleted", verified=True)
+        says(found, hint="the case passes, so Pool is not needed", verified=True)
 
 
 def test_a_function_that_autograd_cannot_follow_is_not_called_deletable():
     says(
         finding_of(op(opaque(torch.sin), lambda g, x: g * x), leaf(9), code="wrong-gradient"),
-        never=["deleted", "autograd"],
+        never=["not needed", "autograd"],
     )
     detaches = op(lambda x: x.detach().sin(), lambda g, x: g * x)
     says(
         finding_of(detaches, leaf(9), code="wrong-gradient"),
         hint="once forward has no detach",
         verified=True,
-        never=["simply"],
+        never=["plain function"],
     )
 
 
@@ -69,7 +69,7 @@ RELATIONS = {
 @pytest.mark.parametrize("words", RELATIONS)
 def test_the_simplest_relation_is_named(words):
     found = finding_of(op(lambda x: x**3, RELATIONS[words]), leaf(6, 7), code="wrong-gradient")
-    says(found, hint=words.replace("args[0]", found.evidence["input"]), verified=True)
+    says(found, hint=words.replace("args[0]", found.evidence["input"]), never=["not needed"])
 
 
 def test_the_wrong_returned_value_is_named_and_a_swap_must_mend_both():
@@ -344,7 +344,7 @@ def test_a_gradient_reversal_is_not_to_be_deleted():
     says(
         finding_of(op(torch.clone, lambda g, x: -g), leaf(4), code="wrong-gradient"),
         hint="gradient reversal",
-        never=["deleted"],
+        never=["not needed"],
     )
 
 
@@ -440,10 +440,9 @@ def test_a_stray_term_is_not_taken_for_a_missing_upstream_gradient():
     assert "has a part that" in partly.message
 
 
-def test_a_verified_hint_sets_apart_what_was_not_tried():
+def test_a_mend_of_the_backward_comes_before_its_deletion():
     found = finding_of(op(torch.sin, lambda g, x: -g * x.cos()), leaf(5), code="wrong-gradient")
-    tried, _, untried = found.hint.partition("(not tried)")
-    assert found.verified and "can simply be deleted" in tried and "Negate it" in untried
+    says(found, hint="Negate it", never=["not needed"])
 
 
 MEANT = {
@@ -465,8 +464,8 @@ def test_a_reversal_that_raises_is_not_to_be_deleted():
         examine(lambda forward=forward: (op(forward, lambda g, x: -g * x.factor), (leaf(4),))).findings[0]
         for forward in (torch.clone, torch.sin)
     )
-    says(reversal, never=["deleted"])
-    says(sine, hint="can simply be deleted", verified=True)
+    says(reversal, never=["not needed"])
+    says(sine, hint="is not needed", verified=True)
 
 
 def test_dropout_that_backward_does_not_replay():

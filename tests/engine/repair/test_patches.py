@@ -334,7 +334,7 @@ def test_a_patch_that_fails_at_another_shape_is_not_called_verified():
             return grad[:, order], None
 
     finding = finding_of(Reorder.apply, leaf(2, 4), order)
-    assert "order.argsort()" in finding.diff and not finding.verified and "right at only" in finding.hint
+    assert "order.argsort()" in finding.diff and not finding.verified and "right at just" in finding.hint
 
 
 def test_a_count_along_too_few_axes():

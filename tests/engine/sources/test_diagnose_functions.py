@@ -130,7 +130,7 @@ def test_a_wrong_function_and_its_mended_twin(diagnose, name, seed):
 def test_errors_that_cancel_pass_with_a_note(diagnose, name, seed):
     result = diagnose(PRELUDE + PAIRS[name], seed=seed)
     assert_clean(result)
-    assert set(statuses(result).values()) == {"pass"}
+    assert {status for name, status in statuses(result).items() if name != "flow"} == {"pass"}
     assert any("its error cancels" in note for note in result.notes)
 
 

@@ -196,7 +196,8 @@ class LeftOut(OptimiserRule):
             why = self._why_by_optimiser(leaf, optimiser, home)
             why = why or (Why.AFTER_TRAINED if self._suspects[leaf].follows_trained else None)
         elif why is None and home and self._suspects[leaf].follows_trained and _is_untrained(leaf, home):
-            why = Why.AFTER_TRAINED
+            trains_a_model = any(one.model for one in homes.values())  # and not an image, through a fixed network
+            why = Why.AFTER_TRAINED if trains_a_model else None
         built, made = self._built.get(optimiser), (self._thawed if why is Why.THAWED else self._made).get(leaf)
         site = made.site if made else self.watcher.ledger.fact(leaf).provenance.site
         name = home.name if home else parameter_name(leaf, {})

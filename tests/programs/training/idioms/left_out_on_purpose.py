@@ -50,7 +50,7 @@ def collocation_points():
     time = torch.zeros(1, requires_grad=True)
     for _ in range(6):
         slopes = torch.autograd.grad(model(model.points + time).sum(), (model.points, time), create_graph=True)
-        update(opt, sum(slope.square().mean() for slope in slopes))
+        update(opt, 0.01 * sum(slope.square().mean() for slope in slopes))
 
 
 @sound
