@@ -31,9 +31,8 @@ def with_patch(
     if is_whole := held == repair.variations:
         hint += f" and at {count(repair.shapes, 'other shape')}." if repair.shapes else "."
     else:
-        hint += (
-            f". It is right at just {held} of {repair.variations} other shapes and options, so there is more to mend."
-        )
+        share = f"{held} of {repair.variations} other shapes and options"
+        hint += f". It is right at just {share}, so there may be more to mend."
     further = [(site, "an edit of this line would do too") for site in others] or labels_of(finding)
     return replace(_patched(finding, mend, hint, [(mend.site, role), *further]), verified=is_whole)
 

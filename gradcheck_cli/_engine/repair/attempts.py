@@ -30,6 +30,7 @@ SLOWER, LEAST_SECONDS = 20, 0.2  # an edit that makes a call this much slower is
 BUDGET = 8_000_000
 CALLS_TO_COMPILE, CALLS_PER_ELEMENT = 400, 0.03  # what a candidate costs beside its calls
 AFTERWARDS = 0.05  # of the budget, to look for other statements once one is mended
+BETTER = 0.25  # and to look for a better edit than one that holds on some variations only
 
 
 class Goal(Protocol):
@@ -118,8 +119,9 @@ class Attempts:
             if self.under(candidate, self._goal.is_met, self._patience) and self._is_confirmed(candidate):
                 held = sum(bool(self.under(candidate, other.is_met)) for other in self._variations)
                 best = max(filter(None, [best, (candidate, held)]), key=lambda mend: mend[1])
-                if held == self.repair.variations:
-                    self._budget = min(self._budget, self._tried + AFTERWARDS * self._affordable)
+                is_whole = held == self.repair.variations
+                self._budget = min(self._budget, self._tried + (AFTERWARDS if is_whole else BETTER) * self._affordable)
+                if is_whole:
                     break
         self.repair.mends += [best] if best else []
         self.repair.mends.sort(key=lambda mend: -mend[1])

@@ -32,6 +32,7 @@ def compare(tmp_path_factory):
         assert not outcome.findings
         vars(sys.modules["__main__"]).clear()  # or the next run would find this one's optimiser
         gc.collect()
+        gc.freeze()
         return undo.enter_context(contextlib.closing(files.Recording(files.part_of(folder, 0))))
 
     def run(words, base_words="", script="rewrites.py"):
@@ -44,6 +45,8 @@ def compare(tmp_path_factory):
         return verdict.judge(base, changed, disturbed, STEPS)
 
     with contextlib.ExitStack() as undo:
+        gc.freeze()  # so that no run finds, or has to search, what other tests have left
+        undo.callback(gc.unfreeze)
         yield run
 
 

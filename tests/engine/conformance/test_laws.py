@@ -72,7 +72,7 @@ ON_RANKS = [
 
 @pytest.mark.parametrize(
     ("ranks", "names"),
-    [(None, ENTRIES), (2, ON_RANKS), pytest.param(2, ENTRIES.keys() - ON_RANKS, marks=pytest.mark.thorough)],
+    [(None, ENTRIES), (2, ON_RANKS[::2]), pytest.param(2, ENTRIES.keys() - ON_RANKS[::2], marks=pytest.mark.thorough)],
     ids=["run", "two ranks", "the rest on two ranks"],
 )
 def test_the_command(importing, ranks, names):

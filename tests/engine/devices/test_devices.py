@@ -73,6 +73,7 @@ def test_the_bundled_ops(device, project):
     assert project.run("run", "all", "--device", device).status == 0
 
 
+@pytest.mark.thorough
 def test_a_bundled_op_and_its_placement_fault(device, project):
     assert project.run("run", "mask-pair", "--device", device).status == 0
     finished = project.run("run", "mask-pair-faults", "-k", "accumulator", "--device", device, "--format", "json")
@@ -151,6 +152,7 @@ def test_a_kernel_that_has_run_in_tf32_is_compiled_again_for_a_check(project):
     assert finished.stdout.split() == ["True", "False", "True"], finished.stderr
 
 
+@pytest.mark.thorough
 def test_a_cpu_tensor_is_refused_by_nccl(project):
     project.write(
         "train.py",

@@ -113,7 +113,7 @@ def test_triton_is_imported_only_by_the_users_code(project):
     ]
 
 
-@pytest.mark.parametrize("faulty", [True, False], ids=["faulty", "mended"])
+@pytest.mark.parametrize("faulty", [True, pytest.param(False, marks=pytest.mark.thorough)], ids=["faulty", "mended"])
 def test_diagnose_checks_every_launch_and_the_sampled_calls(project, faulty):
     script = (str(CASES.with_name("triton_training.py")), "faulty" if faulty else "mended")
     finished = python(project, "-m", "gradcheck_cli", "diagnose", "--device", "sim", "--format", "json", *script)

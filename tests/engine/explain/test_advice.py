@@ -45,9 +45,9 @@ def test_a_function_that_autograd_cannot_follow_is_not_called_deletable():
         finding_of(op(opaque(torch.sin), lambda g, x: g * x), leaf(9), code="wrong-gradient"),
         never=["not needed", "autograd"],
     )
-    detaches = op(lambda x: x.detach().sin(), lambda g, x: g * x)
+    detaches = op(lambda x: x.detach().sin(), lambda g, x: None)
     says(
-        finding_of(detaches, leaf(9), code="wrong-gradient"),
+        finding_of(detaches, leaf(9), code="backward-missing"),
         hint="once forward has no detach",
         verified=True,
         never=["plain function"],

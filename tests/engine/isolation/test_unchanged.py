@@ -112,6 +112,7 @@ def test_an_earlier_alias_of_apply_is_seen_beside_a_thread():
 
 
 @pytest.mark.parametrize("way", ["faulty", "sound"])
+@pytest.mark.thorough
 def test_the_helper_judges_ordinary_code_and_imports_none_of_it(project, way):
     project.copy(FOLDER / "ordinary_code.py", "train.py")
     project.write(

@@ -126,7 +126,9 @@ def test_a_wrong_function_and_its_mended_twin(diagnose, name, seed):
     assert statuses(mended)["Op"] == "pass"
 
 
-@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.thorough] * ("more often" in name)) for name in PAIRS]
+)
 def test_errors_that_cancel_pass_with_a_note(diagnose, name, seed):
     result = diagnose(PRELUDE + PAIRS[name], seed=seed)
     assert_clean(result)
