@@ -61,18 +61,12 @@ def importing(project):
 
 
 # Ranks take twenty times as long as one process, so the gate sends only these through them.
-ON_RANKS = [
-    "off_by_a_little",
-    "no_transpose_at_the_identity",
-    "five_at_a_kink",
-    "ignores_strides",
-    "symmetric_by_chance",
-]
+ON_RANKS = ["off_by_a_little", "five_at_a_kink", "symmetric_by_chance"]
 
 
 @pytest.mark.parametrize(
     ("ranks", "names"),
-    [(None, ENTRIES), (2, ON_RANKS[::2]), pytest.param(2, ENTRIES.keys() - ON_RANKS[::2], marks=pytest.mark.thorough)],
+    [(None, ENTRIES), (2, ON_RANKS), pytest.param(2, ENTRIES.keys() - ON_RANKS, marks=pytest.mark.thorough)],
     ids=["run", "two ranks", "the rest on two ranks"],
 )
 def test_the_command(importing, ranks, names):
