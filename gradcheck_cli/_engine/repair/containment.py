@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
+from ..compat.patching import Patches
+
 LONGEST = 20.0  # seconds of the processor, after which an edit is taken to have made a loop endless
 # Python's audit events for what changes a file, starts a process or reaches the network, by how they begin.
 _ACTS = (
@@ -28,7 +30,8 @@ def contained(seconds: float = LONGEST) -> Iterator[None]:
     _listen()
     token = _is_contained.set(True)
     try:
-        with _time_limit(seconds):
+        with _time_limit(seconds), Patches() as patches:
+            patches.replace(sys, "dont_write_bytecode", True)  # or an import would count as a write to a file
             yield
     finally:
         _is_contained.reset(token)

@@ -5,10 +5,10 @@ import pytest
 from tests.support.gallery import summary
 from tests.support.random_programs import judge
 
-MORE = [pytest.param(number, marks=pytest.mark.thorough) for number in range(15, 60)]
+MORE = [pytest.param(number, marks=pytest.mark.thorough) for number in range(8, 60)]
 
 
-@pytest.mark.parametrize("number", [*range(15), *MORE, 273, 310, 402, 617, 1075, 1081, 1546, 1923])
+@pytest.mark.parametrize("number", [*range(8), *MORE, 273, 310, 402, 617, 1075, 1081, 1546, 1923])
 def test_sound_and_tampered(number, seed):
     sound, twin = judge(60 * seed + number)
     if sound is None:

@@ -11,7 +11,7 @@ from torch.autograd import Function
 
 import gradcheck_cli
 from gradcheck_cli._engine.call.repeatable import OutOfTime
-from gradcheck_cli._engine.repair import search
+from gradcheck_cli._engine.repair import containment, search
 from gradcheck_cli._report.patches import changed_rows
 from tests.support.gallery import examine, leaf, op
 
@@ -342,3 +342,11 @@ def test_a_count_along_too_few_axes():
         return grad.expand(x.shape) / x.size(0)
 
     assert "/ x.numel()" in mended_line(op(lambda x: x.mean(), backward), leaf(4, 3))
+
+
+def test_an_import_is_no_act_on_the_outside(tmp_path, monkeypatch):
+    (tmp_path / "not_yet_compiled.py").write_text("VALUE = 1\n", encoding="utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("sys.dont_write_bytecode", False)
+    with containment.contained():
+        assert importlib.import_module("not_yet_compiled").VALUE == 1
