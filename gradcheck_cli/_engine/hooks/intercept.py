@@ -117,17 +117,10 @@ def frames() -> list[CodeType]:
 
 
 def _visible(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a callable so that the active mode sees it as an op of that name."""
+    """Wrap a callable so that the latest listener, if it is an active mode, sees it as an op of that name."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def shown(*args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
-
-    call.__name__ = name
-    return _announced(original, call)
-
-
-def _announced(original: Callable[..., Any], shown: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `original` so that the latest listener, if it is an active mode, gets the call as one of `shown`."""
 
     @functools.wraps(original)
     def announce(*args: Any, **kwargs: Any) -> Any:
@@ -136,6 +129,7 @@ def _announced(original: Callable[..., Any], shown: Callable[..., Any]) -> Calla
             return handle_torch_function(shown, (), *args, **kwargs)
         return original(*args, **kwargs)
 
+    shown.__name__ = name
     return announce
 
 

@@ -133,8 +133,8 @@ class Examiner:
         tensors = tuple(summaries(run)) if explains and not devices.any_is_broken() else ()
         notes = tuple(dict.fromkeys([*report.notes, _WENT_ON] if settings.avoid else report.notes))
         outcome = Outcome(tuple(report.statuses), tuple(findings), tensors, tuple(report.comparisons), notes)
-        outcome = replace(outcome, gaps=report.gaps)
-        return Examined(case, replace(outcome, fatal_check=report.fatal_check), run, tuple(report.failed))
+        outcome = replace(outcome, gaps=report.gaps, fatal_check=report.fatal_check)
+        return Examined(case, outcome, run, tuple(report.failed))
 
     def _first_run(
         self, case: Case, trace: Recorder, *, is_warm: bool = False

@@ -94,7 +94,9 @@ class FlowRecorder:
                 owners.append(module)
         elif self._in_step[event.step] < MAX_PASSES:
             owners, units = [], measure_units(op.name, event.args, event.kwargs, event.result, self._axis)
-        is_direct = any(info.serial == self._result for info in op.operands) or _follows_a_layer(event.result)
+        is_direct = units is not None and (
+            any(info.serial == self._result for info in op.operands) or _follows_a_layer(event.result)
+        )
         self._uses.append(_Use(op.serial, stage, tuple(map(weakref.ref, owners)), units, is_direct))
 
     def _before_backward(self, event: events.BeforeBackward) -> None:

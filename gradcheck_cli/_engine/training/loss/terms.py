@@ -117,7 +117,7 @@ class TermTracker:
             note_uses(op, [info for info, flag in pairs if flag], [info for info, flag in pairs if not flag])
 
     def _operand(self, tensor: Tensor, info: TensorInfo, *, is_added: bool) -> _Operand:
-        if self._is_revived(tensor):
+        if self._is_revived(tensor, info):
             return _Operand(info, False, None, None)
         node, edge = node_of(tensor), None
         is_plain = is_readable(tensor) and tensor.is_floating_point() and not torch_private.is_wrapper(tensor)
@@ -126,12 +126,12 @@ class TermTracker:
         known, originals = self._sums.get(tensor, _Sum()), self._originals.get(tensor, ())
         return _Operand(info, tensor.requires_grad, node, edge, known, originals, tensor in self._weighted)
 
-    def _is_revived(self, tensor: Tensor) -> bool:
+    def _is_revived(self, tensor: Tensor, info: TensorInfo) -> bool:
         """Whether it is a cut number that was only told to require grad again, or a multiple of one."""
-        if not tensor.requires_grad or math.prod(self._ledger.fact(tensor).shape) != 1:
+        if not tensor.requires_grad or math.prod(info.shape) != 1:
             return False
         if tensor.is_leaf and not isinstance(tensor, nn.Parameter):
-            return any(cut.round == self._ledger.dependence.round for cut in cuts_of(self._ledger.fact(tensor)))
+            return any(cut.round == self._ledger.dependence.round for cut in cuts_of(info))
         return tensor in self._revived
 
     def _follow(self, op: Op, operands: Sequence[_Operand], args: Sequence[Any], result: Tensor) -> None:

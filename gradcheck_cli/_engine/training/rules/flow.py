@@ -20,7 +20,7 @@ from .protocol import REPEATS, Rule
 STARVED_GRADIENT, STARVED_UPDATE = 1e-4, 1e-3  # beside the layers that get the most. Both have to hold
 RECOVERING = 30  # the factor by which a starved layer's share may have grown
 OPENING = 1.5  # the factor by which the weights of a gate that starts near zero have grown
-EXPLODING = 1e5  # the growth from the last layer down. A residual network of 150 layers starts at about 1e3
+EXPLODING = 1e5  # the growth from the last layer down
 RUNAWAY_GRADIENT, RUNAWAY_LOSS = 1e4, 1e3  # the growth over the steps
 WRECKED = 100  # one step has made a layer's weights this large, and this many times what they were
 OVERFLOWING = 2e19  # float32 cannot hold its square
