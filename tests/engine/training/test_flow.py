@@ -93,3 +93,23 @@ def test_a_long_run_keeps_its_ends_and_only_so_many_steps():
     steps = [reading.step for reading in log.readings]
     assert len(steps) == MAX_READINGS and steps[:2] + steps[-2:] == [0, 7, 4991, 4998]
     assert max(later - earlier for earlier, later in itertools.pairwise(steps)) < 4 * 5000 / MAX_READINGS
+
+
+def test_a_layer_that_is_wrecked_does_not_hide_another_with_no_rate(diagnose):
+    def program():
+        torch.manual_seed(0)
+        wrecked, resting = nn.Linear(4, 3), nn.Linear(4, 3)
+        opt = torch.optim.SGD([{"params": wrecked.parameters()}, {"params": resting.parameters(), "lr": 0}], lr=0.1)
+        for x, y in batches():
+            update(opt, F.cross_entropy(wrecked(1e5 * x), y) + F.cross_entropy(resting(x), y))
+
+    assert {finding.code for finding in diagnose.call(program).findings} == {"exploding-gradient", "lost-update"}
+
+
+def test_a_head_that_starts_at_zero_does_not_hide_a_vanishing_gradient(diagnose):
+    def program():
+        model = flow.stack(lambda: nn.Sequential(nn.Linear(8, 8), nn.Sigmoid()), 12)
+        nn.init.zeros_(model[-1].weight)
+        flow.fit(model, torch.optim.SGD(model.parameters(), lr=0.05))
+
+    assert_found(diagnose.call(program), "vanishing-gradient", None, severity="warning")

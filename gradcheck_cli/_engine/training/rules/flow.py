@@ -61,7 +61,7 @@ class GradientFlow(Rule):
         is_stuck = not log.has_moved and not self._is_scheduled and self.watcher.steps >= CERTAIN
         # What stops a gradient also starves the layers before it.
         starved = _underflow(log) or _dead_units(log) or _vanishing(log)
-        lost = [] if self._has_run_away else list(_lost_updates(log, is_certain=is_stuck))
+        lost = list(_lost_updates(log, is_certain=is_stuck))
         findings = [*filter(None, [starved, _exploding(log)]), *lost]
         return Found.of(*findings) if findings else Passed()
 
@@ -223,6 +223,8 @@ def _why_lost(own: Sequence[Reading], layer: Layer, log: FlowLog) -> words.Loss 
         return words.Loss.NO_RATE if updates[streak[0].step].rate == 0 else None
     *earlier, rate = (update.rate or 0.0 for update in updates.values())
     if rate > max(earlier) or latest.gradient < COLLAPSED * own[0].gradient:  # it is warming up, or has converged
+        return None
+    if (_own(latest, layer).gradient or 0.0) > OVERFLOWING:  # which is the cause, and is reported as that
         return None
     if last.coarse:
         # A layer that gets next to nothing would not move in any dtype.
