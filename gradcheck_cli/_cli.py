@@ -29,6 +29,10 @@ Device = Annotated[
 ScriptDevice = Annotated[
     str | None, typer.Option("--device", metavar="NAME", help="sim sends the script's .cuda() to a simulated device.")
 ]
+Build = Annotated[
+    list[str] | None,
+    typer.Option(metavar="SETUP.PY", help="Build that package's C++ and CUDA extensions with checks. May be repeated."),
+]
 Seed = Annotated[int | None, typer.Option(metavar="N", help="The same seed gives the same report. Default: 0.")]
 Keyword = Annotated[str | None, typer.Option("-k", metavar="TEXT", help="Only cases whose id contains TEXT.")]
 Format = Annotated[
@@ -80,6 +84,7 @@ def _root(
 def run(
     targets: Targets = None,
     device: Device = None,
+    build: Build = None,
     dtype: Annotated[
         str | None, typer.Option(metavar="NAME", help="Cast floating inputs and parameters first.")
     ] = None,
@@ -141,7 +146,7 @@ def run(
     from ._front.commands import run as command
 
     flags = dict(targets=targets, device=device, dtype=dtype, order=order, seed=seed, keyword=keyword)  # noqa: C408
-    flags |= {"search": search, "search_budget": search_budget, "save": save}
+    flags |= {"search": search, "search_budget": search_budget, "save": save, "build": build}
     limits = {"timeout": timeout, "max_memory": max_memory, "jobs": jobs, "shard": shard}
     reports = {"format": format, "output": output, "ignore": ignore, "assume": assume, "strict": strict}
     raise typer.Exit(command.run({**flags, "compile": compile, **limits, **reports}, inputs or (), verbose=verbose))
@@ -162,6 +167,7 @@ def diagnose(
         str | None, typer.Option(metavar="FOLDER", help="Write a failing custom-op call there as a case file.")
     ] = None,
     device: ScriptDevice = None,
+    build: Build = None,
     seed: Seed = None,
     timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="Off unless given.")] = None,
     max_memory: Annotated[float | None, typer.Option(metavar="GIB", help="Off unless given.")] = None,
@@ -179,7 +185,7 @@ def diagnose(
     from ._front.commands import diagnose as command
 
     flags: dict[str, object] = {"steps": steps, "ranks": ranks, "save": save, "device": device, "seed": seed}
-    flags |= {"timeout": timeout, "max_memory": max_memory}
+    flags |= {"timeout": timeout, "max_memory": max_memory, "build": build}
     reports = {"format": format, "output": output, "ignore": ignore, "assume": assume, "strict": strict}
     raise typer.Exit(command.diagnose(script, args or [], {**flags, **reports}, is_module=is_module, verbose=verbose))
 
@@ -197,6 +203,7 @@ def compare(
     ] = None,
     steps: Annotated[int | None, typer.Option(metavar="N", help="Optimiser steps to compare. Default: 3.")] = None,
     device: ScriptDevice = None,
+    build: Build = None,
     seed: Seed = None,
     timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="For each run. Off unless given.")] = None,
     max_memory: Annotated[float | None, typer.Option(metavar="GIB", help="For each run. Off unless given.")] = None,
@@ -218,7 +225,7 @@ def compare(
 
     flags = {"steps": steps, "device": device, "seed": seed, "timeout": timeout, "max_memory": max_memory}
     reports = {"format": format, "output": output, "ignore": ignore, "strict": strict}
-    raise typer.Exit(command.compare(base, changed, record, {**flags, **reports}, verbose=verbose))
+    raise typer.Exit(command.compare(base, changed, record, {**flags, "build": build, **reports}, verbose=verbose))
 
 
 @app.command("list")

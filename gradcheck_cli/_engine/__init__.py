@@ -5,6 +5,7 @@ Each way in first confirms that the installed torch still works as the checks as
 
 import contextlib
 import functools
+import os
 import platform
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -21,7 +22,7 @@ from .compat.versions import TORCH, TRITON
 with explaining_failed_imports():
     from . import compare, devices, search, training
     from .compat.torch_private import installed_hooks_and_modes
-    from .devices import kernels
+    from .devices import kernels, native
     from .hooks import canary, intercept
     from .messages.errors import load_failure
     from .ranks import meeting
@@ -59,17 +60,24 @@ _WATCHING = (Feature.TRAINING, Feature.RANKS)  # a script may join other ranks a
 _for_good = contextlib.ExitStack()
 
 
-def prepare(device: str, *, is_script: bool = False) -> None:
+def prepare(settings: Settings, monitor: Monitor, *, is_script: bool = False) -> None:
     """Set up a process before it imports the user's code, which may bind `Function.apply` or call `.cuda()`.
 
-    A script starts the device itself, when it is ready to.
+    A script starts the device itself, when it is ready to. On the CPU it also keeps torch's own builds of extensions,
+    unless it is asked otherwise, since a checked build would slow its training.
     """
     canary.require_support()
     intercept.install()
-    resolved = devices.resolve(device)
-    _for_good.enter_context(devices.backend_of(resolved).scope(resolved))
+    resolved = devices.resolve(settings.device)
+    backend = devices.backend_of(resolved)
+    _for_good.enter_context(backend.scope(resolved))
+    native.progress.listener = monitor.stage
+    if backend.is_host and (settings.build or not is_script) and os.environ.get(native.SWITCH) != "0":
+        _for_good.enter_context(native.building(is_sim=False))
+    if settings.build:
+        _for_good.enter_context(native.from_setups(settings.build, is_sim=not backend.is_host))
     if not is_script:
-        devices.backend_of(resolved).warm_up(resolved)
+        backend.warm_up(resolved)
 
 
 def environment(device: str) -> dict[str, str]:
@@ -93,7 +101,7 @@ def _begin(*features: Feature) -> Callable[[Outcome], Outcome]:
 
     def with_notes(outcome: Outcome) -> Outcome:
         triton_notes = TRITON.notes() if kernels.launch_count() > launches else ()
-        return replace(outcome, notes=(*outcome.notes, *TORCH.notes(), *triton_notes))
+        return replace(outcome, notes=(*outcome.notes, *native.notes(), *TORCH.notes(), *triton_notes))
 
     return with_notes
 

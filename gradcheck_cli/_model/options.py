@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,7 @@ import psutil
 
 from .codes import CODES
 from .declarations import parse_declaration
+from .paths import absolute, shown
 from .ranks import MAX_RANKS
 from .settings import Settings, UsageError
 from .waivers import INCONCLUSIVE
@@ -62,7 +63,12 @@ class Options:
     compile: str | None = None
     search: bool = False
     search_budget: int = DEFAULT_SEARCH_BUDGET
+    build: tuple[str, ...] = ()
     variables: Mapping[str, str] = field(default_factory=dict)  # for a script, on top of our own environment
+
+    def __post_init__(self) -> None:
+        if self.build and self.device not in ("cpu", "sim"):
+            raise UsageError(f"--build builds for the devices cpu and sim; for {self.device}, install the package")
 
     def settings(self, timeout: float | None) -> Settings:
         return Settings(
@@ -77,6 +83,7 @@ class Options:
             save=self.save,
             compile=self.compile,
             search=self.search_budget if self.search else 0,
+            build=self.build,
         )
 
     def case_limits(self) -> Limits:
@@ -212,6 +219,17 @@ def _folder(value: object) -> str:
     return path
 
 
+def setup_files(paths: Sequence[str], folder: Path) -> tuple[str, ...]:
+    """Return the files that `--build` names, from that folder. A package's folder stands for its setup.py."""
+    files = [os.path.realpath(absolute(path, folder)) for path in paths]
+    files = [os.path.join(file, "setup.py") if os.path.isdir(file) else file for file in files]
+    for file in files:
+        if not file.endswith(".py") or not os.path.isfile(file):
+            what = "is not a Python file" if os.path.isfile(file) else "does not exist"
+            raise UsageError(f"--build takes a package's setup.py, and {shown(file)} {what}")
+    return tuple(files)
+
+
 PARSERS: dict[str, Callable[[object], object]] = {
     "targets": _paths,
     "device": _device,
@@ -233,5 +251,6 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "save": _folder,
     "compile": _backend,
     "search": _flag,
+    "build": _paths,
     "search_budget": _integer(1),
 }

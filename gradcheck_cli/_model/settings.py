@@ -50,6 +50,7 @@ class Settings:
     origin: CaseOrigin | None = None
     compile: str | None = None  # the backend to compare with eager mode
     side: Side | None = None
+    build: tuple[str, ...] = ()  # the setup.py files whose extensions are built with checks
 
 
 class Monitor:

@@ -78,7 +78,7 @@ class Service:
         return {"kind": "outcome", "outcome": _engine.import_outcome(error, file, self._settings.device)}
 
     def _prepare(self, command: Message) -> Message:
-        _engine.prepare(self._settings.device, is_script=command["is_script"])
+        _engine.prepare(self._settings, self._monitor, is_script=command["is_script"])
         stacks.dump_on_exit(self._dump)
         sys.meta_path.insert(0, self._monitor)
         return {"kind": "ready", "environment": _engine.environment(self._settings.device)}

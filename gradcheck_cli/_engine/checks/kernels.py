@@ -1,4 +1,4 @@
-"""Triton kernels compile, stay inside their arguments, do not race, and use no undefined values."""
+"""Kernels and C++ functions compile, stay inside their arguments, do not race, and use no undefined values."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -19,6 +19,11 @@ from .protocol import CheckResult, Context, Found, Inconclusive, Passed, Skipped
 T = TypeVar("T")
 
 MAX_ASSEMBLED = 12  # specialisations in a case, at up to seconds each. The rest go through the front end alone.
+_RAN = {
+    "Triton": "these Triton kernels were interpreted and compiled",
+    "CUDA": "these CUDA kernels ran on the CPU, with each access checked",
+    "C++": "these C++ functions ran with each access checked",
+}
 
 
 def has_launched(context: Context) -> bool:
@@ -29,7 +34,7 @@ def kernels(target: Target, context: Context) -> CheckResult:
     run = target.run
     if not run.kernel_log.launches:
         return Skipped("no kernel was launched")
-    launches = list(run.kernel_log.launches.values())
+    launches = [launch for launch in run.kernel_log.launches.values() if not launch.is_native]
     if context.budget is Budget.QUICK:
         return Found.of(*findings) if (findings := memory_findings(run)) else Passed()
     assembled = MAX_ASSEMBLED if target is context.whole else 0
@@ -37,11 +42,18 @@ def kernels(target: Target, context: Context) -> CheckResult:
         findings = list(rejections(launches, assembled, run.subject.meter.monitor.alive)) or memory_findings(run)
     except Unsimulated as error:
         return Inconclusive(str(error))
-    note = f"of {len(launches)} kernel specialisations, {assembled} were compiled in full, and the rest to Triton's IR"
-    ran = f"these Triton kernels were interpreted and compiled: {', '.join(sorted({one.kernel for one in launches}))}"
-    notes = (ran, note) if assembled < len(launches) else (ran,)
-    passed = Passed(notes=notes if assembled else ())
+    passed = Passed(notes=tuple(_notes(run.kernel_log, assembled)) if assembled else ())
     return replace(Found.of(*findings), otherwise=passed) if findings else passed
+
+
+def _notes(kernel_log: KernelLog, assembled: int) -> Iterator[str]:
+    launches = kernel_log.launches.values()
+    for language, what in _RAN.items():
+        if names := sorted({launch.kernel for launch in launches if launch.language == language}):
+            yield f"{what}: {', '.join(names)}"
+    if assembled < (count := sum(not launch.is_native for launch in launches)):
+        yield f"of {count} kernel specialisations, {assembled} were compiled in full, and the rest to Triton's IR"
+    yield from sorted(kernel_log.notes)
 
 
 def rejections(launches: Iterable[KernelLaunch], assembled: int, alive: Callable[[], None]) -> Iterator[Finding]:
@@ -64,7 +76,10 @@ def hazards(kernel_log: KernelLog) -> list[Finding]:
 
 
 def memory_findings(run: TracedRun) -> list[Finding]:
-    return hazards(run.kernel_log) or list(_blanks(run)) or list(_masked_lanes(run))
+    found = hazards(run.kernel_log)
+    if any(finding.severity == "error" for finding in found):
+        return found
+    return found + (list(_blanks(run)) or list(_masked_lanes(run)))
 
 
 def _blanks(run: TracedRun) -> Iterator[Finding]:

@@ -35,6 +35,8 @@ Untraced: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorc
 is_view: Callable[[Tensor], bool] = Tensor._is_view
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))  # those that every module has
+BACKWARD = torch.autograd.backward
+MODES_SEE_BACKWARD = "handle_torch_function" in BACKWARD.__code__.co_names  # not in torch 2.10
 MAKE_SUBCLASS: Any = Tensor._make_subclass
 
 
@@ -104,8 +106,12 @@ def inside_function_forward() -> bool:
 
 def is_being_recorded() -> bool:
     """Whether something else records ops, so that any of ours would end up in its graph or its counts."""
-    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return bool(_C._is_tracing() or _C._len_torch_dispatch_stack() or capturing)
+    return bool(_C._is_tracing() or _C._len_torch_dispatch_stack() or is_capturing())
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, during which no value may be read from the device."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def is_profiling() -> bool:
@@ -613,3 +619,26 @@ def input_template(node: Node, number: int) -> tuple[tuple[int, ...], torch.dtyp
     """Return the shape and the dtype of a gradient that a node takes."""
     metadata = node._input_metadata[number]
     return tuple(metadata.shape), metadata.dtype
+
+
+def unseen() -> contextlib.AbstractContextManager[object]:
+    """Hide the ops of a block from every mode."""
+    stack = contextlib.ExitStack()
+    for scope in (_C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch()):
+        stack.enter_context(scope)
+    return stack
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """Whether its storage holds its values, as that of a fake or a batched tensor does not."""
+    is_wrapped = _C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
+    return not (is_wrapped or tensor._is_zerotensor() or _C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
+
+
+def storage_address(storage: torch.UntypedStorage) -> int:
+    """The address of its StorageImpl."""
+    return int(storage._cdata)
+
+
+def operator_names() -> set[str]:
+    return set(_C._dispatch_get_all_op_names())

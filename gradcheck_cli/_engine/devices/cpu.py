@@ -7,6 +7,7 @@ import traceback
 import torch
 
 from ..compat import torch_messages
+from . import native
 from .backend import Backend
 from .cuda import without_tf32
 
@@ -18,7 +19,7 @@ def _refusal(error: BaseException) -> str | None:
     wants_cuda = files and (files[-1].startswith(_CUDA_PACKAGE) or torch_messages.says(error, torch_messages.NO_CUDA))
     if wants_cuda and not torch.cuda.is_available():
         return "the code asks for CUDA, and this machine has no GPU; run it with --device sim, which stands in for one"
-    return None
+    return native.refusal(error)
 
 
 def _exact_arithmetic() -> contextlib.AbstractContextManager[None]:

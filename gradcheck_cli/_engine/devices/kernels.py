@@ -1,4 +1,4 @@
-"""What the simulated device records of its kernel launches, and the conditions that a check may set for them."""
+"""What is recorded of the launches of Triton and CUDA kernels and of calls of C++, and the conditions for them."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
@@ -7,27 +7,44 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from ..util.source import Site
+from ..util.source import Label, Site
 
 FILLER = 3.0  # stands in for undefined values: it is neutral to no sum, product or maximum, and overflows nothing
 
 Verb = Literal["loads", "stores", "atomically updates"]
+HazardKind = Literal[
+    "stray",  # an access outside its storage
+    "freed",  # an access to a tensor that is gone
+    "wrong space",  # the host's memory in a kernel, or the device's on the host
+    "race",
+    "lockstep",  # a race that cannot happen while the lanes of a warp move in step
+    "skipped barrier",
+    "other barrier",
+    "absent lane",  # a warp's operation names a lane that never comes to it
+    "misaligned",
+    "trap",  # a failed assert, or a division by zero
+    "wrong type",  # of a tensor whose typed pointer is asked for
+]
 
 
 class Access(NamedTuple):
     verb: Verb
     site: Site | None
-    program: tuple[int, ...]
+    program: tuple[int, ...]  # or CUDA's block, or the index of a parallel loop
+    thread: tuple[int, ...] = ()  # in CUDA's block
+    caller: Site | None = None  # of the function that `site` is in
 
 
 class Hazard(NamedTuple):
-    """An access outside an argument's storage, or one that races with `other`."""
+    """What a kernel must not do. Where that takes two, `other` is what the second one does."""
 
+    kind: HazardKind
     access: Access
     argument: str | None  # None if the address lies near no argument
     element: str
     extent: range = range(0)  # of the storage, counted from the argument's pointer
     other: Access | None = None
+    cast: Label | None = None  # a line that reads floats as integers, which may be why an index is wild
 
 
 class UninitialisedRead(NamedTuple):
@@ -67,21 +84,37 @@ class KernelLaunch:
     kernel: str
     site: Site | None
     in_backward: bool
-    tuning: Tuning | None
-    compile: Callable[[bool], Rejection | None]  # to machine code, or through the front end alone
+    tuning: Tuning | None = None
+    compile: Callable[[bool], Rejection | None] = lambda _: None  # to machine code, or through the front end alone
+    language: Literal["Triton", "CUDA", "C++"] = "Triton"
+    block: tuple[int, ...] = ()  # CUDA's threads in each dimension
     hazards: dict[Hashable, Hazard] = field(default_factory=dict)
     stores: dict[Site, str] = field(default_factory=dict)  # of floats: the argument that each line writes
     masked: dict[Site, tuple[str, Access]] = field(default_factory=dict)  # loads that left lanes undefined
     narrowings: dict[torch.dtype, Site | None] = field(default_factory=dict)  # what floats were first rounded to, where
     draws: bool = False  # random numbers
 
+    @property
+    def is_native(self) -> bool:
+        return self.language != "Triton"
+
 
 class Rejected(RuntimeError):
-    """A kernel does not compile."""
+    """A kernel does not compile, or a GPU would refuse its launch."""
 
     def __init__(self, launch: KernelLaunch, rejection: Rejection) -> None:
-        super().__init__(f"{launch.kernel} does not compile: {rejection.reason}")
+        super().__init__(f"{launch.kernel} is refused: {rejection.reason}")
         self.launch, self.rejection = launch, rejection
+
+
+class Stopped(RuntimeError):
+    """A kernel or a C++ function did something after which it could not go on."""
+
+    def __init__(self, launch: KernelLaunch, hazard: Hazard) -> None:
+        site = hazard.access.site
+        place = f" at {site.file}:{site.line}" if site else ""
+        super().__init__(f"{launch.kernel} was stopped{place} ({hazard.kind}: {hazard.element})")
+        self.launch, self.hazard = launch, hazard
 
 
 @dataclass(frozen=True)
@@ -108,6 +141,8 @@ class KernelLog:
     blanks: dict[Hashable, tuple[KernelLaunch, UninitialisedRead]] = field(default_factory=dict)
     nonfinite: tuple[KernelLaunch, NonFinite] | None = None  # the first NaN stored, or failing that the last infinity
     tuned: set[Hashable] = field(default_factory=set)  # the keys whose trial runs have been made
+    notes: set[str] = field(default_factory=set)  # on what could not be watched
+    at_end: Callable[[], None] = lambda: None  # adds what only shows once all launches are over
 
     def dtypes(self, *, backward: bool = True) -> set[torch.dtype]:
         """Return the dtypes that the kernels rounded values to, in forward or in both passes."""
@@ -141,3 +176,4 @@ def keeping(kernel_log: KernelLog) -> Iterator[KernelLog]:
         yield kernel_log
     finally:
         _logs.remove(kernel_log)
+        kernel_log.at_end()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
 import threading
@@ -133,6 +134,14 @@ def _visible(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     return announce
 
 
+def _through_modes(*args: Any, **kwargs: Any) -> Any:
+    """Stand in for a `torch.autograd.backward` that modes do not see. A reentrant checkpoint calls it."""
+    if torch_private.is_untraced():
+        return torch_private.BACKWARD(*args, **kwargs)
+    given = inspect.signature(torch_private.BACKWARD).bind(*args, **kwargs).arguments
+    return handle_torch_function(torch_private.BACKWARD, (), given.pop("tensors"), **given)
+
+
 def _reporting(set_attribute: Callable[[Any, str, Any], None]) -> Callable[[Any, str, Any], None]:
     """Wrap `Module.__setattr__` so that listeners hear of each tensor that is kept on a module."""
 
@@ -153,6 +162,8 @@ def _announcing() -> Iterator[None]:
         patches.wrap(torch, "from_numpy", functools.partial(_visible, "from_numpy"))
         make_subclass = _visible("_make_subclass", torch_private.MAKE_SUBCLASS)
         patches.replace(torch.Tensor, "_make_subclass", staticmethod(make_subclass))
+        if not torch_private.MODES_SEE_BACKWARD:
+            patches.replace(torch.autograd, "backward", _through_modes)
         patches.wrap(torch.nn.Module, "__setattr__", _reporting)
         for cls in (torch.nn.Parameter, torch.autograd.Variable):
             patches.replace(type(cls), "__call__", _visible(cls.__name__, type.__call__))

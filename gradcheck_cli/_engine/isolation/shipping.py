@@ -26,7 +26,7 @@ import torch
 from ..._model.frames import Owner, owner_of
 from ..compat import torch_private
 from ..compat.torch_messages import text_of
-from ..devices import backend_of
+from ..devices import backend_of, native
 from ..hooks import operator_copies
 from ..util.signatures import is_function_class
 from .gaps import Absent, Uncopyable
@@ -41,7 +41,7 @@ def dumps(value: object) -> bytes:
     try:
         with _users_modules_by_value(), torch_private.untraced():
             pickler = _CodePickler(buffer)
-            pickler.dump((operator_copies.registered_by_the_user(), value))
+            pickler.dump(((native.Loaded(), operator_copies.registered_by_the_user()), value))
             while modules := pickler.newly_imported():  # one pickler, so that they share their objects with the value
                 pickler.dump(modules)
             pickler.dump({})

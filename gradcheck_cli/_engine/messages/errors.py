@@ -13,7 +13,8 @@ from ..._model.records import Finding, Location
 from ..compat import op_names, torch_messages
 from ..compat.torch_messages import is_device_error, is_users_own, says, text_of
 from ..compat.torch_messages import is_out_of_memory as is_out_of_memory
-from ..devices.kernels import Rejected
+from ..devices.kernels import Rejected, Stopped
+from ..devices.native.errors import CompileError, original
 from ..trace.facts import FUNCTION, Call, Cut, Failure, Op, TensorInfo, site_of
 from ..trace.finite import is_bad
 from ..trace.graph import BackwardPass
@@ -24,9 +25,10 @@ from ..util.tensors import describe
 from ..util.trees import tensors_in
 from .backward import backward_finding
 from .cuts import cut_finding
-from .kernels import rejected_finding
+from .kernels import hazard_finding, rejected_finding
 from .labels import labels_of
 from .legacy import legacy_finding
+from .native import compile_finding
 from .nonfinite import nonfinite_finding
 from .operands import kernel_dtype, operand_finding, outside_autocast
 
@@ -54,8 +56,8 @@ def error_finding(
     error: BaseException, trace: Tracer, *, in_backward: bool, fallback: source.Site | None = None
 ) -> Finding:
     """The finding for an exception from the user's code. `fallback` is its line if it has no other."""
-    if isinstance(error, Rejected):
-        return rejected_finding(error.launch, error.rejection)
+    if finding := _from_compiled_code(error):
+        return finding
     if is_out_of_memory(error):
         hint = "Use smaller inputs, or look for a tensor that grows with the square of their size."
         return Finding("out-of-memory", summary(error), hint, source.locations(stack(error)))
@@ -71,6 +73,15 @@ def error_finding(
     if watched and op and op.call:
         finding = _in_hand_written_backward(finding, op.call, watched)
     return replace(finding, locations=source.locations([*labels_of(finding), *more]))
+
+
+def _from_compiled_code(error: BaseException) -> Finding | None:
+    known = original(error)
+    if isinstance(known, Rejected):
+        return rejected_finding(known.launch, known.rejection)
+    if isinstance(known, Stopped):
+        return hazard_finding(known.launch, known.hazard)
+    return compile_finding(known) if isinstance(known, CompileError) else None
 
 
 def _most_specific(
@@ -265,8 +276,8 @@ def _is_torchs(error: BaseException, failure: Failure | None) -> bool:
 
 def load_failure(error: BaseException, file: str) -> Finding:
     """The finding for a file that could not be imported, or a case function that raised."""
-    if legacy := legacy_finding(error):
-        return legacy
+    if known := _from_compiled_code(error) or legacy_finding(error):
+        return known
     places = source.locations(stack(error))
     hint = "Mend that line; nothing could be checked."
     if isinstance(error, SyntaxError) and error.lineno:

@@ -1,4 +1,4 @@
-"""Wording what is wrong inside a Triton kernel."""
+"""Wording what is wrong inside a kernel. What is particular to CUDA and C++ is in `native`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,11 +16,12 @@ from ..util import source
 from ..util.precision import dtype_name
 from ..util.source import Label, Site
 from ..util.tensors import element
+from . import native
 from .labels import labels_of
 
 
 def _launched(launch: KernelLaunch) -> Label:
-    return launch.site, f"{launch.kernel} is launched here"
+    return native.launched(launch) if launch.is_native else (launch.site, f"{launch.kernel} is launched here")
 
 
 def _program(access: Access) -> str:
@@ -34,6 +35,8 @@ def _evidence(launch: KernelLaunch, **details: Any) -> dict[str, Any]:
 
 
 def rejected_finding(launch: KernelLaunch, rejection: Rejection) -> Finding:
+    if launch.is_native:
+        return native.refused_finding(launch, rejection)
     hint = (
         "Use smaller blocks, or fewer stages or warps."
         if "shared memory" in rejection.reason
@@ -45,6 +48,8 @@ def rejected_finding(launch: KernelLaunch, rejection: Rejection) -> Finding:
 
 
 def hazard_finding(launch: KernelLaunch, hazard: Hazard) -> Finding:
+    if launch.is_native:
+        return native.hazard_finding(launch, hazard)
     return _stray(launch, hazard) if hazard.other is None else _race(launch, hazard, hazard.other)
 
 
@@ -89,6 +94,8 @@ def _race(launch: KernelLaunch, hazard: Hazard, other: Access) -> Finding:
 
 
 def blank_finding(launch: KernelLaunch, blank: UninitialisedRead, difference: Difference) -> Finding:
+    if launch.is_native:
+        return native.blank_finding(launch, blank, difference)
     made: Label = blank.made, "it is allocated here, and not filled"
     if access := blank.access:
         message = f"{_program(access)} of {launch.kernel} {access.verb} {blank.element}, which nothing has written"
@@ -105,6 +112,8 @@ def blank_finding(launch: KernelLaunch, blank: UninitialisedRead, difference: Di
 
 
 def masked_finding(launch: KernelLaunch, argument: str, access: Access, difference: Difference) -> Finding:
+    if launch.is_native:
+        return native.shuffle_finding(launch, access, difference)
     message = (
         f"{launch.kernel} loads {argument} with a mask and no other=, and the masked lanes reach {difference.what}"
     )
@@ -126,13 +135,15 @@ def from_kernel(finding: Finding, origin: NonFiniteOrigin | None, kernel_log: Ke
     if kernel_log.nonfinite is None or (origin is not None and origin.kind != "uninitialised"):
         return finding
     launch, (access, where, value) = kernel_log.nonfinite
-    message = f"{_program(access)} of {launch.kernel} {access.verb} {where}, which becomes {value}"
-    hint = (
-        "Look above that line for an exp that overflows, a division by 0, a log of 0, or inf - inf. "
-        "Masked lanes take part in all of those, with the value of other=."
-    )
+    hint = "Look above that line for an exp that overflows, a division by 0, a log of 0, or inf - inf."
+    if launch.is_native:
+        actor, place = native.actor_in(launch, access), native.place_of(access)
+    else:
+        actor, place = f"{_program(access)} of {launch.kernel}", {"program": list(access.program)}
+        hint += " Masked lanes take part in all of those, with the value of other=."
+    message = f"{actor} {access.verb} {where}, which becomes {value}"
     places = source.locations([(access.site, f"this writes {value}"), _launched(launch)])
-    evidence = _evidence(launch, element=where, program=list(access.program))
+    evidence = _evidence(launch, element=where, **place)
     names = (*finding.names, launch.kernel)
     return Finding("non-finite", message, hint, places, evidence, names=names)
 
@@ -208,7 +219,8 @@ def with_writer(finding: Finding, writer: KernelStore | None) -> Finding:
         labels.insert(1, (writer.site, "backward uses what this stores"))
     hint = finding.hint
     if not writer.has_stored and writer.launch.in_backward:
-        hint = f"Nothing stored that element: compare the grid and the masks with the shape. {hint}".strip()
+        limits = "the loops' and the threads' limits" if writer.launch.is_native else "the grid and the masks"
+        hint = f"Nothing stored that element: compare {limits} with the shape. {hint}".strip()
     evidence = {**finding.evidence, **_evidence(writer.launch)}
     return replace(finding, hint=hint, locations=source.locations(labels), evidence=evidence)
 

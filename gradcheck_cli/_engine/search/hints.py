@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import linecache
+import math
 from collections.abc import Iterator
 
 from ..._model.frames import is_machinery
@@ -27,6 +28,8 @@ class Hints:
         self._strings: list[tuple[str, list[str]]] = []
         self._axes: dict[tuple[str, int], list[str]] = {}
         self._numbers: list[int] = []
+        shapes = [launch.block for launch in first.run.kernel_log.launches.values() if launch.block]
+        self._launched = {size for shape in shapes for size in (*shape, math.prod(shape)) if size in BLOCKS}
         for file in [*dict.fromkeys(site.file for site in sites if site and not is_machinery(site.file))][:MAX_FILES]:
             with contextlib.suppress(SyntaxError, ValueError, RecursionError):
                 self._read(file, ast.parse("".join(linecache.getlines(file))))
@@ -44,8 +47,9 @@ class Hints:
 
     @property
     def blocks(self) -> list[int]:
-        """Return the ints in the source that may be block sizes, powers of two first."""
-        return sorted(set(self._numbers), key=lambda number: (number.bit_count() > 1, -number))[:MAX_BLOCKS]
+        """Return the sizes of CUDA's blocks, and then the ints in the source that may be such, powers of two first."""
+        guessed = sorted(set(self._numbers) - self._launched, key=lambda number: (number.bit_count() > 1, -number))
+        return [*sorted(self._launched, reverse=True), *guessed][:MAX_BLOCKS]
 
     def _read(self, file: str, module: ast.Module) -> None:
         for node in ast.walk(module):

@@ -85,8 +85,7 @@ class GradientHooks:
                 held.scale = 1.0
 
     def _before_clip(self, parameters: Any, max_norm: float, total_norm: Tensor, foreach: Any = None) -> None:
-        # CUDA forbids reading the norm while a graph is captured.
-        if (leaves := _leaves_in(parameters)) is None or torch_private.is_being_recorded():
+        if (leaves := _leaves_in(parameters)) is None or torch_private.is_capturing() or not is_readable(total_norm):
             return
         if self._watcher.follows_gradients:
             gradients = self._rescaling(leaves)

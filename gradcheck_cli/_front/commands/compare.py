@@ -25,7 +25,7 @@ from . import terminal
 from .reporting import build_report, publish
 
 DEFAULT_STEPS = 3
-CONFIGURED = ("ignore", "strict")
+CONFIGURED = ("ignore", "strict", "build")
 
 
 class _Broke(Exception):

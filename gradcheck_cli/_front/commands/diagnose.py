@@ -15,8 +15,8 @@ from . import terminal
 from .errors import print_internal_error
 from .reporting import build_report, publish
 
-SCRIPT_KEYS = ("ignore", "assume", "strict")  # the rest of the configuration describes the cases
-OFTEN_MISPLACED = ("--steps", "--ranks", "--ignore", "--assume", "--strict", "--save", "--device")
+SCRIPT_KEYS = ("ignore", "assume", "strict", "build")  # the rest of the configuration describes the cases
+OFTEN_MISPLACED = ("--steps", "--ranks", "--ignore", "--assume", "--strict", "--save", "--device", "--build")
 
 
 def diagnose(target: str, args: list[str], flags: Mapping[str, object], *, is_module: bool, verbose: bool) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..._model.options import parse_options
+from ..._model.options import parse_options, setup_files
 from ..._model.paths import shown
 from ..._model.settings import UsageError
 from ..._model.wording import nearest_or_all
@@ -19,7 +19,7 @@ else:
 TABLE = "gradcheck-cli"
 KEYS = (
     *("targets", "device", "dtype", "order", "seed", "timeout", "max-memory"),
-    *("format", "output", "ignore", "assume", "strict", "jobs", "compile", "search", "search-budget"),
+    *("format", "output", "ignore", "assume", "strict", "jobs", "compile", "search", "search-budget", "build"),
 )
 
 
@@ -34,7 +34,10 @@ def find(start: Path) -> Config:
     for folder in (start, *start.parents):
         path = folder / "pyproject.toml"
         if os.path.isfile(path) and (table := _table(path)) is not None:
-            return Config(folder, _values(table, shown(str(path))))
+            values = _values(table, shown(str(path)))
+            return Config(
+                folder, values | ({"build": setup_files(values["build"], folder)} if "build" in values else {})
+            )
         if os.path.exists(folder / ".git"):
             break
     return Config(start)

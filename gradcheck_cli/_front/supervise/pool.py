@@ -75,10 +75,11 @@ class WorkerPool:
 
     @property
     def activity(self) -> str:
-        """What was started last, and how far the searches have come."""
+        """What was started last, and how far the searches and builds have come."""
         workers = [job.worker for job in self.jobs if job.worker.variant is not None]
         searches = (f"  search {worker.variants_done}/{self._options.search_budget}" for worker in workers)
-        return self.current + "".join(searches)
+        builds = (f"  {stage}" for job in self.jobs if (stage := job.worker.heartbeat.stage).startswith("building "))
+        return self.current + "".join((*searches, *builds))
 
     @property
     def done(self) -> int:

@@ -73,6 +73,7 @@ def test_a_backward_reads_what_is_set_after_forward(bug):
     return fn, (leaf(4),)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="this torch compiles it as it runs")
 @fault("compile-divergence", compile="eager")
 def test_a_hook_reads_what_is_set_after_forward(bug):
     def fn(x):

@@ -128,7 +128,8 @@ def test_it_listens_on_the_loopback_interface_and_ctrl_c_leaves_no_process(ranke
         assert front.poll() is None
         time.sleep(0.1)
     family = psutil.Process(front.pid).children(recursive=True)
-    sockets = [one for member in family for one in member.net_connections() if one.status == psutil.CONN_LISTEN]
+    pids = {member.pid for member in family}
+    sockets = [one for one in psutil.net_connections() if one.pid in pids and one.status == psutil.CONN_LISTEN]
     assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
     front.send_signal(signal.SIGINT)
     finished = ranked.finish(front)

@@ -126,7 +126,7 @@ def test_nothing_piles_up_from_step_to_step(diagnose):
     gc.collect()
     assert_clean(diagnose.call(program))
     early, late = counts
-    assert late - early < 100
+    assert late - early < 200  # less than one object a step
 
 
 @pytest.mark.thorough

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ...compat import capabilities, torch_messages
+from .. import native
 from ..backend import Backend
 from . import stream, triton
 
@@ -42,7 +43,7 @@ def _refusal(error: BaseException) -> str | None:
     """Return why an error is due to the simulation and not to the code, if it is."""
     if isinstance(error, UnsupportedTriton):
         return str(error)
-    if reason := triton.refusal(error):
+    if reason := triton.refusal(error) or native.refusal(error):
         return reason
     if isinstance(error, Unsimulated) or torch_messages.says(error, _BEYOND):
         return f"the simulated device cannot run this ({str(error).splitlines()[0][:120]}); check it on a real one"
@@ -69,7 +70,7 @@ SIM = Backend(
     find=_find,
     scope=_scope,
     refusal=_refusal,
-    notes=("the device is simulated with CPU kernels: it finds placement faults, and no CUDA kernel ran",),
+    notes=("the device is simulated with CPU kernels: it finds placement faults, and nothing ran on a GPU",),
     synchronise=stream.synchronise,
     is_broken=stream.is_broken,
     survives_bad_kernels=True,

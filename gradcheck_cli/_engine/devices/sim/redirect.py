@@ -14,6 +14,7 @@ from ...compat.patching import Patches
 from ...hooks import intercept
 from ...util import source
 from ...util.trees import map_tensors, tensors_in
+from .. import native
 from . import Unsimulated, autocast, hooks, ranks, runtime
 from .tensor import SimTensor, become, mixed_devices
 
@@ -135,6 +136,7 @@ def cuda_to_sim() -> Iterator[None]:
         if not torch_private.is_active(_mode):
             undo.enter_context(runtime.answering())
             undo.enter_context(ranks.over_gloo())
+            undo.enter_context(native.building(is_sim=True))
             undo.enter_context(autocast.following_cuda())
             undo.enter_context(hooks.carried_out(_redirecting))
             undo.wrap(torch, "load", _loading)

@@ -17,8 +17,8 @@ from ...._model.frames import is_machinery
 from ...._model.settings import UsageError
 from ...compat import torch_messages
 from ...util import source
+from .. import blanks, native
 from . import Unsimulated, autocast, hooks, stream
-from .triton import blanks
 
 _C: Any = torch._C
 _ATEN = torch.ops.aten
@@ -176,7 +176,7 @@ def mixed_devices() -> RuntimeError:
 
 
 def _device_kernel(func: Any) -> Any:
-    """The Python kernel that a custom op would run on CUDA, or None to let its CPU kernel stand in."""
+    """The kernel that a custom op would run on CUDA, or None to let its CPU kernel stand in."""
     if (definition := OPDEFS.get(func._schema.name)) is not None:
         kernels = definition._backend_fns
         if "cuda" not in kernels and None not in kernels:
@@ -187,10 +187,12 @@ def _device_kernel(func: Any) -> Any:
     if (kernel := func.py_kernels.get(_C.DispatchKey.CUDA)) is not None:
         return kernel
     has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, func.name())
+    if has("PrivateUse1") or (native.defines(func.name()) and has("CompositeExplicitAutograd")):
+        return functools.partial(func.redispatch, _C.DispatchKeySet(_C.DispatchKey.PrivateUse1))
     if not any(map(has, _ANY_DEVICE_KERNELS)) or not _C._dispatch_has_computed_kernel_for_dispatch_key(
         func.name(), "CPU"
     ):
-        raise Unsimulated(f"{func._schema.name} needs both a CPU and a CUDA kernel to be simulated")
+        raise Unsimulated(f"{func._schema.name} needs --build, or both a CPU and a CUDA kernel")
     return None
 
 

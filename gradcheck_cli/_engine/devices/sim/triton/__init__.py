@@ -1,65 +1,32 @@
 """Triton kernels on the simulated device. Only this folder knows Triton's private APIs.
 
 A kernel's source is rewritten to call `language`, which runs Triton's own type rules over NumPy arrays. The language
-is never patched, so the same kernel can also be compiled. Others use this module and `blanks`, neither of which
-imports Triton.
+is never patched, so the same kernel can also be compiled. Others use this module, which does not import Triton.
 """
 
 import contextlib
-import importlib.abc
-import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+from collections.abc import Iterator
 
 from ....compat import capabilities
 from ....compat.patching import Patches
 from ....compat.versions import TRITON
+from ....hooks.imports import after_import
 
 _entered: list[contextlib.ExitStack] = []  # only the outermost does anything
 _refusals: list[str] = []  # why the imported Triton cannot be used, while it is refused
 _FOLDER = os.path.dirname(__file__)
 
 
-class _ImportHook(importlib.abc.MetaPathFinder):
-    """Calls back as soon as Triton is imported, before a library can ask it about the device."""
-
-    def __init__(self, callback: Callable[[], None], patches: Patches) -> None:
-        self._callback, self._patches, self._is_searching = callback, patches, False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "triton" or self._is_searching:
-            return None
-        with Patches() as patches:
-            patches.replace(self, "_is_searching", True)
-            spec = importlib.util.find_spec(name)
-        if spec is None or spec.loader is None or spec.origin is None:
-            return spec
-        execute = spec.loader.exec_module
-
-        def execute_and_call(module: ModuleType) -> None:
-            with Patches() as patches:
-                patches.set_item(os.environ, "TRITON_INTERPRET", "0")  # or its own functions could not be compiled
-                execute(module)
-            self._callback()
-
-        self._patches.replace(spec.loader, "exec_module", execute_and_call)
-        return spec
-
-
 @contextlib.contextmanager
 def when_imported() -> Iterator[None]:
     """Send Triton's launches to the simulated device, whether Triton was imported before or is imported later."""
     with Patches() as undo:
-        if not _entered and sys.modules.get("triton") is not None:
-            _attach(undo)
-        elif not _entered:
-            sys.meta_path.insert(0, finder := _ImportHook(lambda: _attach(undo), undo))
-            undo.callback(sys.meta_path.remove, finder)
+        if not _entered:
+            # This comes before a library can ask Triton about the device. Its own functions must stay compilable.
+            after_import("triton", lambda module: _attach(undo), undo, {"TRITON_INTERPRET": "0"})
         _entered.append(undo)
         undo.callback(_entered.pop)
         yield

@@ -9,6 +9,7 @@ import torch
 import triton
 
 from ....compat.patching import Patches
+from ... import blanks
 from .. import Unsimulated, UnsupportedTriton
 
 MULTIPROCESSORS = 4  # time follows the number of programs, and many kernels launch some for each
@@ -50,7 +51,7 @@ def attached() -> Iterator[None]:
     """Send every launch to the interpreter, and answer for the GPU's driver."""
     from triton.runtime.interpreter import InterpretedFunction
 
-    from . import autotune, blanks, launch
+    from . import autotune, launch
 
     with Patches() as patches, blanks.marking():
         patches.replace(triton.runtime.driver, "_active", _driver())

@@ -14,9 +14,10 @@ from torch import Tensor
 from ....._model.frames import is_machinery
 from ....util.precision import Array
 from ....util.source import Site
+from ... import blanks
+from ...elements import Layout
 from ...kernels import FILLER, Access, Hazard, KernelLaunch, KernelLog, NonFinite, UninitialisedRead, Verb
 from .. import Unsimulated
-from . import blanks
 from .races import Clock, Conflict, Shadow
 from .values import AS_WRITTEN, FLOATS, Value, ValueKind, conformed, decoded, encoded
 
@@ -54,16 +55,10 @@ class Buffer:
         return np.flatnonzero(self.bytes.view(f"u{size}") == self.pattern)
 
     def element(self, index: int, step: int) -> str:
-        """Name an element by the tensor's own indices if it has that one, and else by the offset from its pointer."""
-        offset = rest = index - int(self.start) // step
-        indices = [0] * self.host.dim()
-        for dim in sorted(range(self.host.dim()), key=self.host.stride, reverse=True):
-            if self.host.stride(dim) and self.host.size(dim) > 1:
-                indices[dim], rest = divmod(rest, self.host.stride(dim))
-        fits = all(0 <= i < size for i, size in zip(indices, self.host.shape, strict=True))
-        if fits and indices and not rest and (self.is_widened or step == self.host.element_size()):
-            return f"{self.name}[{', '.join(map(str, indices))}]"
-        return f"{self.name} {'-' if offset < 0 else '+'} {abs(offset)}"
+        """Name an element of `step` bytes. Unless that is the tensor's own size, it has an offset and no indices."""
+        is_own = self.is_widened or step == self.host.element_size()
+        layout = Layout.of(self.host) if is_own else Layout((), (), int(self.start) // step)
+        return layout.element(self.name, index)
 
 
 class View:
@@ -298,16 +293,16 @@ class Memory:
             return
         access = self._accesses[-1]
         if view is None:
-            self.launch.hazards[key] = Hazard(access, None, "an element")
+            self.launch.hazards[key] = Hazard("stray", access, None, "an element")
             return
         buffer, first = view.buffer, view.buffer.start // view.step
         extent = range(-first, len(view.bits) - first)
-        self.launch.hazards[key] = Hazard(access, buffer.name, buffer.element(index, view.step), extent)
+        self.launch.hazards[key] = Hazard("stray", access, buffer.name, buffer.element(index, view.step), extent)
 
     def _note_race(self, view: View, conflict: Conflict | None) -> None:
         if conflict is not None and (key := ("race", view.buffer.name)) not in self.launch.hazards:
             element, other = view.buffer.element(conflict[0], view.step), self._accesses[conflict[1]]
-            self.launch.hazards[key] = Hazard(self._accesses[-1], view.buffer.name, element, other=other)
+            self.launch.hazards[key] = Hazard("race", self._accesses[-1], view.buffer.name, element, other=other)
 
 
 def _differ(view: View, old: Array, new: Array) -> Any:
