@@ -75,7 +75,7 @@ def _marked_runs(run: TracedRun, *, in_backward: bool) -> Iterator[tuple[KernelL
     launches = (launch for launch in run.kernel_log.launches.values() if in_backward or not launch.in_backward)
     stores = [(launch, site) for launch in launches for site in launch.stores]
     for launch, site in stores[::-1][:MAX_STORES]:
-        marked = run.subject.under(replace(run.subject.conditions, marked=site))
+        marked = run.subject.under(replace(run.subject.conditions, marked=site, spares_forward=launch.in_backward))
         try:
             evaluated = marked.evaluate(run.upstream if in_backward else None)
         except Raised:

@@ -29,6 +29,7 @@ from ..trace.facts import Call, Op
 from ..trace.graph import op_of
 from ..trace.recorder import Recorder
 from ..util import source
+from .kernels import hazards
 from .protocol import CheckResult, Context, Fault, Found, Passed
 
 
@@ -36,6 +37,7 @@ def runs(target: Target, context: Context) -> CheckResult:
     run = target.run
     faults = [Fault(index_finding(bad, op, run.trace)) for bad, op in run.trace.doubtful_indices.values()]
     if run.raised is not None:
+        faults += [Fault(stray) for stray in hazards(run.kernel_log) if stray.code == "out-of-bounds"]  # a likely cause
         error, fallback = run.raised.error, source.defined_at(run.subject.fn)
         finding = error_finding(error, run.trace, in_backward=run.raised.in_backward, fallback=fallback)
         faults.append(

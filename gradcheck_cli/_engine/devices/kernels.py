@@ -129,6 +129,7 @@ class Conditions:
     filled_lanes: frozenset[Site] = frozenset()  # the loads whose undefined lanes hold FILLER and not 0
     filled_buffers: frozenset[Hashable] = frozenset()  # the keys of `KernelLog.blanks` that hold FILLER
     marked: Site | None = None  # the store that writes NaN, to show where its values go
+    spares_forward: bool = False  # that store is marked in backward alone, though forward may run its line too
 
 
 @dataclass(eq=False)
@@ -143,6 +144,10 @@ class KernelLog:
     tuned: set[Hashable] = field(default_factory=set)  # the keys whose trial runs have been made
     notes: set[str] = field(default_factory=set)  # on what could not be watched
     at_end: Callable[[], None] = lambda: None  # adds what only shows once all launches are over
+
+    @property
+    def marked(self) -> Site | None:
+        return self.conditions.marked if self.in_backward or not self.conditions.spares_forward else None
 
     def dtypes(self, *, backward: bool = True) -> set[torch.dtype]:
         """Return the dtypes that the kernels rounded values to, in forward or in both passes."""

@@ -14,7 +14,7 @@ from ..compat import op_names, torch_messages
 from ..compat.torch_messages import is_device_error, is_users_own, says, text_of
 from ..compat.torch_messages import is_out_of_memory as is_out_of_memory
 from ..devices.kernels import Rejected, Stopped
-from ..devices.native.errors import CompileError, original
+from ..devices.native.errors import CompileError, failed_check, original
 from ..trace.facts import FUNCTION, Call, Cut, Failure, Op, TensorInfo, site_of
 from ..trace.finite import is_bad
 from ..trace.graph import BackwardPass
@@ -49,7 +49,12 @@ def summary(error: BaseException) -> str:
 
 
 def stack(error: BaseException) -> list[Label]:
-    return [(site, "called from here" if i else "raised here") for i, (_, site) in enumerate(source.frames(error))]
+    labels: list[Label] = [
+        (site, "called from here" if i else "raised here") for i, (_, site) in enumerate(source.frames(error))
+    ]
+    if check := failed_check(error):
+        labels.insert(1, (check, "this check fails"))
+    return labels
 
 
 def error_finding(

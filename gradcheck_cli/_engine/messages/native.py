@@ -10,6 +10,7 @@ from ..numeric.closeness import Difference
 from ..util import source
 from ..util.source import Label
 
+_TO_EDIT = ("stores", "loads", "atomically updates")  # of two racing accesses, the likelier line to edit first
 _BARRIER_HINT = "Every thread of the block must reach the same barrier. Move it out of the condition or the loop."
 
 
@@ -119,7 +120,7 @@ def _race(launch: KernelLaunch, hazard: Hazard, other: Access) -> Finding:
         hint = "Accumulate with atomicAdd into zeros, give each thread its own elements, or use two launches."
         if access.program == other.program:
             hint += " If one is meant to come first, put __syncthreads() between them."
-    ordered = sorted([access, other], key=lambda one: one.verb != "stores")  # the plain store is the line to edit
+    ordered = sorted([access, other], key=lambda one: _TO_EDIT.index(one.verb))
     labels = [(one.site, f"{actor(one)} {one.verb} it") for one in ordered]
     return _finding("data-race", message, hint, launch, hazard, *labels)
 

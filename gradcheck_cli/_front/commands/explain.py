@@ -6,15 +6,15 @@ from ..._model.codes import CODES
 from ..._model.settings import UsageError
 from ..._model.wording import nearest
 from ..._report.page import Page
-from ..request.targets import OPS
+from ..request.targets import EXTENSIONS, OPS
 from . import terminal
 
 
 def list_bundled() -> None:
     page = Page(terminal.width(sys.stdout))
-    _index(page, {**OPS, "all": "all five; they pass"})
+    _index(page, {**OPS, "all": "all five; they pass", **EXTENSIONS})
     page.blank()
-    _index(page, {f"{op}-faults": f"the known ways to get {op} wrong; they fail" for op in OPS})
+    _index(page, {f"{op}-faults": f"the known ways to get {op} wrong; they fail" for op in OPS | EXTENSIONS})
     terminal.show(page, sys.stdout)
 
 

@@ -20,9 +20,13 @@ OPS = {
     "mask-pair": "SiamMask's selection and resizing of paired masks",
     "ce3d": "3-D cross-entropy over occupied and sampled empty voxels",
 }
+EXTENSIONS = {  # examples that are compiled, and no part of `all`
+    "psroi-cuda": "a CUDA extension; add --device sim or --device cuda",
+    "maxpool-cpp": "a C++ extension for the CPU",
+}
 BUNDLED = {
-    **{op: f"gradcheck_cli.cases.{op.replace('-', '_')}_cases" for op in OPS},
-    **{f"{op}-faults": f"gradcheck_cli.cases.{op.replace('-', '_')}_faults" for op in OPS},
+    **{op: f"gradcheck_cli.cases.{op.replace('-', '_')}_cases" for op in OPS | EXTENSIONS},
+    **{f"{op}-faults": f"gradcheck_cli.cases.{op.replace('-', '_')}_faults" for op in OPS | EXTENSIONS},
 }
 PATTERNS = ("case_*.py", "*_cases.py")
 FOREIGN_FOLDERS = ("__pycache__", "node_modules", "site-packages")

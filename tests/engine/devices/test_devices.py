@@ -1,13 +1,19 @@
 """Other devices, through the command: the simulated one must be set up before its process's first backward."""
 
+import contextlib
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from gradcheck_cli._engine import devices
+from gradcheck_cli._engine.compat import torch_private
 from gradcheck_cli._engine.devices.cuda import without_tf32
+from gradcheck_cli._engine.hooks.distributed import CollectiveCall
+from gradcheck_cli._engine.ranks import meeting
+from gradcheck_cli._engine.ranks.meeting import SharedGpu
 from gradcheck_cli._model.settings import UsageError
 from tests.support.devices import DEVICES, needs_triton
 from tests.support.paths import PROGRAMS, ROOT
@@ -177,3 +183,27 @@ def test_a_worker_that_is_a_new_program_as_on_macos(project):
         "losses.py", "import os\ndef f(x):\n    assert 'GRADCHECK_CLI_WORKER' not in os.environ\n    return x.sin()\n"
     )
     assert project.run("run", "losses.py::f", "--input", "3").status == 0
+
+
+def test_a_clip_is_not_read_while_a_graph_is_captured(diagnose, monkeypatch):
+    class Unreadable(torch.Tensor):
+        def __float__(self):
+            raise AssertionError("the norm was read")
+
+    def program():
+        weight = torch.nn.Parameter(torch.ones(3))
+        optimiser = torch.optim.SGD([weight], lr=0.1)
+        weight.square().sum().backward()
+        with monkeypatch.context() as patch:
+            patch.setattr(torch_private, "is_capturing", lambda: True)
+            torch.nn.utils.clip_grads_with_norm_([weight], 1.0, weight.grad.norm().as_subclass(Unreadable))
+        optimiser.step()
+
+    assert diagnose.call(program).verdict == "pass"
+
+
+@pytest.mark.parametrize(("name", "is_refused"), [("send", True), ("all_reduce", False)])
+def test_ranks_that_share_a_gpu_cannot_send_from_it(name, is_refused):
+    call = CollectiveCall(name, (0, 1), [SimpleNamespace(is_cuda=True)], [], None)
+    with pytest.raises(SharedGpu) if is_refused else contextlib.nullcontext():
+        assert meeting._refuse_to_send_from_a_gpu(call) is None

@@ -55,7 +55,7 @@ class Bridge:
     def __init__(self, path: str) -> None:
         self._runtime = runtime.open_runtime(path)
         self._lines, self._tensors, self._places = Lines(self._runtime), Tensors(self._runtime), Places()
-        self._following: tuple[KernelLog, bool] | None = None
+        self._following: tuple[KernelLog, bool, bool] | None = None
         self._unfilled: deque[_Unfilled] = deque(maxlen=MAX_UNFILLED)
         self._writers: dict[int, tuple[KernelLaunch, str]] = {}  # of each slot in the current log
         self._error = ctypes.create_string_buffer(0)  # the runtime reads it after the callback has returned
@@ -78,17 +78,19 @@ class Bridge:
     def _follow(self) -> KernelLog:
         """Give the runtime the conditions of the current log, if it has not got them."""
         log = kernels.current()
-        if self._following != (log, log.watches):
-            self._following, conditions = (log, log.watches), log.conditions
+        state, conditions = (log, log.watches, log.in_backward), log.conditions
+        if self._following is None or self._following[0] is not log:
             self._unfilled, self._writers = deque(maxlen=MAX_UNFILLED), {}
+            log.at_end = functools.partial(_note_unfilled, log, self._unfilled, self._writers)
+        if self._following != state:
+            self._following = state
             self._runtime.gradcheck_begin_log(log.watches)
-            for place in self._places.stores.get(conditions.marked, ()):
+            for place in self._places.stores.get(log.marked, ()):
                 self._runtime.gradcheck_mark(place)
             for place in (place for site in conditions.filled_lanes for place in self._places.shuffles.get(site, ())):
                 self._runtime.gradcheck_fill_lanes(place)
             for slot in (key for key in conditions.filled_buffers if isinstance(key, SharedMemory)):
                 self._runtime.gradcheck_fill_shared(slot)
-            log.at_end = functools.partial(_note_unfilled, log, self._unfilled, self._writers)
         return log
 
     @_callback

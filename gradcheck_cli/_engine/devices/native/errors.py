@@ -6,8 +6,10 @@ from ...compat.torch_messages import text_of
 from ...util.source import Site
 
 REMEMBERED = 16  # errors that may still be on their way up
+MATCHED = 100  # characters of a message, whose end may be cut off
 
 _relayed: deque[Exception] = deque(maxlen=REMEMBERED)
+_failed_checks: deque[tuple[str, Site | None]] = deque(maxlen=REMEMBERED)
 
 
 class Beyond(RuntimeError):
@@ -36,3 +38,13 @@ def original(error: BaseException) -> BaseException:
     """Return the error that the runtime threw as this one, or else the error itself."""
     text = text_of(error) if _relayed and isinstance(error, RuntimeError) else ""
     return next((known for known in _relayed if str(known) in text), error)
+
+
+def note_failed_check(text: str, site: Site | None) -> None:
+    _failed_checks.appendleft((text.strip()[:MATCHED], site))
+
+
+def failed_check(error: BaseException) -> Site | None:
+    """Return the line of the TORCH_CHECK that an error came from, if it did come from one of an extension."""
+    text = text_of(error) if _failed_checks and isinstance(error, RuntimeError) else ""
+    return next((site for known, site in _failed_checks if known and known in text), None)

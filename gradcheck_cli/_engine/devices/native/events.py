@@ -16,7 +16,7 @@ from ...util.source import Label, Site
 from .. import kernels
 from ..elements import Layout
 from ..kernels import Access, Hazard, HazardKind, KernelLaunch, KernelLog, NonFinite, Rejection, UninitialisedRead, Verb
-from .errors import Beyond
+from .errors import Beyond, note_failed_check
 from .lines import Lines
 from .runtime import NO_THREAD, THREAD_BITS, Event, Kind, LaunchRecord, Space, Touch
 from .tensors import Handed
@@ -58,7 +58,9 @@ class Report:
         if self._record:
             self._launch_of(None)
         for event in events:
-            if error := self._enter(event, self._launch_of(event)):
+            if event.kind == Kind.FAILED_CHECK:
+                note_failed_check(event.text.decode(errors="replace"), self._lines.innermost(event.touch.site))
+            elif error := self._enter(event, self._launch_of(event)):
                 return error
         return None
 
@@ -95,7 +97,8 @@ class Report:
 
     def _access(self, touch: Touch) -> Access:
         sites = self._lines.own(touch.site)
-        site, caller = next(iter(sites), None), next((one for one in sites if one[:2] != sites[0][:2]), None)
+        site = next(iter(sites), None)
+        caller = next((one for one in sites if sites[0].function and one.function not in ("", sites[0].function)), None)
         if self._record is None:
             return Access(_VERBS[touch.verb], site, () if touch.thread == NO_THREAD else (touch.thread,), (), caller)
         block, thread = divmod(touch.thread, 1 << THREAD_BITS)
@@ -106,8 +109,9 @@ class Report:
         return None if event.array.name else self._handed.get(event.slot)
 
     def _name(self, event: Event) -> str:
-        if 0 <= event.argument < len(self._parameters) and self._parameters[event.argument]:
-            return self._parameters[event.argument]
+        argument: int = event.argument
+        if 0 <= argument < len(self._parameters) and self._parameters[argument]:
+            return self._parameters[argument]
         if event.array.name:
             return str(event.array.name.decode(errors="replace"))
         tensor = self._tensor(event)

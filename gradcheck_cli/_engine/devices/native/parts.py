@@ -24,12 +24,15 @@ _MORE_OF_TORCH = {
     "torch/utils.h": r"\btorch\s*::\s*(?:AutoGradMode|NoGradGuard)\b",
     "torch/csrc/Exceptions.h": r"\bwrap_pybind_function",
 }
-# What runtime/callbacks.h and runtime/loops.h stand in for.
+# What the runtime stands in for.
 _WRAPPED = """
 memcpy memmove memset malloc calloc realloc aligned_alloc posix_memalign _Znwm _Znam _ZnwmSt11align_val_t __assert_fail
 pthread_mutex_lock pthread_mutex_unlock GOMP_parallel GOMP_critical_start GOMP_critical_end GOMP_critical_name_start
 GOMP_critical_name_end GOMP_atomic_start GOMP_atomic_end omp_get_thread_num omp_get_num_threads omp_get_max_threads
-omp_set_lock omp_unset_lock
+omp_set_lock omp_unset_lock _ZN3c106detail14torchCheckFailEPKcS2_jS2_
+_ZN3c106detail14torchCheckFailEPKcS2_jRKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE
+_ZN3c106detail23torchInternalAssertFailEPKcS2_jS2_S2_
+_ZN3c106detail23torchInternalAssertFailEPKcS2_jS2_RKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE
 """
 _LINKING = ("-shared", "-Wl,-Bsymbolic-functions", *(f"-Wl,--wrap={name}" for name in _WRAPPED.split()))
 

@@ -67,11 +67,11 @@ def users_files(text: str) -> tuple[list[str], list[str]]:
 def with_own_lines(lines: list[Line]) -> list[Line]:
     """Split the lines that hold a macro's arguments of several lines, with markers between the pieces."""
     tokens_of = functools.cache(_tokens_of)
-    filled = [index for index, line in enumerate(lines) if line.is_users and line.text.strip()]
+    filled = [index for index, line in enumerate(lines) if line.is_users and line.text.strip()[:1] not in "#"]
     result = [[line] for line in lines]
     for index, following in zip(filled, [*filled[1:], None], strict=False):
         line, after = lines[index], None if following is None else lines[following]
-        if line.text.lstrip().startswith("#") or (after and (after.file, after.number) == (line.file, line.number + 1)):
+        if after and (after.file, after.number) == (line.file, line.number + 1):
             continue
         written = _invocation(tokens_of(line.file), line.number)
         goes_on = written and after and after.file == line.file and line.number < after.number < written[-1].line

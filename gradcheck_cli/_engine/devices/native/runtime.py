@@ -35,6 +35,7 @@ class Kind(enum.IntEnum):
     OTHER_BARRIER = enum.auto()
     ABSENT_LANE = enum.auto()
     WRONG_SPACE = enum.auto()
+    FAILED_CHECK = enum.auto()
     UNMAPPED = enum.auto()
     MISALIGNED = enum.auto()
     TRAP = enum.auto()

@@ -38,6 +38,7 @@ _ASSERTING = {
     *(_ATEN.embedding, _ATEN.gather, _ATEN.scatter, _ATEN.scatter_, _ATEN.scatter_add, _ATEN.scatter_add_),
 }
 _ALLOCATIONS = {_ATEN.empty_like, _ATEN.new_empty, _ATEN.new_empty_strided}
+_RESIZES = {_ATEN.resize_, _ATEN.resize_as_}  # torch cannot grow a wrapper, which has no memory
 _ANY_DEVICE_KERNELS = ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
 
 
@@ -80,6 +81,9 @@ class SimTensor(Tensor):
                 return result
             if func.overloadpacket in _ALLOCATIONS:
                 blanks.marked(result)
+            if func.overloadpacket in _RESIZES:
+                args[0].data = SimTensor(result)
+                return args[0]
             wrapped = tree_map(_wrap, result)
             if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
                 _follow_resizes(args, kwargs)

@@ -36,6 +36,7 @@ enum class Kind : int {
   other_barrier,
   absent_lane,
   wrong_space,
+  failed_check,  // torch is about to throw
   // These end the call with an error.
   unmapped,
   misaligned,
@@ -70,7 +71,7 @@ struct Events {
 
   void add(const Event& event) {
     const bool is_new = seen.emplace(event.kind, event.slot, event.touch.site, event.other.site).second;
-    if (is_new || event.kind >= Kind::unmapped) waiting.push_back(event);
+    if (is_new || event.kind >= Kind::failed_check) waiting.push_back(event);
   }
 };
 

@@ -11,7 +11,7 @@ namespace gradcheck {
 
 constexpr int WARP = 32, MAX_THREADS = 1 << THREAD_BITS;
 
-// The latest access of each sort, and one before it that is not ordered before it.
+// The latest access of each sort, and one before it that others may still race with.
 struct Cell {
   Touch writes[2], reads[2];
 };
@@ -141,8 +141,7 @@ class Races {
       for (const Touch& other : {cell.reads[1], cell.reads[0], cell.writes[1], cell.writes[0]})
         if (conflicts(other, touch, is_shared)) found = other;
     const Touch& last = cell.writes[0];
-    const bool outranks = last.flags & Touch::CHANGED || !order.is_unordered(cell.writes[1], is_shared);
-    if (outranks && order.is_unordered(last, is_shared)) cell.writes[1] = last;
+    if (is_worth_keeping(last, touch, cell.writes[1], is_shared)) cell.writes[1] = last;
     const bool had_changed = last.thread == touch.thread && last.time == touch.time && last.flags & Touch::CHANGED;
     cell.writes[0] = touch;
     if (had_changed) cell.writes[0].flags |= Touch::CHANGED;
@@ -150,6 +149,14 @@ class Races {
   }
 
  private:
+  // Of two earlier writes, keep the one that more can race with: a plain store, or one that changed the value.
+  bool is_worth_keeping(const Touch& last, const Touch& touch, const Touch& kept, bool is_shared) const {
+    auto rank = [](const Touch& one) { return 2 * (one.verb == Verb::store) + bool(one.flags & Touch::CHANGED); };
+    if (!last.time || (last.thread == touch.thread && last.verb == touch.verb)) return false;
+    const bool is_over = !kept.time || (is_shared && kept.thread != touch.thread && !order.is_unordered(kept, true));
+    return is_over || rank(last) >= rank(kept);
+  }
+
   bool conflicts(const Touch& earlier, const Touch& touch, bool is_shared) const {
     if (!order.is_unordered(earlier, is_shared)) return false;
     if (earlier.verb == Verb::atomic && touch.verb == Verb::atomic) return false;

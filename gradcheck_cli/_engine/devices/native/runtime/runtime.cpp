@@ -15,6 +15,7 @@ class TensorBase;
 struct _object;
 _object* THPVariable_Wrap(const at::TensorBase&);
 extern "C" {
+void* PyGILState_GetThisThreadState();
 int PyGILState_Ensure();
 void PyGILState_Release(int);
 void Py_DecRef(_object*);
@@ -49,6 +50,9 @@ void release_storage(void* context) {
   earlier_memory[arena.number_of(slot)].clear();
   arena.release(slot);
 }
+
+const char* text_of(const char* text) { return text; }
+const char* text_of(const std::string& text) { return text.c_str(); }
 
 Block& running_block(Place place) {
   if (watcher().role != Role::kernel) stop(Kind::unsimulated, place, "device code that runs on the host");
@@ -163,6 +167,26 @@ void copy(void* to, const void* from, size_t bytes) { copy_checked(to, from, byt
 void fill(void* to, int byte, size_t bytes) { fill_checked(to, byte, bytes, GRADCHECK_CALLER, true); }
 
 extern "C" {
+
+// TORCH_CHECK and TORCH_INTERNAL_ASSERT end in these. Only the second has a fifth argument.
+#define GRADCHECK_CHECK(symbol, Text)                                                                        \
+  void real_##symbol(const char*, const char*, uint32_t, Text, const void*) asm(#symbol);                    \
+  void __wrap_##symbol(const char* function, const char* file, uint32_t line, Text text, const void* more) { \
+    watcher().may_call_python |= PyGILState_GetThisThreadState() != nullptr;                                 \
+    if (watcher().may_call_python)                                                                           \
+      watcher().add({.kind = Kind::failed_check,                                                             \
+                     .touch = watcher().touch(Verb::load, GRADCHECK_CALLER),                                 \
+                     .text = text_of(text)});                                                                \
+    real_##symbol(function, file, line, text, more);                                                         \
+  }
+
+GRADCHECK_CHECK(_ZN3c106detail14torchCheckFailEPKcS2_jS2_, const char*)
+GRADCHECK_CHECK(_ZN3c106detail14torchCheckFailEPKcS2_jRKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE,
+                const std::string&)
+GRADCHECK_CHECK(_ZN3c106detail23torchInternalAssertFailEPKcS2_jS2_S2_, const char*)
+GRADCHECK_CHECK(
+    _ZN3c106detail23torchInternalAssertFailEPKcS2_jS2_RKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE,
+    const char*)
 
 // Returns false if the process may not reserve enough addresses.
 bool gradcheck_connect(const Python* callbacks) {

@@ -237,7 +237,7 @@ class Memory:
     def _written(self, view: View, values: Array) -> Array:
         view.buffer.is_written = True
         if view.kind.is_float:
-            if (marked := self._log.conditions.marked) and marked == _site():
+            if (marked := self._log.marked) and marked == _site():
                 values = np.full_like(values, np.nan)
             if self._watches and (site := self._accesses[-1].site):
                 self.launch.stores.setdefault(site, view.buffer.name)
