@@ -27,7 +27,7 @@ def _strided(tensor: Tensor) -> Tensor:
 
     The gaps hold zeros, which are valid as indices too.
     """
-    return torch.stack([tensor, torch.zeros_like(tensor)], -1).contiguous()[..., 0].detach()
+    return tensor.new_zeros((*tensor.shape, 2))[..., 0].copy_(tensor.detach()).detach()
 
 
 def _sliced(tensor: Tensor) -> Tensor:

@@ -1,9 +1,11 @@
 """What the values of an input look like. None of it is proof of what the program means."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..trace.symmetry import SYMMETRY_TOLERANCE
+from ..util.pieces import is_large
 from ..util.precision import loose_tolerance
 
 REPEATED_SHARE = 0.1  # of the elements. Random float32 numbers repeat this often only in a tensor of millions
@@ -20,6 +22,9 @@ def is_constant(value: Tensor) -> bool:
 
 def has_repeats(value: Tensor) -> bool:
     """Tell whether many of its real numbers are equal to another."""
+    if value.is_cpu and is_large([value]) and value.dtype in (torch.float32, torch.float64):
+        ordered = np.sort(value.detach().numpy(), axis=None)  # many times as quick as torch's
+        return bool(np.count_nonzero(ordered[1:] == ordered[:-1]) > REPEATED_SHARE * value.numel())
     return bool(value.unique().numel() < (1 - REPEATED_SHARE) * value.numel())
 
 

@@ -18,7 +18,7 @@ from ..trace.finite import is_bad
 from ..trace.graph import BackwardPass, UnseenFunction, node_of, op_of
 from ..trace.recorder import Recorder
 from ..util.precision import narrowest, signs
-from ..util.tensors import differing, duplicate, from_array, is_dense, plain, real_size
+from ..util.tensors import differ, duplicate, from_array, is_dense, plain, real_size
 from ..util.trees import tensors_in
 from .constraints import constrained, input_bit
 from .inventory import Slot
@@ -125,7 +125,9 @@ def random_upstream(outputs: Sequence[Tensor], rng: np.random.Generator) -> list
     upstream = []
     for output in outputs:
         size = real_size(output)
-        drawn = from_array(rng.uniform(0.25, 0.75, size) * signs(rng, size), output).to(output.dtype)
+        values = rng.uniform(0.25, 0.75, size)
+        values *= signs(rng, size)
+        drawn = from_array(values, output).to(output.dtype)
         upstream.append((drawn * output.detach().isfinite().cpu() if is_bad(output) else drawn).to(output.device))
     return upstream
 
@@ -243,7 +245,7 @@ def _backward(run: TracedRun, invocation: Invocation, upstream: list[Tensor]) ->
             False,
         )
         for output, before, after in zip(run.forward.outputs, upstream, sent, strict=True)
-        if differing(before, after).any()
+        if differ(before, after)
     ]
     draws = run.subject.random.fingerprint() != generators
     return replace(
@@ -261,7 +263,7 @@ def _changes(run: TracedRun, invocation: Invocation, *, in_backward: bool) -> It
         if slot.kind not in ("argument", "parameter") or slot in known or not is_dense(before):
             continue
         after = plain(passed)
-        if before.shape == after.shape and before.device == after.device and differing(before, after).any():
+        if before.shape == after.shape and before.device == after.device and differ(before, after):
             write = run.trace.ledger.writes.get(torch_private.storage_key(after))
             announced, returned = torch_private.version(passed) != version, any(passed is o for o in invocation.outputs)
             yield Modification(slot.name, slot, before, after, write, in_backward, announced, returned)

@@ -21,8 +21,8 @@ T = TypeVar("T")
 MAX_ASSEMBLED = 12  # specialisations in a case, at up to seconds each. The rest go through the front end alone.
 _RAN = {
     "Triton": "these Triton kernels were interpreted and compiled",
-    "CUDA": "these CUDA kernels ran on the CPU, with each access checked",
-    "C++": "these C++ functions ran with each access checked",
+    "CUDA": "these CUDA kernels ran on the CPU, with their accesses checked",
+    "C++": "these C++ functions ran with their accesses checked",
 }
 
 

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from ..._model.records import Finding
@@ -19,6 +20,7 @@ from ..numeric.closeness import compare
 from ..numeric.decision import Budget
 from ..numeric.noise import gross_difference
 from ..util.call_sites import made_contiguous
+from ..util.pieces import is_large
 from ..util.precision import loose_tolerance
 from ..util.tensors import is_dense
 from .protocol import CheckResult, Context, Fault, Found, Passed, Skipped
@@ -32,7 +34,7 @@ def layout(target: Target, context: Context) -> CheckResult:
         return Skipped("there is no hand-written backward")
     if context.budget is Budget.QUICK and _agrees_when_strided(run):
         return Passed()
-    base, upstream = relaid(run.subject, contiguous), list(map(contiguous, run.upstream))
+    base, upstream = relaid(run.subject, _plainly_laid), list(map(contiguous, run.upstream))
     try:
         baseline = base.evaluate(upstream)
     except Raised:
@@ -46,6 +48,12 @@ def layout(target: Target, context: Context) -> CheckResult:
         findings = list(_for_inputs(target, base, upstream, baseline, settled))
     findings.sort(key=lambda finding: finding.severity != "error")
     return Found.of(findings[0]) if findings else Passed()
+
+
+def _plainly_laid(value: Tensor) -> Tensor:
+    """Each call copies its values anyway, so a large one that is contiguous already needs no other copy."""
+    is_plain = is_large([value]) and value.stride() == torch.empty(value.shape, device="meta").stride()
+    return value if is_plain and not value.storage_offset() else contiguous(value)
 
 
 def _settled_by_the_caller(target: Target, context: Context) -> set[int]:
@@ -105,8 +113,8 @@ def _for_inputs(
     target: Target, base: RepeatableCall, upstream: list[Tensor], baseline: Evaluation, settled: Collection[int] = ()
 ) -> Iterator[Finding]:
     """Try each layout on all arguments, and where that matters on each alone. The `settled` slots stay contiguous."""
-    variants = {"non-contiguous": target.run.subject} | {name: relaid(base, lay) for name, lay in INPUT_LAYOUTS.items()}
-    for name, variant in variants.items():
+    for name, lay in {"non-contiguous": None, **INPUT_LAYOUTS}.items():
+        variant = relaid(base, lay) if lay else target.run.subject
         moved = [i for i, value in enumerate(variant.values) if _is_relaid(value, base.values[i])]
         moved = [i for i in moved if i not in settled or variant.values[i].is_contiguous()]
         if not moved:
@@ -135,7 +143,7 @@ def _compare(
     try:
         difference = gross_difference(
             target.run,
-            relaid(subject, contiguous),
+            relaid(subject, Tensor.contiguous),
             list(map(contiguous, upstream)),
             subject.evaluate(upstream),
             expected,

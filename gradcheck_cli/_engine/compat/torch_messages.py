@@ -42,6 +42,7 @@ OUT_OF_DOMAIN = r"between 0 and 1|out of (bounds|range)|probability tensor|inval
 PEER_GONE = r"gloo/transport/.*(Connection (closed|reset)|Timed out waiting|Broken pipe)|remote process exit"
 ALLOCATION_FAILED = r"^\[enforce fail at alloc_cpu\.cpp"
 WANTS_CPU = r"should be a 1D CPU|to be on cpu"
+NO_SIM_HOOKS = r"PrivateUse1HooksInterface.*(?:getDeviceFromPtr|getPinnedMemoryAllocator)"
 NO_SIM_KERNEL = (
     r"ATen_cuda library|PrivateUse1|'sim' backend|torch\.sim\b|_overrideable|[Dd]evice type SIM|device_type.*\bsim\b"
 )

@@ -16,6 +16,7 @@ __all__ = [
     "any_is_broken",
     "autocast_types",
     "backend_of",
+    "fits_in_memory",
     "in_use",
     "is_foreign",
     "resolve",
@@ -26,6 +27,9 @@ __all__ = [
 BACKENDS = {"cpu": CPU, "cuda": CUDA, "mps": MPS, "sim": SIM}
 # A case may make tensors on a device that --device does not offer, such as meta.
 _OTHER = Backend(find=CPU.find, is_host=True)
+
+SURELY_FREE = 2**27  # bytes, which are not worth asking for
+MEMORY_SHARE = 0.8  # of what is free
 
 
 def resolve(name: str) -> torch.device:
@@ -53,6 +57,11 @@ def in_use() -> list[torch.device]:
 def shown(device: torch.device) -> torch.device:
     """The device as the user's code sees it."""
     return torch.device(backend_of(device).shown_as or device.type, device.index)
+
+
+def fits_in_memory(needed: int, device: torch.device) -> bool:
+    """Tell whether a check can take that many bytes there, and leave enough to everything else."""
+    return needed < SURELY_FREE or needed <= MEMORY_SHARE * backend_of(device).free_bytes(device)
 
 
 def any_is_broken() -> bool:

@@ -5,11 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 
+from ..._model.options import machine_memory
 from ..util.scopes import Scope
 
 USE_SIM = "Use --device sim to find placement faults without a GPU."
+
+
+def _free_on_the_host() -> float:
+    return min(psutil.virtual_memory().available, machine_memory() - psutil.Process().memory_info().rss)
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,8 @@ class Backend:
     synchronise: Callable[[], None] = lambda: None  # waits for its kernels, and raises if one has failed
     warm_up: Callable[[torch.device], None] = lambda device: None  # takes the host memory that any case would need
     in_use: Callable[[], list[torch.device]] = list  # those whose generators the code may be drawing from
+    free_bytes: Callable[[torch.device], float] = lambda device: _free_on_the_host()
+    give_back: Callable[[], None] = lambda: None  # the memory that its allocator has kept, for another process to use
     is_broken: Callable[[], bool] = lambda: False  # whether every later op in this process would fail
     refusal: Callable[[BaseException], str | None] = lambda error: None  # why an error is the device's, not the code's
     environment: Callable[[torch.device], dict[str, str]] = lambda device: {}  # for the report's header

@@ -31,11 +31,11 @@ _markers: list[None] = []
 @contextlib.contextmanager
 def marking() -> Iterator[None]:
     """Mark new tensors within a block. It is worth its time only where kernels can run."""
-    _markers.append(None)
+    (markers := _markers).append(None)  # the block may last until Python has cleared this module's globals
     try:
         yield
     finally:
-        _markers.pop()
+        markers.pop()
 
 
 def marked(host: Tensor, site: Site | None = None) -> Tensor:

@@ -123,6 +123,8 @@ def without_tf32() -> Iterator[None]:
 
 
 CUDA = Backend(
+    free_bytes=lambda device: torch.cuda.mem_get_info(device)[0],
+    give_back=lambda: torch.cuda.empty_cache(),
     find=_find,
     scope=_scope,
     refusal=_refusal,

@@ -14,6 +14,7 @@ FILLER = 3.0  # stands in for undefined values: it is neutral to no sum, product
 Verb = Literal["loads", "stores", "atomically updates"]
 HazardKind = Literal[
     "stray",  # an access outside its storage
+    "past an array",  # an index beyond the size that its type has
     "freed",  # an access to a tensor that is gone
     "wrong space",  # the host's memory in a kernel, or the device's on the host
     "race",
@@ -180,5 +181,7 @@ def keeping(kernel_log: KernelLog) -> Iterator[KernelLog]:
     try:
         yield kernel_log
     finally:
-        _logs.remove(kernel_log)
-        kernel_log.at_end()
+        try:
+            kernel_log.at_end()
+        finally:
+            _logs.remove(kernel_log)

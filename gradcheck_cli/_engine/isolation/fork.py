@@ -21,7 +21,7 @@ from ..compat.patching import Patches
 from ..hooks import intercept
 from ..util import heap
 from ..util.randomness import RandomState
-from .link import Listener, Lost, Reporter, Work, silence
+from .link import Listener, Lost, Reporter, Work, give_way, silence
 
 T = TypeVar("T")
 
@@ -98,6 +98,7 @@ def _be_the_child(work: Work[Any], descriptor: int, python_state: Any) -> NoRetu
         heap.freeze()  # or the finalisers of the program's garbage would run here too, and might delete its files
         streams = sys.stdout, sys.stderr  # noqa: F841  # kept, since closing one would write out its buffer again
         silence()
+        give_way()
         _let_go_of_files()
         _revive_thread_pools()
         faulthandler.disable()

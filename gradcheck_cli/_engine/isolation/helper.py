@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import gc
 import os
 import pickle
 import subprocess
@@ -16,7 +17,7 @@ from ..._model.settings import Monitor
 from .. import devices
 from ..hooks import canary, intercept
 from . import gaps, shipping
-from .link import Listener, Lost, Reporter, Work, silence
+from .link import Listener, Lost, Reporter, Work, give_way, silence
 
 T = TypeVar("T")
 
@@ -64,6 +65,7 @@ def serve(device_name: str) -> None:
     """Answer requests from standard input until the program closes it."""
     requests, reporter = os.fdopen(os.dup(0), "rb"), Reporter(os.fdopen(os.dup(1), "wb"))
     silence()
+    give_way()
     canary.require_support()
     intercept.install()
     device = devices.resolve(device_name)
@@ -75,6 +77,8 @@ def serve(device_name: str) -> None:
             os.chdir(folder)
             torch.set_default_dtype(dtype)
             reporter.answer(functools.partial(_do, copied))
+            gc.collect()
+            devices.backend_of(device).give_back()
 
 
 def _do(copied: bytes, monitor: Monitor) -> tuple[Any, bool]:

@@ -30,6 +30,8 @@ from ..devices import backend_of, native
 from ..hooks import operator_copies
 from ..util.signatures import is_function_class
 from .gaps import Absent, Uncopyable
+import ast
+import itertools
 
 _CACHED: Any = type(functools.cache(len))  # which pickles by its name alone
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
@@ -135,6 +137,8 @@ def _itself(value: object) -> object:
 def _reduce_object(value: Any) -> Any:
     if type(value) in _LOCKS:
         return _LOCKS[type(value)], ()
+    if type(value) is itertools.count:  # from Python 3.14 on, only its repr tells its state
+        return itertools.count, tuple(ast.literal_eval(f"[{repr(value).removeprefix('count(')[:-1]}]"))
     try:
         return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
     except Exception:  # any object's own __reduce__ may raise anything

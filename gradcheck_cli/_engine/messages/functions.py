@@ -38,3 +38,7 @@ def delayed_and_right(name: str) -> str:
 
 def some_unresolved(name: str, unresolved: int, checked: int) -> str:
     return f"{unresolved} of the {checked} checks of {name} were inconclusive"
+
+
+def no_room(needed: int) -> str:
+    return f"checking it takes about {needed / 2**30:.2g} GiB, which is not free; write a case for it at a smaller size"

@@ -38,6 +38,10 @@ _OBSTACLES = {
         "differences cannot resolve the gradient of {} at these values, and along a longer path it does not add up to "
         "the output's change; look at that gradient, or let the code compute more precisely"
     ),
+    Obstacle.NO_MEMORY: (
+        "a first look did not confirm the gradient, and a closer one would not fit in the free memory; "
+        "check it at a smaller size"
+    ),
     Obstacle.SMALL_BUDGET: "a quick look did not settle it",
 }
 _CAVEATS = {

@@ -54,7 +54,7 @@ def _finding(code: str, message: str, hint: str, launch: KernelLaunch, hazard: H
 
 
 def hazard_finding(launch: KernelLaunch, hazard: Hazard) -> Finding:
-    if hazard.kind in ("stray", "freed"):
+    if hazard.kind in ("stray", "freed", "past an array"):
         return _stray(launch, hazard)
     if hazard.other is None:
         return _refused_access(launch, hazard)
@@ -79,7 +79,11 @@ def _stray(launch: KernelLaunch, hazard: Hazard) -> Finding:
     if hazard.cast:
         hint = "A tensor of floats is read as integers, which makes wild indices. Convert it, or keep it in int64."
     message = f"{actor_in(launch, access)} {access.verb} {hazard.element}, {where}"
-    labels = [(access.site, f"this {access.verb} out of bounds"), *filter(None, [hazard.cast])]
+    role = f"this {access.verb} out of bounds"
+    if hazard.kind == "past an array":
+        message, role = f"{actor_in(launch, access)} uses {hazard.element}", "this index is out of bounds"
+        hint = "Make the array as long as its loop or its index needs, or refuse larger sizes before the call."
+    labels = [(access.site, role), *filter(None, [hazard.cast])]
     return _finding("out-of-bounds", message, hint, launch, hazard, *labels)
 
 
@@ -154,7 +158,7 @@ def blank_finding(launch: KernelLaunch, blank: UninitialisedRead, difference: Di
         message = f"{actor_in(launch, access)} {access.verb} {blank.element}, which nothing has written"
         labels, evidence = [(access.site, "it is read here"), made], evidence | place_of(access)
         if blank.made is None:
-            hint = "Shared memory starts as garbage. Let the threads with no work write a neutral value to it too."
+            hint = "Shared memory and that from cudaMalloc start as garbage. Write a neutral value to each element."
     else:
         message = f"{launch.kernel} leaves {count(blank.elements, 'element')} unwritten, from {blank.element} on"
         labels = [made, *[(site, "this stores the rest") for site, to in launch.stores.items() if to == blank.argument]]

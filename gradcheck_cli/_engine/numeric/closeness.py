@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..call.repeatable import Evaluation
 from ..call.traced_run import TracedRun
+from ..util.pieces import are_close, is_large
 from ..util.precision import Array, norm
 from ..util.tensors import element, is_inexact, position, to_array
 from .tolerances import FAR, FAR_IN_ONE_ELEMENT
@@ -144,7 +145,7 @@ def compare(
     if not same_shapes(actual, expected):
         ours, theirs = (float(sum(output.numel() for output in one.outputs)) for one in (actual, expected))
         return Difference("output", "the number of output elements", [], ours, theirs, 1, 1)
-    if _are_identical(actual, expected):
+    if _are_identical(actual, expected) or are_large_and_close(actual, expected, tolerance):
         return None
     samples: list[Noise] | None = None
     for pair in all_pairs(run, actual, expected):
@@ -165,6 +166,14 @@ def _are_identical(ours: Evaluation, theirs: Evaluation) -> bool:
         elif (a.device, a.dtype) != (b.device, b.dtype) or not a.equal(b):
             return False
     return True
+
+
+def are_large_and_close(actual: Evaluation, expected: Evaluation, tolerance: float) -> bool:
+    """Tell whether large results agree beyond doubt, which takes no copy of them on the host."""
+    pairs = list(zip((*actual.outputs, *actual.gradients), (*expected.outputs, *expected.gradients), strict=False))
+    return is_large(a for a, _ in pairs) and all(
+        a is b or (a is not None and b is not None and are_close(a, b, tolerance)) for a, b in pairs
+    )
 
 
 def _stands_out(run: TracedRun, pair: TensorPair, expected: Evaluation, samples: Sequence[Noise]) -> bool:

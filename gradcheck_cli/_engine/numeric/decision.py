@@ -86,7 +86,7 @@ def judge(
     `floor` is a relative gap that the caller knows to be harmless.
     """
     run, question = target.run, _Question(target, subject, rng("gradient"), rng("oracle"), floor)
-    solver_gap = HARMLESS_FOR_SOLVERS if run.trace.loops.has_solver else 0.0
+    solver_gap = HARMLESS_FOR_SOLVERS if run.trace.loops.has_solver or run.trace.loops.follows_values else 0.0
     if budget is Budget.QUICK:
         judgement = glance(run, subject, question.rng, max(floor, solver_gap))
         return Measurement(judgement, Differences(judgement, subject, run.lowest_precision), solver_gap)
@@ -119,6 +119,7 @@ def _a_solver_has_a_tolerance(question: _Question, measurement: Measurement) -> 
         scaled = run.subject.with_inputs([laid_out_like(value, value * factor) for value in run.subject.inputs])
         other = observe(scaled, question.rng, Recorder(samples=False))
         if not other.raised and any(counts.get(site, n) != n > 0 for site, n in other.trace.loops.counts.items()):
+            run.trace.loops.follows_values = True
             return _differenced(question, HARMLESS_FOR_SOLVERS, HARMLESS_FOR_SOLVERS / 2)
     return None
 

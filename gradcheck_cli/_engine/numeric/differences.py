@@ -7,16 +7,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from ..call.repeatable import Raised, RepeatableCall
+from ..call.repeatable import Evaluation, Raised, RepeatableCall
 from ..call.targets import Target
 from ..call.traced_run import TracedRun
 from ..compat import op_names
+from ..util.pieces import pieces
 from ..util.precision import TOLERANCE, dot, epsilon, is_floating, narrowest
 from ..util.tensors import fits
+from . import large
 from .closeness import same_shapes
 from .judgements import Agreement, Judgement, Mismatch, Obstacle, Unresolved
 from .neighbourhood import perturbed
-from .vector import VectorFunction
+from .vector import VectorFunction, has_room
 from .verify import verify
 from .widening import PrecisionGap, find_precision_gap, same_outputs, widen
 
@@ -51,7 +53,9 @@ def take_differences(target: Target, subject: RepeatableCall, rng: np.random.Gen
         wide = differencer.of(wide_run, upcast(subject))
         return wide if isinstance(wide.judgement, Mismatch) else _better(wide, differencer.of(run, subject), is_same)
     gap = find_precision_gap(run, upcast, rng, alone=target.call is not None, exact=wide_run.evaluation)
-    wide = differencer.of(wide_run, upcast(subject))
+    wide_run = replace(wide_run, evaluation=Evaluation(wide_run.evaluation.outputs, []))  # to free its gradients
+    widened = subject.with_inputs(wide_run.subject.inputs) if subject.values is run.subject.values else subject
+    wide = differencer.of(wide_run, upcast(widened))
     if isinstance(wide.judgement, Agreement):
         wide = replace(wide, gap=gap)
         if is_same or not _may_branch(run, wide_run):
@@ -82,11 +86,22 @@ class _Differencer:
         resolutions = _resolutions(run, self.rng)
         upstream = self.target.run.upstream if self.target.call else None
         try:
-            judgement = verify(VectorFunction(subject, native), self.rng, resolutions, upstream, self.floor)
+            judgement = None if native else self._at_first_look(run, subject, resolutions)
+            if judgement is None and not has_room(subject.inputs, run.evaluation.outputs):
+                judgement = Unresolved(Obstacle.NO_MEMORY)
+            if judgement is None:
+                judgement = verify(VectorFunction(subject, native), self.rng, resolutions, upstream, self.floor)
         except Raised as raised:
             judgement = Unresolved(Obstacle.PROBE_RAISED, type(raised.error).__name__)
         lowest_precision = narrowest([run.lowest_precision, *resolutions])
         return Differences(judgement, subject, lowest_precision, run.working_dtype(backward=True), self.floor)
+
+    def _at_first_look(
+        self, run: TracedRun, subject: RepeatableCall, resolutions: list[torch.dtype]
+    ) -> Judgement | None:
+        if {subject.dtype, *resolutions} != {torch.float64} or not large.suits(run, subject):
+            return None
+        return large.agreement(self.target.run, subject, run.evaluation.outputs, self.rng, self.floor)
 
     def of_native_backward(self, wide_run: TracedRun, wide: RepeatableCall, native: RepeatableCall) -> Differences:
         """Keep only the wide forward, for a backward that takes a branch there which the user never runs."""
@@ -113,7 +128,7 @@ def _resolutions(run: TracedRun, rng: np.random.Generator) -> list[torch.dtype]:
 
 def _apparent_dtype(output: torch.Tensor) -> torch.dtype:
     """Return the narrowest dtype that holds its values, unless they are round numbers or what cancelling leaves."""
-    if output.is_complex() or not bool(((output * 4).frac().abs() > 1e-9).any()):
+    if output.is_complex() or not any(((piece * 4).frac().abs() > 1e-9).any() for (piece,) in pieces(output)):
         return torch.float64
     return next(
         (dtype for dtype in (torch.bfloat16, torch.float16, torch.float32) if fits(output, dtype)), torch.float64

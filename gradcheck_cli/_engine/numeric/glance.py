@@ -8,9 +8,10 @@ import torch
 from ..call.repeatable import Raised, RepeatableCall
 from ..call.traced_run import TracedRun
 from ..util.precision import DIFFERENCING, HARMLESS, TOLERANCE, Array, norm
+from . import large
 from .judgements import Agreement, Obstacle, Unresolved
 from .probe import central, probe, unmeasured
-from .vector import VectorFunction, flatten
+from .vector import VectorFunction, flatten, has_room
 from .verify import step_sizes
 
 # Beside the strongest input's, the least share of the slope that an input is given. Below it, its steps would be lost
@@ -22,6 +23,12 @@ CENTRAL_ERROR = 1e-7
 
 def glance(run: TracedRun, subject: RepeatableCall, rng: np.random.Generator, floor: float) -> Agreement | Unresolved:
     """Compare the gradient that the run gave with the slope along one direction, which follows its signs."""
+    if large.suits(run, subject):
+        slopes = large.slope_beside_gradient(run, subject, rng, LEAST_BALANCE)
+        if slopes and _meet(*slopes, max(floor, TOLERANCE[run.lowest_precision])):
+            return Agreement(None)
+    if not has_room(subject.inputs, run.evaluation.outputs):
+        return Unresolved(Obstacle.NO_MEMORY)
     for real in dict.fromkeys((torch.float64 if subject.has_float64 else subject.dtype, subject.dtype)):
         with contextlib.suppress(Raised):
             if _agrees(run, VectorFunction(subject.upcast_inputs(real), subject), rng, floor):
@@ -40,14 +47,18 @@ def _agrees(run: TracedRun, function: VectorFunction, rng: np.random.Generator, 
     direction = _balanced(function, function.direction(rng, function.movable, along=gradient), gradient)
     tolerance = max(floor, TOLERANCE[run.lowest_precision])
     if function.subject.dtype == torch.float64:
-        # Two numbers do not agree this closely by chance, so that needs no error bound.
         numeric, terms = central(function, direction, upstream, 2.0**-function.precision.start), gradient * direction
-        if abs(numeric - terms.sum()) <= tolerance * norm(terms) + CENTRAL_ERROR * abs(numeric):
+        if _meet(numeric, terms.sum(), norm(terms), tolerance):
             return True
     sizes = step_sizes(function, run.lowest_precision, max(floor, HARMLESS[run.lowest_precision]))
     result = probe(function, direction, upstream, sizes)
     is_sharp = result.threshold <= DIFFERENCING[run.lowest_precision].loosest * abs(result.analytic)
     return is_sharp and result.gap <= result.bound and not unmeasured(function, result.slopes).any()
+
+
+def _meet(numeric: float, analytic: float, length: float, tolerance: float) -> bool:
+    """Two numbers do not agree this closely by chance, so that needs no error bound. `length` is that of the terms."""
+    return abs(numeric - analytic) <= tolerance * length + CENTRAL_ERROR * abs(numeric)
 
 
 def _balanced(function: VectorFunction, direction: Array, gradient: Array) -> Array:

@@ -60,6 +60,7 @@ class Obstacle(enum.Enum):
     ROUNDED_AWAY = enum.auto()
     SMALL_BUDGET = enum.auto()
     OFF_ALONG_A_PATH = enum.auto()
+    NO_MEMORY = enum.auto()
 
 
 @dataclass(frozen=True)

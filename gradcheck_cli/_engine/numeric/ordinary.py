@@ -1,6 +1,6 @@
 """An ordinary point near a given one. Zeros, ones, equal tensors and unit lengths all make wrong formulas right."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 from ..call.repeatable import RepeatableCall
 from ..call.structure import has_repeats
 from ..trace.symmetry import is_symmetric
+from ..util.pieces import is_large, pieces
 from ..util.precision import Array, epsilon
-from ..util.tensors import from_array, laid_out_like, to_array
+from ..util.tensors import from_array, is_finite, laid_out_like, to_array
 
 # The share of its way to another value in its tensor's range that an element moves. An error that the given point
 # hides is about this large at the ordinary one, so it has to be many times what the dtype lets a check see.
@@ -46,13 +47,29 @@ def _moved(value: Tensor, rng: np.random.Generator, share: float, frozen: Array 
 
     Distinct elements all move towards one value, and so keep their order. Equal ones have to part.
     """
+    if frozen is None and is_large([value]) and not value.is_complex() and is_finite(value):
+        return _moved_in_pieces(value, rng, share)
     numbers = to_array(value)
     movable = np.isfinite(numbers) if frozen is None else np.isfinite(numbers) & ~frozen
     if not movable.any():
         return value
     low, high = numbers[movable].min(), numbers[movable].max()
     must_part = low == high or is_symmetric(value) or has_repeats(torch.from_numpy(numbers))
-    if low == high:
-        low, high = sorted((0.0, 0.75 * high) if abs(high) > NEARLY_ZERO else np.copysign((0.25, 1.0), high))
-    goals = rng.uniform(low, high, numbers.size if must_part else 1)
+    goals = rng.uniform(*_range_of_goals(low, high), numbers.size if must_part else 1)
     return from_array(np.where(movable, numbers + share * (goals - numbers), numbers), value).to(value)
+
+
+def _moved_in_pieces(value: Tensor, rng: np.random.Generator, share: float) -> Tensor:
+    low, high = _range_of_goals(*map(float, value.aminmax()))
+    must_part, goal = is_symmetric(value) or has_repeats(value), rng.uniform(low, high)
+    moved = torch.empty(value.shape, dtype=value.dtype, device=value.device)
+    for piece, own in pieces(moved, value):
+        goals = torch.from_numpy(rng.uniform(low, high, len(own))).to(own) if must_part else own.new_full((), goal)
+        piece.copy_(own.lerp(goals, share))
+    return moved
+
+
+def _range_of_goals(low: float, high: float) -> Sequence[float]:
+    if low < high:
+        return low, high
+    return sorted((0.0, 0.75 * high) if abs(high) > NEARLY_ZERO else np.copysign((0.25, 1.0), high))

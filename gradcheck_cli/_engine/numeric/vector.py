@@ -10,11 +10,18 @@ import torch
 from torch import Tensor
 
 from ..call.repeatable import Raised, RepeatableCall
+from ..devices import fits_in_memory
 from ..util.precision import DIFFERENCING, Array, epsilon, signs, smallest, typical
 from ..util.tensors import from_array, laid_out_like, real_size, to_array
 from .stencil import OFFSETS, Slopes, fit
 
 MAX_OUTPUTS_APART = 16
+INPUT_BYTES, OUTPUT_BYTES = 120, 250  # of the host's memory that a measurement takes for each element, at its peak
+
+
+def has_room(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
+    needed = INPUT_BYTES * sum(map(real_size, inputs)) + OUTPUT_BYTES * sum(map(real_size, outputs))
+    return fits_in_memory(needed, torch.device("cpu"))
 
 
 def spans_of(tensors: Sequence[Tensor]) -> list[slice]:

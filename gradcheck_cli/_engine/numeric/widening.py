@@ -17,6 +17,7 @@ from .closeness import (
     FLOOR_SHARE,
     Difference,
     TensorPair,
+    are_large_and_close,
     compare,
     gradient_pairs,
     output_pairs,
@@ -53,10 +54,11 @@ def widen(run: TracedRun, subject: RepeatableCall) -> TracedRun | None:
     """Run the call in the widest dtype that it accepts, if that is wider than its own."""
     for real in (torch.float64, torch.float32):
         if epsilon(real) < epsilon(subject.dtype) and (real != torch.float64 or subject.has_float64):
-            wide = observe(subject.upcast_inputs(real), np.random.default_rng(0), Recorder(samples=False), run.upstream)
+            widened = subject.upcast_inputs(real)
+            wide = observe(widened, np.random.default_rng(0), Recorder(samples=False), run.upstream)
             evaluated = wide.evaluation
             if not wide.raised and same_shapes(evaluated, run.evaluation) and not any(map(is_bad, evaluated.gradients)):
-                return replace(wide, subject=subject.upcast_inputs(real))
+                return replace(wide, subject=widened)
     return None
 
 
@@ -135,6 +137,10 @@ def find_precision_gap(
 
     try:
         exact = exact or widened(run.subject).evaluate(run.upstream)
+        if are_large_and_close(
+            Evaluation([], run.evaluation.gradients), Evaluation([], exact.gradients), MIN_GAP_ALONE / 2
+        ):
+            return None
         gap = _gap_at(run, run.evaluation, widened(run.subject), exact, rng, alone)
     except Raised:
         return None

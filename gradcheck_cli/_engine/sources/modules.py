@@ -1,6 +1,7 @@
 """The modules and optimisers that are alive in a running program."""
 
 import gc
+import itertools
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -21,7 +22,16 @@ _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 def live_instances(cls: type[T], attribute: str) -> list[T]:
     """Those whose constructor has got as far as setting `attribute`."""
     with whole_heap():
-        return [thing for thing in gc.get_objects() if issubclass(type(thing), cls) and attribute in vars(thing)]
+        things = gc.get_objects()
+        kinds = {id(kind) for kind in _with_subclasses(cls)}
+        found = itertools.compress(things, map(kinds.__contains__, map(id, map(type, things))))  # a loop in C
+        return [thing for thing in found if attribute in vars(thing)]
+
+
+def _with_subclasses(cls: type) -> Iterator[type]:
+    yield cls
+    for subclass in type.__subclasses__(cls):
+        yield from _with_subclasses(subclass)
 
 
 def live_modules() -> list[torch.nn.Module]:

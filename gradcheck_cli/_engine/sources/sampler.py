@@ -3,8 +3,11 @@
 import contextlib
 import functools
 import itertools
+import math
+import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from time import monotonic  # bound now, since a test may mock the clock
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +19,7 @@ from ..._model.settings import Monitor, Settings
 from ..._model.statuses import Among, merge
 from ..compat import torch_private
 from ..compat.bugs import OWN_CODE
-from ..devices import is_foreign
+from ..devices import fits_in_memory, is_foreign
 from ..hooks.distributed import world_size
 from ..isolation import Lost, Uncopyable, can_fork, run_isolated
 from ..messages import functions as words
@@ -32,6 +35,9 @@ T = TypeVar("T")
 
 LATE_WIDENING = 2.0  # once its work is used up, a Function is still checked at a size this far from all so far...
 OVERDRAFT = 2.0  # ...until it has had this many times its share
+COSTLY = 0.5  # nominal seconds for one check
+CHECK_BYTES = 48  # that a check takes for each element of a call's arguments, where those are
+QUIET_SECONDS = 1.5  # after which a terminal is told what is being checked
 MAX_MODES = 256  # of one Function, whose outputs are followed
 
 
@@ -89,6 +95,15 @@ class CallSampler:
         occasion = occasion if log.work < allowance / 4 else None
         return log.schedule.is_due(kind, generous=log.work < allowance / 2, occasion=occasion)
 
+    def has_room(self, log: FunctionLog, tensors: Sequence[Tensor]) -> bool:
+        """Tell whether a call with these arguments can be copied and checked. If not, its Function is in doubt."""
+        for device in {tensor.device for tensor in tensors}:
+            needed = CHECK_BYTES * sum(tensor.numel() for tensor in tensors if tensor.device == device)
+            if not fits_in_memory(needed, device):
+                self.record(log, CheckedCall.in_doubt(words.no_room(needed)))
+                return False
+        return True
+
     def follow(self, log: FunctionLog, kind: CallKind, outputs: Sequence[Tensor]) -> None:
         """Note how the program uses a call that has just returned these floating outputs, while that may matter."""
         node = next(filter(None, map(node_of, outputs)), None)
@@ -124,14 +139,17 @@ class CallSampler:
             log.is_given_up = True
             return CheckedCall.in_doubt(words.not_isolated(str(error)))
         log.work += checked.work
+        if checked.work > COSTLY:
+            log.schedule.put_off_repeats()
         log.add(excused=checked.excused, seconds=checked.seconds, repeats=checked.calls)
         return checked
 
     def _isolated(self, work: Callable[..., T], job: Job, **options: Any) -> T:
         devices = {tensor.device for tensor in job.tensors}
+        monitor = _Announcing(self._monitor, job.sample.call.name)
         if job.has_other_ranks and not can_fork(devices):  # a helper has no process group to tell what communicates
             return work(job, self._monitor, **options)
-        return run_isolated(functools.partial(work, job, **options), devices, self._monitor)
+        return run_isolated(functools.partial(work, job, **options), devices, monitor)
 
     def _with_buffers(self, job: Job) -> CheckedCall:
         """Do the job, and again if what it writes to is a module's buffer. Finding those takes a search of the heap."""
@@ -165,6 +183,19 @@ class CallSampler:
         log.add(
             status=status, findings=tuple(report.findings), notes=tuple(report.notes), checked=1, unresolved=unresolved
         )
+
+
+class _Announcing(Monitor):
+    """Tells a terminal why the program stands still, once it has for a while."""
+
+    def __init__(self, monitor: Monitor, name: str) -> None:
+        self._monitor, self._name, self._due = monitor, name, monotonic() + QUIET_SECONDS
+
+    def alive(self) -> None:
+        self._monitor.alive()
+        if monotonic() > self._due and os.isatty(2):
+            self._due = math.inf
+            os.write(2, f"gradcheck-cli: checking the gradient of {self._name} ...\n".encode(errors="replace"))
 
 
 def _are_equal(first: Sequence[Tensor | None] | None, second: Sequence[Tensor | None] | None) -> bool:

@@ -95,11 +95,11 @@ def kept_on_context(outputs: Sequence[Tensor]) -> tuple[int, ...]:
     return tuple(map(torch_private.storage_key, tensors_in(list(getattr(node, "__dict__", {}).values()))))
 
 
-def check_devices(call: Call, returned: Any) -> None:
+def check_devices(call: Call, returned: Any, needed: Sequence[bool]) -> None:
     """torch makes this check itself, except for the tensors of the simulated device."""
     gradients = returned if isinstance(returned, tuple) else (returned,)
-    for fact, gradient in zip(call.arguments, gradients, strict=False):
-        if fact is None or not isinstance(gradient, Tensor) or not gradient.dim():
+    for fact, gradient, is_needed in zip(call.arguments, gradients, needed, strict=False):
+        if not is_needed or fact is None or not isinstance(gradient, Tensor) or not gradient.dim():
             continue
         unchecked = not all(backend_of(device).checks_gradient_devices for device in (gradient.device, fact.device))
         if unchecked and gradient.device != fact.device:

@@ -186,6 +186,7 @@ class LiveTracer(Tracer):
         if op.call is not None and self.listener:
             self.listener.returned(op.call, [tensor for tensor in tensors_in([returned]) if is_inexact(tensor)])
         if not self.pace.skims:
+            self.pace.inner_ops += op.phase.owner is not None
             site = source.nearest_line()
             for result in results:
                 if (op.name, site, result.numel()) not in self.pace.known:

@@ -22,6 +22,7 @@ class Loops:
     def __init__(self) -> None:
         self._tests: dict[Site | None, list[_Test]] = defaultdict(list)
         self._depths: dict[TensorInfo, int] = {}
+        self.follows_values = False  # another run, on other values, has taken another number of rounds
 
     def note(self, op: Op, returned: Any) -> None:
         depth = max((self._depths.get(info, bool(info.lineage.sources)) for info in op.operands), default=0)

@@ -7,6 +7,7 @@ LATER_STEPS = 4  # in each later stretch: enough to see what one step leaves to 
 MAX_ROUNDS_PER_STEP = 16  # a stretch ends even if the program rarely steps, or never
 GROWTH = 2  # each gap is half of the rounds so far
 SHAPE_SHARE = 0.05  # of all rounds, the most that new shapes may have traced
+MAX_INNER_OPS = 2000  # in one round. Functions that run more, as solvers do, make any stretch a short one
 MAX_KNOWN = 2**14
 
 
@@ -17,6 +18,7 @@ class TraceSchedule:
         self.skims, self.may_skim = False, True
         self.is_whole = True  # whether this round has been traced from its start
         self.known: set[tuple[str, Hashable, int]] = set()  # each op of each line, with each size of its result
+        self.inner_ops = 0  # that this round has traced inside hand-written calls
         self._lines: set[Hashable] = set()
         self._rounds = self._steps = self._due = self._shape_rounds = 0
         self._start, self._length = (0, 0), FIRST_STEPS
@@ -41,6 +43,9 @@ class TraceSchedule:
     def next_round(self, steps: int) -> None:
         """Begin a round after `steps` optimiser steps, and decide whether to skim it."""
         self._rounds, self._steps = self._rounds + 1, steps
+        if self.inner_ops > MAX_INNER_OPS:
+            self._length = LATER_STEPS
+        self.inner_ops = 0
         if self.skims and self._rounds >= self._due:
             self.skims, self._start, self._length = False, (self._rounds, steps), LATER_STEPS
         elif self.may_skim and not self.skims and self._left() <= 0:

@@ -13,6 +13,7 @@ from .facts import Call
 
 EAGER = 12  # new kinds of call are checked at once up to here, and then at growing intervals
 GROWTH = 4  # each interval is a quarter of the count so far, and each step in size a quarter of the size
+COSTLY_GROWTH, COSTLY_GAP = 2, 24  # after a costly check, a repeat waits twice the count so far, and at least this
 MAX_REMEMBERED = 4096  # kinds of one Function
 
 
@@ -116,6 +117,11 @@ class Schedule:
             low, high = self._ranges.get(axis, (length, length))
             self._ranges[axis] = min(low, length), max(high, length)
         return True
+
+    def put_off_repeats(self) -> None:
+        """Hear that a check was costly. What is new is still due at once."""
+        if self._calls is not None:
+            self._calls.due = self._calls.count + max(COSTLY_GROWTH * self._calls.count, COSTLY_GAP)
 
     def widens(self, kind: CallKind, factor: float = 1 + 1 / GROWTH) -> bool:
         """Tell whether some axis is longer or shorter, by that factor, than in every call that was picked."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..compat import torch_private
 from ..compat.torch_private import Node
+from ..util.pieces import is_large
 from ..util.precision import loose_tolerance
 from ..util.tensors import is_inexact, is_readable
 from .graph import node_of
@@ -26,6 +27,10 @@ _Arrivals = dict[int, list[Tensor]]
 def is_symmetric(value: Tensor) -> bool:
     if value.dim() < 2 or not value.shape[-1] == value.shape[-2] > 1 or not is_inexact(value) or not value.numel():
         return False
+    if is_large([value]) and not value.is_complex():  # one row is enough to show that most are not
+        low, high = value.aminmax()
+        if (value[..., 0, :] - value[..., :, 0]).abs().max() > SYMMETRY_TOLERANCE * high.maximum(-low):
+            return False
     return bool((value - value.mH).abs().max() <= SYMMETRY_TOLERANCE * value.abs().max())
 
 

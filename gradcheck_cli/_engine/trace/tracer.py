@@ -268,7 +268,7 @@ class Tracer(TorchFunctionMode):
             self.passes[-1].returned = returned if isinstance(returned, tuple) else (returned,)
         if call is not None:
             with torch_private.untraced():
-                check_devices(call, returned)
+                check_devices(call, returned, node.needs_input_grad)
         return returned
 
     @contextlib.contextmanager

@@ -115,6 +115,11 @@ def differing(a: Tensor, b: Tensor) -> Tensor:
     return (a != b) & ((a == a) | (b == b))
 
 
+def differ(a: Tensor, b: Tensor) -> bool:
+    """Whether they differ anywhere. Mostly they do not, which shows with no temporary."""
+    return not (a.dtype == b.dtype and a.equal(b)) and bool(differing(a, b).any())
+
+
 def describe(shape: Sequence[int], dtype: torch.dtype | None = None) -> str:
     return f"{dtype_name(dtype)} {tuple(shape)}" if dtype else str(tuple(shape))
 

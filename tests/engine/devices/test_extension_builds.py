@@ -71,7 +71,9 @@ def test_the_statements_of_a_macros_argument_get_their_own_lines(tmp_path):
     ("file", "message", "kind"),
     [
         ("/a.cu", "'idx' was not declared in this scope; did you mean '__idx'?", errors.CompileError),
-        ("/a.cu", "expected ';' before '}' token", errors.CompileError),
+        ("/a.cu", "expected ';' before '__syncthreads'", errors.CompileError),
+        ("/a.cu", "'THREADS' was not declared in this scope", errors.CompileError),
+        ("/a.cu", "'cu_seqlens' was not declared in this scope", errors.CompileError),
         ("/a.cu", "glm/glm.hpp: No such file or directory", errors.CompileError),
         ("/a.cu", "'__dp4a' was not declared in this scope", errors.Beyond),
         ("/a.cu", "'BlockRadixSort' is not a member of 'cub'", errors.Beyond),

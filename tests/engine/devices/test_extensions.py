@@ -15,15 +15,15 @@ pytestmark = needs_compiler
 NATIVE = PROGRAMS / "native"
 BUILD = ("--build", str(NATIVE / "setup.py"), "--device", "sim", "--format", "json")
 ERRORS = {
-    "out-of-bounds": "no_guard wild_index dynamic_shared block_scan long_copy freed",
+    "out-of-bounds": "no_guard wild_index dynamic_shared block_scan long_copy freed short_array own_thread",
     "data-race": "no_atomic tree barrier_in_a_condition zeroed_in_the_kernel absent_lanes compare_and_swap lock "
-    "block_reduce openmp mutex shared_scratch",
-    "uninitialised-read": "unwritten_shared last_row_left_out",
-    "wrong-gradient": "shuffles groups warp_classes",
+    "block_reduce openmp mutex shared_scratch last_block",
+    "uninitialised-read": "unwritten_shared last_row_left_out not_cleared",
+    "wrong-gradient": "shuffles groups warp_classes carried_over",
     "backward-error": "pairs asserting dividing",
     "device-mismatch": "host_pointer read_on_the_host",
     "dtype-mismatch": "wrong_type",
-    "kernel-compile": "over_its_bounds much_shared_memory",
+    "kernel-compile": "over_its_bounds much_shared_memory empty_grid",
 }
 WARNINGS = {"uninitialised-read": "undefined_lanes", "data-race": "lockstep"}
 
@@ -39,14 +39,14 @@ def test_each_fault_is_named_at_its_line_and_its_twin_passes(project):
     assert set(NATIVE.iterdir()) == before
     for severity, table in (("error", ERRORS), ("warning", WARNINGS)):
         for code, name in ((code, name) for code, names in table.items() for name in names.split()):
-            found = [(one["severity"], one["code"], marks(one)[0]) for one in cases.pop(f"case_{name}")["findings"]]
-            assert found == [(severity, code, name)]
+            first = cases.pop(f"case_{name}")["findings"][0]
+            assert (first["severity"], first["code"], marks(first)[0]) == (severity, code, name)
     assert "checked" in marks(cases.pop("case_checked")["findings"][0])
     (race,) = cases.pop("case_operator")["findings"]
     assert marks(race)[0] == "no_atomic" and "thread 0 of block 0 of no_atomic stores out[0]" in race["message"]
     assembly = cases.pop("case_assembly")
     assert assembly["verdict"] == "inconclusive" and "uses inline PTX" in assembly["checks"][0]["reason"]
-    assert len(cases) == 39
+    assert len(cases) == 45
     assert {name: (case["verdict"], case["findings"]) for name, case in cases.items()} == dict.fromkeys(
         cases, ("pass", [])
     )

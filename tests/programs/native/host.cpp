@@ -3,6 +3,7 @@
 #include <torch/extension.h>
 
 #include <mutex>
+#include <thread>
 
 void sum_rows(const std::string& way, const float* in, float* out, int rows, int columns, bool bug);
 void sort_and_scan(const float* values, const int* places, float* sums, int* order, int count);
@@ -61,6 +62,20 @@ at::Tensor on_the_host(at::Tensor matrix, const std::string& way, bool bug) {
           for (int64_t i = 0; i < columns; ++i) out[row] += scratch[i];
         }
       });
+    }
+    if (way == "carried_over") {
+      at::parallel_for(0, rows, 1, [&](int64_t begin, int64_t end) {
+        scalar_t sum = 0;
+        for (int64_t row = begin; row < end; ++row) {
+          if (!bug) sum = 0;
+          for (int64_t i = 0; i < columns; ++i) sum += in[row * columns + i];
+          out[row] = sum;  // <- carried_over
+        }
+      });
+    }
+    if (way == "own_thread") {
+      for (int64_t i = 0; i < rows * columns; ++i) out[i / columns] += in[i];
+      std::thread([&] { out[rows - !bug] += 0; }).join();  // <- own_thread
     }
     if (way == "long_copy") {
       std::vector<scalar_t> copy(rows * columns + 1);

@@ -209,6 +209,36 @@ ROW_SUM(warp_classes) {
   atomicAdd(out + blockIdx.x, share / 2);  // <- warp_classes
 }
 
+ROW_SUM(short_array) {
+  float values[32];
+  const int at = bug ? threadIdx.x : threadIdx.x % 32;
+  values[at] = own(in, columns);  // <- short_array
+  atomicAdd(out + blockIdx.x, values[threadIdx.x % 32]);
+}
+
+__device__ float partial[64];
+__device__ unsigned finished;
+
+// The last block to finish moves every sum to its place, and resets the counter. Only the fence orders that.
+ROW_SUM(last_block) {
+  __shared__ float flat[2][THREADS / 2];
+  flat[0][threadIdx.x] = own(in, columns);
+  __syncthreads();
+  if (threadIdx.x) return;
+  float sum = 0;
+  for (int i = 0; i < THREADS; ++i) sum += flat[0][i];
+  partial[blockIdx.x] = sum;  // <- last_block
+  if (!bug) __threadfence();
+  if (atomicAdd(&finished, 1) != gridDim.x - 1) return;
+  for (int row = 0; row < gridDim.x; ++row) out[row] = partial[row];
+  for (int row = 0; row < gridDim.x; ++row) partial[row] = 0;
+  finished = 0;
+}
+
+ROW_SUM(accumulate) {
+  atomicAdd(out + blockIdx.x, own(in, columns));  // <- not_cleared
+}
+
 struct Factors {
   const float* first;
 };
@@ -225,7 +255,16 @@ void sum_rows(const std::string& way, const float* in, float* out, int rows, int
   WAY(no_guard) WAY(wild_index) WAY(no_atomic) WAY(tree) WAY(barrier_in_a_condition) WAY(unwritten_shared)
   WAY(dynamic_shared) WAY(zeroed_in_the_kernel) WAY(shuffles) WAY(absent_lanes) WAY(undefined_lanes) WAY(lockstep)
   WAY(compare_and_swap) WAY(lock) WAY(pairs) WAY(asserting) WAY(dividing) WAY(assembly) WAY(groups) WAY(block_reduce)
-  WAY(block_scan) WAY(warp_classes)
+  WAY(block_scan) WAY(warp_classes) WAY(short_array) WAY(last_block)
+  if (way == "empty_grid") no_atomic<<<rows * !bug, THREADS>>>(in, out, columns, false);  // <- empty_grid
+  if (way == "not_cleared") {
+    float* sums;
+    cudaMalloc(&sums, rows * sizeof(float));
+    if (!bug) cudaMemset(sums, 0, rows * sizeof(float));
+    accumulate<<<rows, THREADS>>>(in, sums, columns, bug);
+    cudaMemcpy(out, sums, rows * sizeof(float), cudaMemcpyDeviceToDevice);
+    cudaFree(sums);
+  }
   if (way == "host_pointer") scaled<<<rows, THREADS>>>(in, out, columns, Factors{bug ? &factor : nullptr});
   if (way == "over_its_bounds") {
     Factors none{};

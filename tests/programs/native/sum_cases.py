@@ -7,7 +7,7 @@ from pathlib import Path
 import row_sums
 import torch
 
-ON_THE_HOST = {"last_row_left_out", "openmp", "mutex", "shared_scratch", "long_copy", "freed"}
+ON_THE_HOST = "last_row_left_out openmp mutex shared_scratch carried_over own_thread long_copy freed"
 SOURCES = "".join(Path(__file__).with_name(name).read_text() for name in ("kernels.cu", "host.cpp"))
 
 
@@ -30,7 +30,7 @@ def repeated(add, columns=37):
 
 
 def summing(way, bug):
-    add = row_sums.on_the_host if way in ON_THE_HOST else row_sums.on_the_device
+    add = row_sums.on_the_host if way in ON_THE_HOST.split() else row_sums.on_the_device
     return repeated(lambda matrix: add(matrix, way, bug))
 
 

@@ -47,6 +47,7 @@ def _faults_at(whole: Target, context: Context, subject: RepeatableCall) -> list
     run = observe(subject, context.rng("first run"))
     if run.raised or (whole.run.is_finite and not run.is_finite):
         return None
+    run.trace.loops.follows_values = whole.run.trace.loops.follows_values
     moved = replace(whole, run=run) if whole.call else Target(run)
     later = context.about(moved)
     # A glance cannot tell a fault of the size of the move from the rounding of 16 bits.

@@ -18,7 +18,7 @@ from .. import blanks, kernels
 from ..kernels import KernelLaunch, KernelLog, UninitialisedRead
 from . import cache, errors, runtime
 from .build import Built
-from .events import Places, Report, SharedMemory
+from .events import ALLOCATIONS, Places, Report, SharedMemory
 from .lines import Lines
 from .tensors import Handed, Tensors
 
@@ -81,10 +81,10 @@ class Bridge:
         state, conditions = (log, log.watches, log.in_backward), log.conditions
         if self._following is None or self._following[0] is not log:
             self._unfilled, self._writers = deque(maxlen=MAX_UNFILLED), {}
-            log.at_end = functools.partial(_note_unfilled, log, self._unfilled, self._writers)
+            log.at_end = functools.partial(self._end, log, self._unfilled, self._writers)
         if self._following != state:
             self._following = state
-            self._runtime.gradcheck_begin_log(log.watches)
+            self._runtime.gradcheck_begin_log(log.watches, ALLOCATIONS in conditions.filled_buffers)
             for place in self._places.stores.get(log.marked, ()):
                 self._runtime.gradcheck_mark(place)
             for place in (place for site in conditions.filled_lanes for place in self._places.shuffles.get(site, ())):
@@ -92,6 +92,10 @@ class Bridge:
             for slot in (key for key in conditions.filled_buffers if isinstance(key, SharedMemory)):
                 self._runtime.gradcheck_fill_shared(slot)
         return log
+
+    def _end(self, log: KernelLog, unfilled: deque[_Unfilled], writers: dict[int, tuple[KernelLaunch, str]]) -> None:
+        self._runtime.gradcheck_flush()
+        _note_unfilled(log, unfilled, writers)
 
     @_callback
     def _before_launch(self) -> None:

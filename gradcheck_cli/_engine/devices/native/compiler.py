@@ -23,9 +23,9 @@ INCLUDE = FOLDER / "include"
 TORCH = Path(torch.__file__).parent
 ENCODING: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape"}  # other encodings pass through unchanged
 
-# The sanitiser's own library is never linked: its callbacks are the runtime's.
+# The sanitisers' own libraries are never linked: their callbacks are the runtime's.
 WATCHING = (
-    *("-fsanitize=thread", "-U__SANITIZE_THREAD__"),
+    *("-fsanitize=thread", "-fsanitize=bounds", "-U__SANITIZE_THREAD__"),
     *("--param=tsan-instrument-func-entry-exit=0", "--param=tsan-distinguish-volatile=1"),
     *("-O0", "-g1", "-fno-omit-frame-pointer"),  # the build takes longer than the checks, and each line stays itself
     *("-fPIC", "-w", "-fwrapv", "-fno-strict-aliasing", "-fopenmp", "-fexceptions", "-fnon-call-exceptions"),

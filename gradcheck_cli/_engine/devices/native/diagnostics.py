@@ -12,11 +12,17 @@ from .errors import Beyond, CompileError
 _ERROR = re.compile(r"^(.*?):(\d+):(?:\d+:)? (?:fatal )?error: (.*)", re.MULTILINE)
 _PLACE = re.compile(r"^(?:In file included from | +from )?(.*?):(\d+)[:,]", re.MULTILINE)
 # The names that CUDA, its libraries or torch's headers for it may declare, and our own.
+_LIBRARIES = "blas|dnn|fft|rand|solver|sparse|tlass"
 _CUDA = re.compile(
-    r"\b(?:__\w+|cuda\w*|cu(?:b|blas|dnn|fft|rand|solver|sparse|te|tlass)?(?:[A-Z_]\w*)?|CU\w+|nv\w*|NV\w+|w?mma|thrust"
-    r"|cooperative_groups|cg|(?:tex|surf)(?:\dD\w*|ture\w*|ace\w*)|make_\w+\d|\w*[aA]tomic[A-Z]\w*|TH[A-Z_]\w*|AT_\w+|C10_\w+"
-    r"|half2?|h2\w+|dim3|u?(?:char|short|int|long|longlong|float|double)[1-4]|gradcheck\w*|clock64|u?ll(?:min|max)"
-    r"|(?:erfc?inv|erfcx|normcdfinv|r?norm(?:[34]d)?|rhypot|cyl_bessel_i\d|sincospi)f?|sm_\d\w*)\b"
+    rf"\b(?:__\w+|cuda(?:[A-Z_]\w*)?|cu(?:{_LIBRARIES}|[A-Z])\w*|CU(?:DA|DART|B|{_LIBRARIES.upper()})_\w+|CU[a-z]\w+"
+    r"|cub|cute|thrust|cooperative_groups|cg|w?mma|nv(?:cuda|rtc|tx|_bfloat)\w*|(?:tex|surf)(?:\dD|ture|ace)\w*"
+    r"|TH(?:C|Float|Double)\w*|AT_\w+|C10_\w+|\w*[aA]tomic[A-Z]\w*|gradcheck\w*|make_\w+\d|half2?|h2\w+|dim3|clock64"
+    r"|u?(?:char|short|int|long|longlong|float|double)[1-4]|u?ll(?:min|max)|sm_\d\w*"
+    r"|(?:erfc?inv|erfcx|normcdfinv|r?norm[34]d|rhypot|cyl_bessel_i\d|sincospi)f?)\b"
+)
+# A syntax error may come from a keyword of CUDA's that the rewriter does not know, or from what nvcc lets pass.
+_STRANGE_SYNTAX = re.compile(
+    r"\b__(?!(?:global|device|host|shared|restrict|forceinline|constant)__)\w+__\b|(?:\.|->|::)\s*\w+\s*<\w|>>>\s*\(.*\{"
 )
 # nvcc reads templates more leniently than g++, and what the prelude declares may clash with the source's own.
 _LENIENT = re.compile(
@@ -41,9 +47,10 @@ def error_of(output: str, source: str, users: Collection[str] | None) -> Compile
     if not is_own:
         places = ((os.path.normpath(place[1]), int(place[2])) for place in _PLACE.finditer(output))
         file, line = next((place for place in places if place[0] in (users or ())), (file, line))
-    text = linecache.getline(file, line)
-    needs_keyword = "expected primary-expression" in message and re.search(r"(?:\.|->|::)\s*\w+\s*<", text)
-    is_ours = _CUDA.search(message.partition("; did you mean")[0]) or _LENIENT.search(message) or needs_keyword
+    if message.startswith("expected"):
+        is_ours = _STRANGE_SYNTAX.search(linecache.getline(file, line))
+    else:
+        is_ours = _CUDA.search(message.partition("; did you mean")[0]) or _LENIENT.search(message)
     if is_own and not is_ours:
         return CompileError(message, Site(file, line))
     return Beyond(

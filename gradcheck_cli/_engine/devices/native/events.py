@@ -21,6 +21,7 @@ from .lines import Lines
 from .runtime import NO_THREAD, THREAD_BITS, Event, Kind, LaunchRecord, Space, Touch
 from .tensors import Handed
 
+ALLOCATIONS = "cudaMalloc"  # all that it gives, as a key of `KernelLog.blanks`
 _VERBS: tuple[Verb, ...] = ("loads", "stores", "atomically updates")
 _BETWEEN_THREADS: dict[int, HazardKind] = {
     Kind.RACE: "race",
@@ -73,11 +74,18 @@ class Report:
             sites = self._lines.own(event.touch.site) if event else []
             name = next((site.function for site in sites if site.function), "")
             name = name or (os.path.basename(sites[0].file) if sites else "the extension")
-            launch = KernelLaunch(name, source.here(), log.in_backward, language="C++")
+            site = source.here()  # there is none for what a thread of the extension's own reports later
+            launch = KernelLaunch(
+                name, site if site and os.path.isfile(site.file) else None, log.in_backward, language="C++"
+            )
         return log.launches.setdefault((name, launch.site, log.in_backward), launch) if log.watches else launch
 
     def _enter(self, event: Event, launch: KernelLaunch) -> Exception | None:
         access = self._access(event.touch)
+        if event.kind == Kind.PAST_AN_ARRAY:
+            element = f"index {event.offset} of an array of the type {event.text.decode(errors='replace')}"
+            hazard = launch.hazards.setdefault("stray", Hazard("past an array", access, None, element))
+            return kernels.Stopped(launch, hazard) if self._record else None
         if event.kind >= Kind.UNMAPPED or (event.kind == Kind.WRONG_SPACE and self._record):
             return self._error(event, launch, access)
         if event.kind in _BETWEEN_THREADS:
@@ -139,7 +147,8 @@ class Report:
         else:
             is_astride = kind == "stray" and 0 <= event.offset < event.array.bytes
             element = self._element(event, event.array.bytes if is_astride else None)
-            start, count = self._layout(event).start, event.array.bytes // (event.array.element or 1)
+            is_in_bytes = event.array.name and not any(event.array.extents)
+            start, count = self._layout(event).start, event.array.bytes // (1 if is_in_bytes else event.array.element)
             hazard = Hazard(kind, access, self._name(event), element, range(-start, count - start))
         return launch.hazards.setdefault(kind, hazard._replace(cast=self._wrong_cast(access)))
 
@@ -163,7 +172,7 @@ class Report:
         elif kind == "race":
             # The libraries' inline code has state of its own, which they keep apart by ways that we cannot see.
             store = event.touch if access.verb != "loads" else event.other
-            if not self._lines.is_written_out(store.site):
+            if not self._record and not self._lines.is_written_out(store.site):
                 return
             hazard = Hazard(kind, access, None, "a variable that they share", other=other)
         else:
@@ -178,7 +187,9 @@ class Report:
 
     def _blank(self, event: Event, launch: KernelLaunch, access: Access) -> None:
         tensor = self._tensor(event)
-        key: Hashable = SharedMemory(event.slot) if event.space == Space.SHARED else tensor and tensor.made
+        key: Hashable = tensor.made if tensor else ALLOCATIONS
+        if event.space == Space.SHARED:
+            key = SharedMemory(event.slot)
         if key and (key not in self._log.blanks or self._log.blanks[key][1].access is None):
             read = UninitialisedRead(
                 self._name(event), self._element(event), 1, tensor.made if tensor else None, access
@@ -218,6 +229,6 @@ class SharedMemory(int):
 
 def _index(number: int, size: Sequence[int]) -> tuple[int, ...]:
     """Return a block's or a thread's index, without the dimensions at the end that have one value."""
-    x, y, z = size
+    x, y, z = (max(length, 1) for length in size)  # a launch with an empty one is refused
     rank = 3 if z > 1 else 2 if y > 1 else 1
     return (number % x, number // x % y, number // x // y)[:rank]

@@ -10,6 +10,7 @@ from . import cache
 from .compiler import CXX_FLAGS, SYSTEM_INCLUDES, TORCH, Compiler, Failed, own_files
 from .errors import Beyond
 
+CUDA_VERSION = torch.version.cuda or "12.8"  # packages compare the toolkit's with torch's
 PRELUDE = "prelude.h"
 WHOLE_TORCH = "GRADCHECK_WHOLE_TORCH"  # a macro that makes torch/extension.h and its like what they really are
 
@@ -87,7 +88,8 @@ def prepare(compiler: Compiler, target: Sequence[str]) -> Path:
 
     def make(folder: Path) -> None:
         _write(folder, {name: _patched(name, patches) for name, patches in PATCHES.items()})
-        _write(folder, {PRELUDE: "#include <gradcheck/prelude.h>"})
+        major, minor = map(int, CUDA_VERSION.split(".")[:2])
+        _write(folder, {PRELUDE: f"#define CUDA_VERSION {major * 1000 + minor * 10}\n#include <gradcheck/prelude.h>"})
         try:
             compiler.run(*flags(folder, target), "-x", "c++-header", folder / PRELUDE, "-o", folder / f"{PRELUDE}.gch")
         except Failed as failed:

@@ -1,11 +1,13 @@
-"""`--build`: a package's extensions are built with checks when they are first looked for, in place of any others."""
+"""`--build`: a package's extensions are built with checks when they are first loaded, in place of any others."""
 
-import importlib.util
+import functools
+import importlib.abc
 import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import FileFinder, ModuleSpec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,7 +17,20 @@ from ...compat.patching import Patches
 from . import compiler, registry, setups
 from .build import Built, Extension, Progress, build
 from .errors import Beyond
-from .loaded import activate
+from .loaded import activate, module_of
+
+
+class _Loader(importlib.abc.Loader):
+    """Builds only once the module is really imported. A package may look for several, and load one."""
+
+    def __init__(self, library: Callable[[], Built]) -> None:
+        self._library = library
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return module_of(self._library())
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass
 
 
 class Packages:
@@ -38,7 +53,8 @@ class Packages:
     def _finding(self, original: Callable[..., ModuleSpec | None]) -> Callable[..., ModuleSpec | None]:
         def find_spec(finder: FileFinder, name: str, target: Any = None) -> ModuleSpec | None:
             if extension := self._extension(name, finder.path):
-                return importlib.util.spec_from_file_location(name, self._library(extension))
+                origin = os.path.join(finder.path, f"{name.rpartition('.')[2]}.so")  # which `load_library` knows again
+                return ModuleSpec(name, _Loader(functools.partial(self._library, extension)), origin=origin)
             return original(finder, name, target)
 
         return find_spec
@@ -46,7 +62,7 @@ class Packages:
     def _loading(self, original: Callable[..., None]) -> Callable[..., None]:
         def load_library(ops: object, path: str | Path) -> None:
             extension = self._extension(Path(path).name.partition(".")[0], os.path.dirname(path))
-            original(ops, self._library(extension) if extension else path)
+            original(ops, self._library(extension).path if extension else path)
 
         return load_library
 
@@ -56,7 +72,7 @@ class Packages:
         extensions = (extension for package in self._packages for extension in package.extensions)
         return next((one for one in extensions if one.name == name or f".{one.name}".endswith(ending)), None)
 
-    def _library(self, extension: Extension) -> str:
+    def _library(self, extension: Extension) -> Built:
         if extension.name not in self._built:
             try:
                 if extension.has_cuda and not self._is_sim:
@@ -66,4 +82,4 @@ class Packages:
                 registry.notes.append(f"{extension.name} could not be built: {error}")
                 raise
             self._built[extension.name] = built
-        return self._built[extension.name].path
+        return self._built[extension.name]

@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from ...._model.paths import shown
 from . import cache, diagnostics, headers, preprocessed
 from .compiler import FOLDER, SYSTEM_INCLUDES, TORCH_LIBRARIES, WATCHING, Compiler, Failed, own_files
 from .errors import Beyond
@@ -29,7 +30,7 @@ _WRAPPED = """
 memcpy memmove memset malloc calloc realloc aligned_alloc posix_memalign _Znwm _Znam _ZnwmSt11align_val_t __assert_fail
 pthread_mutex_lock pthread_mutex_unlock GOMP_parallel GOMP_critical_start GOMP_critical_end GOMP_critical_name_start
 GOMP_critical_name_end GOMP_atomic_start GOMP_atomic_end omp_get_thread_num omp_get_num_threads omp_get_max_threads
-omp_set_lock omp_unset_lock _ZN3c106detail14torchCheckFailEPKcS2_jS2_
+omp_set_lock omp_unset_lock __cxa_guard_acquire __cxa_guard_release _ZN3c106detail14torchCheckFailEPKcS2_jS2_
 _ZN3c106detail14torchCheckFailEPKcS2_jRKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE
 _ZN3c106detail23torchInternalAssertFailEPKcS2_jS2_S2_
 _ZN3c106detail23torchInternalAssertFailEPKcS2_jS2_RKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE
@@ -89,6 +90,8 @@ def build(compiler: Compiler, source: Source) -> Part:
         if isinstance(error := diagnostics.error_of(str(failed), source.path, None), Beyond):
             return Part(Path(), Facts(gap=str(error)))
         raise error from None
+    if "/torch/csrc/stable/" in text:  # its tensors hand out their pointers inside torch's own library
+        return Part(Path(), Facts(gap=f"{shown(source.path)} uses torch's stable ABI, which cannot be simulated"))
     read, files = preprocessed.users_files(text)
     digests = {file: cache.digest(file) for file in read}
     is_settled = all(os.path.getmtime(file) <= started for file in read)  # else one was saved while it was read

@@ -41,7 +41,9 @@ def rewrite(preprocessed: str, *, is_c: bool, is_cuda: bool, has_openmp: bool) -
     lines = with_own_lines(lines_of(preprocessed))
     lines = [line._replace(text=_openmp(line.text, has_openmp)) if line.is_users else line for line in lines]
     text, code = "\n".join(line.text for line in lines), _users_code(lines)
-    edits = [] if is_c else [*_renamings(code, text), *_tensor_names(code), *_allocations(code)]
+    edits = (
+        [] if is_c else [*_renamings(code, text), *_tensor_names(code), *_allocations(code), *_unbounded_arrays(code)]
+    )
     if is_cuda:
         edits += [*_kernels(code), *_launches(code), *_shared_variables(code), *_assembly(code)]
     has_thread_locals = bool(re.search(r"\b(?:thread_local|__thread)\b", code)) or "omp threadprivate" in text
@@ -103,6 +105,16 @@ def _allocations(code: str) -> Iterator[Edit]:
         end = syntax.closing(code, match.end() - 1) + 1
         yield Edit(match.start(), match.start(), " ::gradcheck::blank(")
         yield Edit(end, end, ")")
+
+
+def _unbounded_arrays(code: str) -> Iterator[Edit]:
+    """Taking an address beyond an array is no access, and neither is running on from a first row into the next."""
+    first_row = rf"(?<![\w.:])(?<!->)({NAME}\s*\[\s*0\s*\])(?=\s*\[)"
+    for match in re.finditer(rf"[=(,]\s*&\s*({NAME})(?=\s*\[)|{first_row}", code):
+        start, end = match.span(match.lastindex or 0)
+        if not code.endswith((".", "->", "::"), 0, syntax.trimmed(code, start)):
+            yield Edit(start, start, " ::gradcheck::unbounded(")
+            yield Edit(end, end, ")")
 
 
 def _kernels(code: str) -> Iterator[Edit]:

@@ -35,6 +35,7 @@ class Kind(enum.IntEnum):
     OTHER_BARRIER = enum.auto()
     ABSENT_LANE = enum.auto()
     WRONG_SPACE = enum.auto()
+    PAST_AN_ARRAY = enum.auto()
     FAILED_CHECK = enum.auto()
     UNMAPPED = enum.auto()
     MISALIGNED = enum.auto()
@@ -96,7 +97,8 @@ _SIGNATURES = {
     "adopt": (c_int, c_void_p, c_bool, c_size_t, c_bool, c_uint64),
     "evict": (None, c_void_p),
     "holds": (c_bool, c_void_p),
-    "begin_log": (None, c_bool),
+    "begin_log": (None, c_bool, c_bool),
+    "flush": (None,),
     "mark": (None, c_uint16),
     "fill_lanes": (None, c_uint16),
     "fill_shared": (None, c_int),

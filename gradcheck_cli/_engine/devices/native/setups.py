@@ -21,11 +21,11 @@ from ...._model.paths import shown
 from ...._model.settings import UsageError
 from . import cache
 from .build import Extension
+from .headers import CUDA_VERSION
 
 MAX_COPIED = 20_000  # files and folders. Past that, as in a data set, a folder is linked to instead
 MAX_COPIED_BYTES = 2**20  # of one file
 SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh")
-CUDA_VERSION = "12.8"  # for a torch that was built without CUDA
 
 
 class Package(NamedTuple):
@@ -118,7 +118,7 @@ def _stand_in(folder: Path, *, has_gpu: bool) -> dict[str, Any]:
     vars(cpp_extension).update(CUDAExtension=extension, CppExtension=extension, CUDA_HOME=None)
     torch.cuda.is_available = lambda: has_gpu
     if has_gpu:
-        version = torch.version.cuda = torch.version.cuda or CUDA_VERSION
+        version = torch.version.cuda = CUDA_VERSION
         (nvcc := folder / "cuda/bin/nvcc").parent.mkdir(parents=True)
         nvcc.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {version}, V{version}.0'\n")
         nvcc.chmod(0o700)

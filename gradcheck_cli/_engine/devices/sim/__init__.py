@@ -45,6 +45,8 @@ def _refusal(error: BaseException) -> str | None:
         return str(error)
     if reason := triton.refusal(error) or native.refusal(error):
         return reason
+    if torch_messages.says(error, torch_messages.NO_SIM_HOOKS):
+        return "the simulated device has no from_blob and no pinned memory in C++; check it on a real one"
     if isinstance(error, Unsimulated) or torch_messages.says(error, _BEYOND):
         return f"the simulated device cannot run this ({str(error).splitlines()[0][:120]}); check it on a real one"
     return None

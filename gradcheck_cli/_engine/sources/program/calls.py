@@ -87,6 +87,8 @@ class CallsInProgram:
         if has_other_ranks():
             turn, is_wanted = self._on_ranks.turn(identity, is_due)
             return replace(take_sample(call, args, kwargs, tracked), turn=turn) if is_wanted else None
+        if is_due and not self._sampler.has_room(log, tensors_in(args, kwargs)):
+            return None
         if is_due:
             return take_sample(call, args, kwargs, tracked)
         if self._wants_spare(log, identity, tensors_in(args, kwargs)):

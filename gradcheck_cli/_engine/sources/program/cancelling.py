@@ -23,6 +23,7 @@ from ...compat.torch_private import Node
 from ...numeric.tolerances import VISIBLE
 from ...trace.facts import Sample
 from ...trace.graph import BackwardPass
+from ...util.pieces import are_close, is_large
 from ...util.precision import TOLERANCE, epsilon
 from ...util.randomness import probe_generator
 from ...util.tensors import is_readable
@@ -123,6 +124,8 @@ class Cancellations:
             if index is None or index in inputs[:edge] or node.next_functions[edge][0] is None:
                 continue
             returned = [g.to_dense() for g, i in zip(real, inputs, strict=True) if i == index and g is not None]
+            if len(returned) == 1 and _is_large_and_right(returned[0], true[edge], derivative.lowest_precision):
+                continue
             if (some := next((g for g in (true[edge], *returned) if g is not None), None)) is not None:
                 zeros = torch.zeros_like(some)
                 gradients = zeros if true[edge] is None else true[edge], sum(returned, zeros)
@@ -200,3 +203,8 @@ def _norm(*tensors: Tensor | None) -> float:
 def _underflow(tensor: Tensor) -> float:
     """The norm of what a tensor like this can lose by rounding to zero."""
     return float(torch.finfo(tensor.dtype).smallest_normal * epsilon(tensor.dtype) * tensor.numel() ** 0.5)
+
+
+def _is_large_and_right(given: Tensor, true: Tensor | None, dtype: torch.dtype) -> bool:
+    """Tell whether a gradient has no error to follow, where following would take several more of its size."""
+    return true is not None and is_large([given]) and are_close(given, true, TOLERANCE[dtype])

@@ -101,6 +101,8 @@ class CallsInTests:
                 return None
             if not self._sampler.is_due(log, kind := kind_of(call, pending.args, pending.kwargs), self.test):
                 return kind, None
+            if not self._sampler.has_room(log, tensors_in(pending.args, pending.kwargs)):
+                return kind, None
             self.device = next((str(t.device) for t in pending.tracked if t.is_cuda or t.is_mps), self.device)
             ledger = Ledger(lambda leaf: 0)
             infos = tuple(ledger.fact(arg) if isinstance(arg, Tensor) else None for arg in pending.args)

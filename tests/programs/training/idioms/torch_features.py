@@ -114,5 +114,5 @@ def hard_samples_and_fake_quantisation():
 def data_loader_workers():
     model, opt = classifier()
     data = torch.utils.data.TensorDataset(torch.randn(20, 4), torch.randint(3, (20,)))
-    for x, y in torch.utils.data.DataLoader(data, batch_size=5, num_workers=1, shuffle=True):
+    for x, y in torch.utils.data.DataLoader(data, 5, shuffle=True, num_workers=1, multiprocessing_context="fork"):
         update(opt, F.cross_entropy(model(x), y))

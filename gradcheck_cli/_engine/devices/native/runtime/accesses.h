@@ -13,7 +13,12 @@ struct Access {
 };
 
 // Shared memory starts each block as garbage: NaNs, or -1 for integers.
-inline void begin_shared(Slot& slot) {
+inline void begin_shared(Watcher& self, Slot& slot) {
+  if (slot.launch != self.launch && &slot != &Launch::dynamic_shared()) self.static_shared_bytes += slot.size;
+  if (self.static_shared_bytes > DEFAULT_SHARED_BYTES)
+    stop({.kind = Kind::refused,
+          .text = "its __shared__ variables take more than the 49152 bytes of shared memory that they may"});
+  slot.launch = self.launch;
   slot.block = Block::serial;
   std::memset(slot.data, slot.is_filled ? 0 : 0xFF, slot.size);
 }
@@ -32,7 +37,7 @@ inline void in_arena(Watcher& self, const Access& access, Place place, bool is_c
   if (in_kernel) {
     if (slot.space == Space::host) stop(event(Kind::wrong_space));
     if (uintptr_t(access.at) & (access.alignment - 1)) stop(event(Kind::misaligned));
-    if (slot.space == Space::shared && slot.block != Block::serial) begin_shared(slot);
+    if (slot.space == Space::shared && slot.block != Block::serial) begin_shared(self, slot);
     if (access.flags & Touch::VOLATILE) self.races->order.synchronise(access.at, access.verb != Verb::load);
   } else if (slot.space != Space::host && slot.space != Space::managed && !is_copy) {
     if (conditions.watches) self.add(event(Kind::wrong_space));
@@ -44,7 +49,13 @@ inline void in_arena(Watcher& self, const Access& access, Place place, bool is_c
 
 // A kernel can reach its own variables and arguments, and what its file declares. All else is the host's.
 inline void outside_in_kernel(Watcher& self, const Access& access, Place place) {
-  if (images.contains(access.at) || Launch::is_argument(access.at) || self.owns(access.at)) return;
+  if (images.contains(access.at)) {
+    // Most kernels only read what their file declares, so that is watched from its first write on.
+    if (!conditions.watches || self.locks || (access.verb == Verb::load && !self.has_written_a_global)) return;
+    self.has_written_a_global = true;
+    return self.check_plain(access.at, access.size, self.touch(access.verb, place, access.flags));
+  }
+  if (Launch::is_argument(access.at) || self.owns(access.at)) return;
   unsigned char is_resident;
   const bool is_mapped = !mincore(reinterpret_cast<void*>(uintptr_t(access.at) & -4096ul), 1, &is_resident);
   stop(is_mapped ? Kind::wrong_space : Kind::unmapped, place, uintptr_t(access.at) < 4096 ? "null" : nullptr,
@@ -57,7 +68,7 @@ inline void outside_on_host(Watcher& self, const Access& access, Place place) {
   if (self.role != Role::parallel_loop || !conditions.watches || !conditions.watches_plain_memory) return;
   const bool is_own_variable = access.at > __builtin_frame_address(0) && access.at < self.loop_frame;
   if (is_own_variable || self.locks || access.verb == Verb::atomic) return;
-  if (self.owns(access.at) || images.contains(access.at)) return;
+  if (self.owns(access.at)) return;
   static __thread uintptr_t last_page;
   unsigned char is_resident;
   const uintptr_t page = uintptr_t(access.at) & -4096ul;

@@ -26,8 +26,8 @@ struct Slot {
   uint64_t blank;       // the bits of an element that nothing has written, or 0
   uint32_t generation;  // tells it from earlier owners of the same addresses
   bool is_float, has_strayed;
-  bool is_filled;  // shared memory starts as zeros and not as NaNs
-  uint64_t block;  // the last one that used this shared memory
+  bool is_filled;          // shared memory starts as zeros and not as NaNs
+  uint64_t launch, block;  // the last that used this shared memory
 
   bool holds(const char* at, size_t bytes) const { return size_t(at - data) < size && bytes <= size - (at - data); }
 };

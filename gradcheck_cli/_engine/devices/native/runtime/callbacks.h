@@ -1,5 +1,6 @@
 // What the compiler calls under -fsanitize=thread, and the library functions that the linker sends here with --wrap.
 #pragma once
+#include <cxxabi.h>
 #include <pthread.h>
 
 #include <new>
@@ -26,6 +27,28 @@ GRADCHECK_CALLBACKS(16)
 
 void __tsan_read_range(char* at, size_t size) { on_access({at, size, Verb::load}, GRADCHECK_CALLER); }
 void __tsan_write_range(char* at, size_t size) { on_access({at, size, Verb::store}, GRADCHECK_CALLER); }
+// What -fsanitize=bounds knows of an array.
+struct ArrayUse {
+  struct Type {
+    uint16_t kind, info;
+    char name[1];
+  };
+  const char* file;
+  uint32_t line, column;
+  const Type *array, *index;
+};
+
+// A kernel stops, since it might overwrite its own stack. No exception can pass through this call on the host.
+void __ubsan_handle_out_of_bounds(const ArrayUse* use, int64_t index) {
+  const bool is_an_int = use->index->info == (5 << 1 | 1);  // the logarithm of its bits, and that it has a sign
+  const Event event{.kind = Kind::past_an_array,
+                    .touch = watcher().touch(Verb::load, GRADCHECK_CALLER),
+                    .offset = is_an_int ? int32_t(index) : index,
+                    .text = use->array->name};
+  if (watcher().role == Role::kernel) stop(event);
+  if (conditions.watches) watcher().add(event);
+}
+
 void __tsan_init() {}
 void __tsan_vptr_update(void*, void*) {}
 void __tsan_atomic_thread_fence(int) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
@@ -113,6 +136,18 @@ int __wrap_pthread_mutex_lock(pthread_mutex_t* mutex) {
 int __wrap_pthread_mutex_unlock(pthread_mutex_t* mutex) {
   watcher().locks = std::max(watcher().locks - 1, 0);
   return pthread_mutex_unlock(mutex);
+}
+
+// Only one thread initialises a static variable, and the others wait for it.
+int __wrap___cxa_guard_acquire(int64_t* guard) {
+  const int is_first = __cxxabiv1::__cxa_guard_acquire(reinterpret_cast<__cxxabiv1::__guard*>(guard));
+  watcher().locks += is_first;
+  return is_first;
+}
+
+void __wrap___cxa_guard_release(int64_t* guard) {
+  --watcher().locks;
+  __cxxabiv1::__cxa_guard_release(reinterpret_cast<__cxxabiv1::__guard*>(guard));
 }
 
 void __wrap___assert_fail(const char* condition, const char*, unsigned, const char*) {

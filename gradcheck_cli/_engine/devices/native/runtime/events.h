@@ -19,7 +19,7 @@ struct Touch {
   Verb verb;
   uint8_t flags;
 
-  static constexpr uint8_t VOLATILE = 1, CHANGED = 2, CONDITIONAL = 4;
+  static constexpr uint8_t VOLATILE = 1, CHANGED = 2, CONDITIONAL = 4, ON_INTEGER = 8;
 };
 
 constexpr int THREAD_BITS = 10;
@@ -36,6 +36,7 @@ enum class Kind : int {
   other_barrier,
   absent_lane,
   wrong_space,
+  past_an_array,
   failed_check,  // torch is about to throw
   // These end the call with an error.
   unmapped,
@@ -91,6 +92,7 @@ struct Python {
 
 struct Conditions {
   bool watches;               // if not, only bounds are kept
+  bool fills_allocations;     // cudaMalloc gives zeros, and not the bits of unwritten memory
   bool has_marks;             // some site is marked
   bool watches_plain_memory;  // in parallel loops
   uint32_t epoch;             // changes with each kernel log

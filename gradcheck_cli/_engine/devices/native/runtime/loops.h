@@ -34,15 +34,17 @@ class ParallelLoop {
   Races races_{false};
 };
 
-// at::parallel_for, with each index as a thread of its own, whatever the grain size.
+// at::parallel_for, whatever the grain size. Its tasks take one index and two by turns: small ones show the races,
+// and the others what a task carries from one index to the next.
 void in_parallel(int64_t begin, int64_t end, void (*chunk)(void*, int64_t, int64_t), void* closure) {
   if (begin >= end) return;
   if (watcher().role != Role::host) return chunk(closure, begin, end);  // torch runs an inner loop in one piece too
   ParallelLoop loop(__builtin_frame_address(0));
-  for (int64_t index = begin; index < end; ++index) {
-    loop.turn_to(index - begin);
-    watcher().worker = (index - begin) % WORKERS;
-    chunk(closure, index, index + 1);
+  for (int64_t task = 0; begin < end; ++task) {
+    const int64_t next = std::min(begin + 1 + task % 2, end);
+    loop.turn_to(task);
+    watcher().worker = task % WORKERS;
+    chunk(closure, std::exchange(begin, next), next);
   }
 }
 

@@ -56,7 +56,7 @@ class Order {
 
   void begin_block() {
     block_start = barrier_ = ++now;
-    horizon_ = 1;
+    horizon_ = acquired_ = 1;
   }
 
   void pass_barrier() { barrier_ = ++now; }
@@ -77,14 +77,17 @@ class Order {
   // An integer that is updated after a fence, as a lock or a counter is, orders its next reader after that fence.
   void synchronise(const void* at, bool writes) {
     if (!fence_) return;
-    if (auto released = released_.find(at); released != released_.end())
+    if (auto released = released_.find(at); released != released_.end()) {
       horizon_ = std::max(horizon_, released->second);
+      acquired_ = ++now;
+    }
     if (writes && fence_ > block_start) released_[at] = fence_;
   }
 
   bool is_unordered(const Touch& earlier, bool is_shared) const {
     if (earlier.time < horizon_ || earlier.thread == thread) return false;
     if (!has_blocks_) return true;
+    if (earlier.verb == Verb::atomic && earlier.time < acquired_ && earlier.flags & Touch::ON_INTEGER) return false;
     if (earlier.time < block_start) return !is_shared;
     if (earlier.time < barrier_) return false;
     if (!is_same_warp(earlier)) return true;
@@ -100,6 +103,7 @@ class Order {
   bool has_blocks_;
   uint32_t barrier_ = 0, fence_ = 0, whole_warp_[MAX_THREADS / WARP] = {};
   uint32_t horizon_ = 1;         // all that came before this time is ordered
+  uint32_t acquired_ = 1;        // and so are the updates of counters before this, which the last block may reset
   std::vector<uint32_t> pairs_;  // when two lanes last met without the rest of their warp
   std::unordered_map<const void*, uint32_t> released_;
 };

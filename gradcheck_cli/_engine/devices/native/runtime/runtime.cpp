@@ -109,7 +109,8 @@ void before_atomic(void* address, size_t size, Atomic sort) {
     last = here;
     watcher().races->order.synchronise(address, true);
   }
-  const uint8_t flags = sort == Atomic::conditional ? Touch::CONDITIONAL : 0;
+  const uint8_t flags =
+      (sort == Atomic::conditional ? Touch::CONDITIONAL : 0) | (sort == Atomic::on_integer ? Touch::ON_INTEGER : 0);
   on_access({static_cast<char*>(address), size, Verb::atomic, flags, size}, GRADCHECK_CALLER);
 }
 
@@ -156,7 +157,11 @@ void left_blank(const void* tensor) {
 }
 
 void* allocate(size_t bytes, bool is_managed) {
-  return arena.claim(is_managed ? Space::managed : Space::device, {"the memory from cudaMalloc", bytes, 1}).data;
+  constexpr uint32_t BLANK = 0x7FE5A5A5;  // as blanks.py has it for float32
+  Slot& slot = arena.claim(is_managed ? Space::managed : Space::device, {"the memory from cudaMalloc", bytes, 4});
+  slot.blank = BLANK;
+  if (!conditions.fills_allocations) std::fill_n(reinterpret_cast<uint32_t*>(slot.data), bytes / 4, BLANK);
+  return slot.data;
 }
 
 void release(void* memory) {
@@ -226,14 +231,22 @@ void gradcheck_evict(c10::StorageImpl* storage) {
 bool gradcheck_holds(const void* address) { return arena.contains(address); }
 
 // Begin with another kernel log: no site is marked, and nothing is filled.
-void gradcheck_begin_log(bool watches) {
+void gradcheck_begin_log(bool watches, bool fills_allocations) {
   watcher().settle();
   conditions.watches = watches;
+  conditions.fills_allocations = fills_allocations;
   conditions.has_marks = false;
   conditions.filled_lanes.clear();
   ++conditions.epoch;
   for (SiteNumber site : std::exchange(marked_sites, {})) sites[site].is_marked = false;
   for (int slot = 0; slot < SLOTS; ++slot) arena[slot].is_filled = false;
+}
+
+// Report what the extension's own threads have left, which may not call Python themselves.
+void gradcheck_flush() {
+  watcher().settle();
+  watcher().may_call_python = true;
+  watcher().report_host_events();
 }
 
 void gradcheck_mark(SiteNumber site) {

@@ -33,6 +33,8 @@ class Watcher {
   const char* loop_frame = nullptr;        // the stack below this is an index's own
   std::map<const char*, size_t> own_heap;  // what the kernel or the loop has allocated
   const char* next_name = nullptr;
+  size_t static_shared_bytes = 0;  // that the kernel has touched
+  bool has_written_a_global = false;
   int locks = 0;                 // the mutexes that it holds
   int worker = 0, workers = 1;   // as OpenMP counts
   bool may_call_python = false;  // a thread of the extension's own would wait for the interpreter for ever

@@ -6,8 +6,7 @@
 
 #include "abi.h"
 
-#define CUDART_VERSION 12080
-#define CUDA_VERSION 12080
+#define CUDART_VERSION CUDA_VERSION  // headers.py defines that
 
 // A failed launch raises at once, so no error is ever left for later.
 enum cudaError { cudaSuccess, cudaErrorInvalidValue, cudaErrorMemoryAllocation, cudaErrorInvalidConfiguration = 9 };
@@ -27,6 +26,11 @@ enum cudaMemcpyKind {
 enum cudaFuncAttribute {
   cudaFuncAttributeMaxDynamicSharedMemorySize = 8,
   cudaFuncAttributePreferredSharedMemoryCarveout
+};
+enum cudaSharedCarveout {
+  cudaSharedmemCarveoutDefault = -1,
+  cudaSharedmemCarveoutMaxL1,
+  cudaSharedmemCarveoutMaxShared = 100
 };
 enum cudaFuncCache {
   cudaFuncCachePreferNone,

@@ -1,5 +1,6 @@
 // CUDA's 16-bit floats. They compute in float32 and round, as the hardware does.
 #pragma once
+#include <concepts>
 #include <type_traits>
 
 #include "vectors.h"
@@ -13,6 +14,10 @@ struct __nv_bfloat16;
 
 // Operators are templates, so that an extension's own come first.
 #define GRADCHECK_NARROW_OPERATOR(T, op)                               \
+  template <std::same_as<T> U>                                         \
+  GRADCHECK_INLINE T operator op(U a, U b) {                           \
+    return float(a) op float(b);                                       \
+  }                                                                    \
   template <class U>                                                   \
   GRADCHECK_INLINE T& operator op## = (T & a, const U& b) {            \
     return a = T(float(a) op float(b));                                \
@@ -35,6 +40,14 @@ struct __nv_bfloat16;
     GRADCHECK_INLINE operator float() const { return Torch(bits, Torch::from_bits()); }        \
   };                                                                                           \
   struct alignas(4) T##2 { T x, y; };                                                          \
+  template <std::same_as<T> U>                                                                 \
+  GRADCHECK_INLINE T operator-(U a) {                                                          \
+    return -float(a);                                                                          \
+  }                                                                                            \
+  template <class = void>                                                                      \
+  GRADCHECK_INLINE T##2 operator-(T##2 a) {                                                    \
+    return {-a.x, -a.y};                                                                       \
+  }                                                                                            \
   GRADCHECK_NARROW_OPERATOR(T, +)                                                              \
   GRADCHECK_NARROW_OPERATOR(T, -)                                                              \
   GRADCHECK_NARROW_OPERATOR(T, *)                                                              \

@@ -17,6 +17,13 @@ GRADCHECK_INLINE T* typed_pointer_of(const at::TensorBase& tensor) {
   return static_cast<T*>(tensor.mutable_data_ptr());
 }
 
+// The rewriter puts this where an array's own size is no bound: in `&array[i]`, and in `tile[0][i]` for all its rows.
+template <class T>
+constexpr decltype(auto) unbounded(T&& indexed) {
+  if constexpr (std::is_array_v<std::remove_reference_t<T>>) return +indexed;
+  else return std::forward<T>(indexed);
+}
+
 // The rewriter puts this around at::empty and its like, so that their line is known.
 template <class T>
 GRADCHECK_INLINE T blank(T made) {

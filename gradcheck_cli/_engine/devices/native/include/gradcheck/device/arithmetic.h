@@ -122,6 +122,13 @@ GRADCHECK_INLINE unsigned __brev(unsigned a) {
   return reversed;
 }
 
+GRADCHECK_INLINE unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const uint64_t bytes = uint64_t(high) << 32 | low;
+  unsigned chosen = 0;
+  for (int i = 0; i < 4; ++i) chosen |= unsigned(bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  return chosen;
+}
+
 // Of 16-bit floats, one at a time and in pairs.
 #define GRADCHECK_NARROW_UNARY(T, name, pair, ...) \
   GRADCHECK_INLINE T name(T given) {               \
@@ -136,7 +143,9 @@ GRADCHECK_INLINE unsigned __brev(unsigned a) {
   }                                            \
   GRADCHECK_FUNCTION(T##2, name##2, (T##2 a, T##2 b), {name(a.x, b.x), name(a.y, b.y)})
 #define GRADCHECK_NARROW_MATH(T, name) GRADCHECK_NARROW_UNARY(T, h##name, h2##name, name##f(a))
-#define GRADCHECK_NARROW_TEST(T, name, op) GRADCHECK_FUNCTION(bool, name, (T a, T b), float(a) op float(b))
+#define GRADCHECK_NARROW_TEST(T, name, op)                         \
+  GRADCHECK_FUNCTION(bool, name, (T a, T b), float(a) op float(b)) \
+  GRADCHECK_FUNCTION(T##2, name##2, (T##2 a, T##2 b), {name(a.x, b.x), name(a.y, b.y)})
 
 #define GRADCHECK_NARROW_ARITHMETIC(T)                                                   \
   GRADCHECK_NARROW_BINARY(T, __hadd, a + b)                                              \
@@ -165,6 +174,7 @@ GRADCHECK_INLINE unsigned __brev(unsigned a) {
   GRADCHECK_NARROW_TEST(T, __hle, <=)                                                    \
   GRADCHECK_NARROW_TEST(T, __hgt, >)                                                     \
   GRADCHECK_NARROW_TEST(T, __hge, >=)                                                    \
+  GRADCHECK_FUNCTION(int, __hisinf, (T a), __builtin_isinf_sign(float(a)))               \
   GRADCHECK_FUNCTION(bool, __hisnan, (T a), std::isnan(float(a)))                        \
   GRADCHECK_FUNCTION(T##2, __h2div, (T##2 a, T##2 b), __hdiv2(a, b))                     \
   GRADCHECK_FUNCTION(T, __hfma, (T a, T b, T c), std::fma(float(a), float(b), float(c))) \
