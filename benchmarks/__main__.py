@@ -3,7 +3,20 @@
 import subprocess
 import sys
 
-NAMES = ("ops", "checker", "patches", "compare", "diagnose", "runs", "runner", "kernels", "search", "ranks")
+NAMES = (
+    "ops",
+    "checker",
+    "sizes",
+    "patches",
+    "compare",
+    "diagnose",
+    "runs",
+    "runner",
+    "kernels",
+    "extensions",
+    "search",
+    "ranks",
+)
 
 for name in sys.argv[1:] or NAMES:
     if name not in NAMES:

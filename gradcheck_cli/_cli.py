@@ -3,18 +3,49 @@
 import os
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperArgument, TyperCommand
 
 app = typer.Typer(
-    add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Exit status: 0 passed, 1 failed, 2 could not run, 3 inconclusive, 4 a fault of gradcheck-cli itself.",
 )
+
+# The headings of `--help`, by the names of the parameters. Other options say what to check.
+HEADINGS = {
+    "Searching and saving": ("search", "search_budget", "save"),
+    "Verdict": ("ignore", "assume", "strict"),
+    "Reports": ("format", "output", "verbose"),
+    "Limits and scale": ("timeout", "max_memory", "jobs", "shard"),
+    "Help": ("help",),
+}
+
+
+class GroupedHelp(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {name: [] for name in ("Arguments", "What to check", *HEADINGS)}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, TyperArgument):
+                sections["Arguments"].append((str(parameter.metavar), str(parameter.help)))
+            else:
+                headings = (heading for heading, names in HEADINGS.items() if parameter.name in names)
+                sections[next(headings, "What to check")] += filter(None, [parameter.get_help_record(ctx)])
+        for heading, rows in sections.items():
+            if rows:
+                with formatter.section(heading):
+                    formatter.write_dl(rows)
+
+
+def _codes(incomplete: str) -> list[str]:
+    from ._model.codes import CODES
+
+    return [code for code in CODES if code.startswith(incomplete)]
+
 
 Targets = Annotated[
     list[str] | None,
@@ -46,6 +77,7 @@ Ignore = Annotated[
     list[str] | None,
     typer.Option(
         metavar="CODE[:NAME]",
+        autocompletion=_codes,
         help="Waive a code, everywhere or for one case, Function or parameter. "
         "inconclusive:NAME accepts that it cannot be judged. May be repeated.",
     ),
@@ -80,7 +112,7 @@ def _root(
     """
 
 
-@app.command()
+@app.command(cls=GroupedHelp)
 def run(
     targets: Targets = None,
     device: Device = None,
@@ -152,7 +184,7 @@ def run(
     raise typer.Exit(command.run({**flags, "compile": compile, **limits, **reports}, inputs or (), verbose=verbose))
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
+@app.command(cls=GroupedHelp, context_settings={"allow_interspersed_args": False})
 def diagnose(
     script: Annotated[
         str, typer.Argument(metavar="SCRIPT", help="A Python file, or with -m a module.", show_default=False)
@@ -190,7 +222,7 @@ def diagnose(
     raise typer.Exit(command.diagnose(script, args or [], {**flags, **reports}, is_module=is_module, verbose=verbose))
 
 
-@app.command()
+@app.command(cls=GroupedHelp)
 def compare(
     base: Annotated[
         str, typer.Argument(metavar="BASE", help="A command in quotes, or a recorded run.", show_default=False)
@@ -242,7 +274,10 @@ def list_(targets: Targets = None, keyword: Keyword = None) -> None:
 @app.command()
 def explain(
     code: Annotated[
-        str | None, typer.Argument(metavar="CODE", help="Without one, every code is listed.", show_default=False)
+        str | None,
+        typer.Argument(
+            metavar="CODE", help="Without one, every code is listed.", show_default=False, autocompletion=_codes
+        ),
     ] = None,
 ) -> None:
     """Say what a finding means, with a faulty and a mended example."""

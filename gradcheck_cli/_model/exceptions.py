@@ -53,6 +53,12 @@ EXCEPTIONS = {
         f"What communicates is not searched, and does not get the checks `{'`, `'.join(NOT_ON_RANKS)}`.",
         "Each needs a second way to run all ranks, which a process group does not offer. The report says so.",
     ),
+    "extensions": Departure(
+        "`diagnose`, `compare`, `watch`, `--gradcheck-calls`",
+        "A C++ extension for the CPU stays torch's own build, with no check of its accesses, unless the command has "
+        "`--build` or `--device sim`.",
+        "A build with checks is slower, and may round otherwise.",
+    ),
     "variants": Departure(
         "`--search`",
         "A failure is only a warning if the variant may be outside what the code was written for.",

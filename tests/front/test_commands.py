@@ -248,3 +248,11 @@ def test_a_script_that_crashes_keeps_its_earlier_findings(project):
     finished = project.run("diagnose", script, "--ignored-by-the-script")
     assert finished.status == 1 and finished.stdout.startswith("trained\n")
     assert "error[wrong-gradient]" in finished.stdout and "error[crash]" in finished.stdout
+
+
+def test_the_help_groups_the_options_and_the_shell_completes_a_code(project):
+    verdict = project.run("run", "--help").stdout.partition("Verdict:")[2].partition("Reports:")[0]
+    assert "--ignore" in verdict and "--device" not in verdict
+    words = {"COMP_WORDS": "gradcheck-cli explain data", "COMP_CWORD": "2"}
+    project.variables |= {"_GRADCHECK_CLI_COMPLETE": "complete_bash", **words}
+    assert project.run().stdout.split() == ["data-race"]

@@ -7,6 +7,7 @@ import mmap
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 
@@ -34,8 +35,12 @@ MAX_CRASHES = 3
 _IN_FORWARD = {"wrong-output", "shape-mismatch", "mask-shape"}
 MAX_USUAL = 8  # edits of a fault that is not in the arithmetic. Each takes a whole check
 
+# All the searches of a case share its budget, or one fault that reaches many gradients would take many budgets.
+CASE_BUDGET, LEAST_SHARE = 1.2, 0.1
+
+T = TypeVar("T")
 MayTry = Callable[[int], bool]  # hears the number of each candidate before it runs
-Search = Callable[[MayTry, Monitor], Finding]
+Mender = Callable[[Question], Repair]
 
 
 def try_edits(
@@ -45,8 +50,7 @@ def try_edits(
 
     `subject` is the target's call, in the dtype to measure in. `lines` are the only ones to edit.
     """
-    search = functools.partial(_search, mend_gradient, finding, target, context, subject, lines)
-    return _apart(search, subject) or finding
+    return _search_apart(mend_gradient, finding, target, context, subject, lines)
 
 
 def try_other_edits(finding: Finding, target: Target, context: Trials) -> Finding:
@@ -57,10 +61,19 @@ def try_other_edits(finding: Finding, target: Target, context: Trials) -> Findin
     if finding.diff or reference is None or finding.code not in _IN_FORWARD:
         return finding
     mend, lines = functools.partial(mend_forward, reference=reference), [site for site, _ in labels_of(finding) if site]
-    return _apart(functools.partial(_search, mend, finding, target, context, subject, lines), subject) or finding
+    return _search_apart(mend, finding, target, context, subject, lines)
 
 
-def _apart(search: Search, subject: RepeatableCall) -> Finding | None:
+def _search_apart(
+    mend: Mender, finding: Finding, target: Target, context: Trials, subject: RepeatableCall, lines: Sequence[Site]
+) -> Finding:
+    search = functools.partial(_search, mend, finding, target, context, subject, lines)
+    finding, spent = _apart(search, subject) or (finding, 0.0)
+    context.whole.run.subject.meter.patch_work += spent
+    return finding
+
+
+def _apart(search: Callable[[MayTry, Monitor], T], subject: RepeatableCall) -> T | None:
     """Run the search in a fork, and after a crash again without that candidate. None if it cannot run safely."""
     if os.environ.get("GRADCHECK_CLI_PATCHES") == "0" or sum(value.numel() for value in subject.inputs) > MAX_ELEMENTS:
         return None
@@ -87,7 +100,7 @@ def _apart(search: Search, subject: RepeatableCall) -> Finding | None:
 
 
 def _search(
-    mend: Callable[[Question], Repair],
+    mend: Mender,
     finding: Finding,
     target: Target,
     context: Trials,
@@ -95,12 +108,18 @@ def _search(
     lines: Sequence[Site],
     may_try: MayTry,
     monitor: Monitor,
-) -> Finding:
+) -> tuple[Finding, float]:
+    """Return the finding with what the search found, and the share of a budget that it spent."""
+    share = min(max(CASE_BUDGET - context.whole.run.subject.meter.patch_work, LEAST_SHARE), 1.0)
     subject.meter.monitor = monitor  # which the trials use
     subject = replace(subject, meter=Meter(monitor, subject.meter.deadline))
-    question = Question(subject, target.run.lowest_precision, context.rng("repair"), lines, may_try)
+    question = Question(subject, target.run.lowest_precision, context.rng("repair"), lines, may_try, share)
     with torch.no_grad():
         repair = mend(question)
+    return _with_repair(finding, target, context, repair), repair.spent
+
+
+def _with_repair(finding: Finding, target: Target, context: Trials, repair: Repair) -> Finding:
     for candidate, held in repair.mends:
         if passes := _passes_with(candidate, finding, target, context):
             others = [other.site for other, its in repair.mends if other is not candidate and its >= held]

@@ -4,6 +4,7 @@ What the user wrote goes by value, as it is now, and is never imported again. In
 These bytes pass only between our own processes.
 """
 
+import ast
 import contextlib
 import dis
 import functools
@@ -11,6 +12,7 @@ import importlib.machinery
 import importlib.util
 import inspect
 import io
+import itertools
 import marshal
 import pickle
 import pkgutil
@@ -30,8 +32,6 @@ from ..devices import backend_of, native
 from ..hooks import operator_copies
 from ..util.signatures import is_function_class
 from .gaps import Absent, Uncopyable
-import ast
-import itertools
 
 _CACHED: Any = type(functools.cache(len))  # which pickles by its name alone
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}

@@ -66,6 +66,7 @@ class Repair:
     suspects: list[Suspect] = field(default_factory=list)
     is_complete: bool = True  # the budget did not run out
     is_late: bool = False  # the time limit ended the search
+    spent: float = 0.0  # the share of BUDGET that it took
 
     @property
     def is_found(self) -> bool:
@@ -79,6 +80,7 @@ class Question:
     rng: np.random.Generator
     lines: Sequence[Site] = ()  # those that the finding points at
     may_try: Callable[[int], bool] = lambda number: True  # hears of each candidate before it runs
+    share: float = 1.0  # of BUDGET that it may take
 
 
 class Attempts:
@@ -92,7 +94,7 @@ class Attempts:
         elements, began = sum(tensor.numel() for tensor in question.subject.values), time.process_time()
         self._affordable = BUDGET / (count_calls(goal.is_met) + CALLS_TO_COMPILE + 2 * CALLS_PER_ELEMENT * elements)
         self._patience = max(LEAST_SECONDS, SLOWER * (time.process_time() - began))
-        self._tried, self._budget = 0, self._affordable
+        self._tried, self._budget = 0, question.share * self._affordable
 
     def try_edits(self, statements: Sequence[Statement], edits: Mapping[Statement, Edits]) -> None:
         """Try the edits that add no code, and then the others, until one holds on every variation."""
@@ -174,6 +176,7 @@ class Attempts:
     def guarded(self, work: Callable[[], T], seconds: float = LONGEST) -> T | None:
         """Return what the work gives, or None if it was stopped or has crashed an earlier process."""
         self._tried += 1
+        self.repair.spent = self._tried / self._affordable
         with contextlib.suppress(Stopped), contained(seconds), np.errstate(all="ignore"):
             return work() if self._question.may_try(self._tried) else None
         return None

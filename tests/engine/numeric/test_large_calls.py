@@ -1,0 +1,59 @@
+"""Calls that are large enough for the look with two samples, which must not pass what the full measurement fails."""
+
+import numpy as np
+import pytest
+import torch
+
+from gradcheck_cli._engine.numeric import large
+from tests.support.gallery import assert_clean, examine, leaf, op
+
+SHAPE = (260, 256)
+
+
+def in_numpy(forward):
+    """So that autograd cannot answer for the differences."""
+    return lambda *args: torch.from_numpy(forward(*(arg.detach().numpy() for arg in args)))
+
+
+def changed(gradient, place, factor):
+    gradient[place] *= factor
+    return gradient
+
+
+@pytest.fixture
+def looks(monkeypatch):
+    found, agreement = [], large.agreement
+    monkeypatch.setattr(large, "agreement", lambda *args: found.append(agreement(*args)) or found[-1])
+    return found
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_sound_call_passes_at_the_first_look_with_the_usual_sensitivity(looks, dtype):
+    sine = op(in_numpy(np.sin), lambda grad, x: grad * x.cos())
+    result = examine(lambda: (sine, (leaf(*SHAPE, dtype=dtype),)))
+    assert_clean(result)
+    assert looks and None not in looks
+    assert next(check for check in result.checks if check.name == "gradient").sensitivity <= 2e-4
+
+
+@pytest.mark.parametrize(
+    ("place", "factor"),
+    [(..., 1.0003), ((-1, -1), 0), (0, -1), ((..., -1), 1.05)],
+    ids=["all by 0.03%", "the last element", "a row's sign", "a column by 5%"],
+)
+def test_a_small_or_local_error_is_caught(looks, place, factor):
+    sine = op(in_numpy(np.sin), lambda grad, x: changed(grad * x.cos(), place, factor))
+    result = examine(lambda: (sine, (leaf(*SHAPE, dtype=torch.float64),)))
+    assert [finding.code for finding in result.findings] == ["wrong-gradient"] and looks[0] is None
+
+
+@pytest.mark.parametrize("factor", [1, 1.001, 0])
+def test_a_small_input_is_not_drowned_by_a_large_one(factor):
+    shifted = op(in_numpy(lambda x, b: np.sin(x) + 1e-3 * b), lambda g, x, b: (g * x.cos(), factor * 1e-3 * g.sum(0)))
+    result = examine(lambda: (shifted, (leaf(*SHAPE, dtype=torch.float64), leaf(SHAPE[1], dtype=torch.float64))))
+    assert result.verdict == ("pass" if factor == 1 else "fail")
+
+
+def test_kinks_are_left_to_the_full_measurement():
+    relu = op(in_numpy(lambda x: np.maximum(x, 0)), lambda grad, x: grad * (x > 0))
+    assert_clean(examine(lambda: (relu, (torch.randn(SHAPE).round().requires_grad_(),))))
