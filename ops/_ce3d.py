@@ -21,6 +21,8 @@ def sampled_cross_entropy3d(
 ) -> Tensor:
     """`F.cross_entropy` on every occupied voxel and on a random sample of the empty ones (label 0).
 
+    The sample is the first `min(empty, floor(empty_ratio * occupied))` of a `torch.randperm` of the empty voxels.
+
     Args:
         logits: `(N, C, D, H, W)`.
         target: `(N, D, H, W)`, uint8 or int64.

@@ -14,6 +14,7 @@ def select_mask_pairs(
     """Pair the masks that two branches predict at their positive positions, and resize them.
 
     For each sample, both sides keep their first `min(n1, n2)` positions of weight 1, in row-major order.
+    Only those positions are read, and no whole mask tensor is copied. There may be none.
 
     Args:
         mask_1, mask_2: `(B, S², H, W)`, a flattened S×S mask at every position.

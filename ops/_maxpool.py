@@ -50,6 +50,7 @@ def last_index_max_pool2d(
 
     The last NaN beats every number. Padding never wins: a dilated window that holds nothing else gives the
     dtype's lowest value and the index -1. `input` is `(N, C, H, W)` or `(C, H, W)`, floating or integer.
+    A channels-last input gives a channels-last output.
     """
     check_tensor("input", input, "(N, C, H, W)", "(C, H, W)")
     check_real("input", input)

@@ -26,6 +26,10 @@ def psroi_pool(
     Output `(c, i, j)` averages input channel `(c * group_size + gi) * group_size + gj`, where
     `gi = i * group_size // height` and `gj = j * group_size // width`. A bin outside the map gives 0.
 
+    Along x, and y alike, a box starts at `round(x1) * scale`, ends at `(round(x2) + 1) * scale` and is at least 0.1
+    wide. Halves round away from zero. With bins of width `bin`, bin `j` covers the pixels from `floor(start + j * bin)`
+    up to but not including `ceil(start + (j + 1) * bin)`, computed in float64 and clipped to the input.
+
     Args:
         input: score maps, `(N, C, H, W)`.
         rois: `(K, 5)` rows of batch index, x1, y1, x2, y2 with the ends included, or one `(L, 4)` tensor per image.

@@ -17,6 +17,7 @@ def roi_pool(input: Tensor, rois: Rois, output_size: PairLike, spatial_scale: fl
     """Cut each box into a grid of bins and take each bin's maximum, as `torchvision.ops.roi_pool` does.
 
     The first of equal maxima gets the gradient, NaN is passed over, and a bin outside the map gives 0.
+    Boxes get no gradient, and one that is not finite is an error.
 
     Args:
         input: feature maps, `(N, C, H, W)`.

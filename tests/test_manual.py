@@ -1,40 +1,17 @@
-"""The examples in the table of codes and in the docs do what they say.
-
-`python tests/test_manual.py` rewrites docs/findings.md from the table.
-"""
+"""The examples in the table of codes and in the docs do what they say."""
 
 import importlib.util
 import re
 import subprocess
-import textwrap
 from pathlib import Path
 
 import pytest
 
 from gradcheck_cli._model.codes import CODES
+from tests.support.devices import needs_compiler
+from tests.support.findings_page import FINDINGS, findings_page
 
 ROOT = Path(__file__).parents[1]
-FINDINGS = ROOT / "docs" / "findings.md"
-INTRODUCTION = """# Findings
-
-A finding has a code, a one-line message, up to three lines of your code with the one to edit first, the evidence and a
-next step. A warning fails a case only under `--strict`, and any code can be [waived](cli.md#waivers).
-
-`gradcheck-cli explain CODE` prints the same entries. In each example the `-` lines are the fault and the `+` lines mend
-it. This page is generated from `gradcheck_cli/_model/codes.toml`.
-"""
-
-
-def findings_page():
-    index = "\n".join(f"| [`{name}`](#{name}) | {code.title} |" for name, code in CODES.items())
-    entries = [
-        f"## `{name}`\n\n{textwrap.fill(code.explanation, 120, break_on_hyphens=False)}"
-        + (f"\n\nRun the example with `{' '.join(code.options)}`." if code.options else "")
-        + f"\n\nRun the example with `{code.command}`." * code.is_script
-        + f"\n\n```diff\n{code.example}```\n"
-        for name, code in CODES.items()
-    ]
-    return "\n".join([INTRODUCTION, f"| Code | Meaning |\n|---|---|\n{index}\n", *entries])
 
 
 def test_the_findings_page_is_current():
@@ -61,15 +38,39 @@ def blocks(path, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / path).read_text(encoding="utf-8"), re.DOTALL)
 
 
-def test_the_readme_example(project):
-    pytest.importorskip("torchvision")
-    project.write("psroi_cases.py", blocks("README.md", "python")[0])
-    finished = project.run("run", "psroi_cases.py")
-    shown = [line.strip() for line in blocks("README.md", "text")[0].splitlines()]
-    assert finished.status == 1 and "PASS psroi_cases.py::case_inner_box" in finished.stdout
+def assert_shows(project, console):
+    """Run the command of a `console` block, whose other lines are excerpts of its output."""
+    command, *shown = console.splitlines()
+    finished = project.run(*command.split()[2:])
     for line in shown:
-        if line.startswith(("PASS", "error[", "0.", "help", "gradient of", "X ", ". ")):
-            assert line in finished.stdout
+        assert " ".join(line.split()).replace("...", "") in " ".join(finished.stdout.split())
+    return finished.status
+
+
+def test_the_readme_shows_a_patch(patches, project):
+    project.write("norm.py", blocks("README.md", "python")[0])
+    assert assert_shows(project, blocks("README.md", "console")[0]) == 1
+
+
+@needs_compiler
+@pytest.mark.thorough
+def test_the_readme_shows_a_race(project):
+    assert assert_shows(project, blocks("README.md", "console")[1]) == 1
+
+
+def test_the_readme_shows_the_flow_of_the_manual():
+    assert set(blocks("README.md", "text")[0].splitlines()) < set(blocks("docs/flow.md", "text")[0].splitlines())
+
+
+def test_the_find_in_torchvision(project):
+    pytest.importorskip("torchvision")
+    project.write("border_cases.py", blocks("docs/finds.md", "python")[0])
+    assert assert_shows(project, blocks("docs/finds.md", "console")[0]) == 1
+
+
+def test_the_manual_stays_short():
+    pages = {ROOT / "README.md", *ROOT.glob("docs/*.md")} - {FINDINGS}
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in pages) <= 18_000
 
 
 def test_the_tutorial(patches, project):
@@ -77,11 +78,7 @@ def test_the_tutorial(patches, project):
     statuses = []
     for name, language, body in re.findall(r"(?:`([\w.]+)`:\n\n)?```(\w+)\n(.*?)```", page, re.DOTALL):
         if language == "console":
-            command, *shown = body.splitlines()
-            finished = project.run(*command.split()[2:])
-            statuses.append(finished.status)
-            for line in shown:
-                assert " ".join(line.split()) in " ".join(finished.stdout.split())
+            statuses.append(assert_shows(project, body))
         elif language == "sh":
             subprocess.run(body.split(), cwd=project.folder, check=True)
         elif language == "diff":
@@ -105,6 +102,15 @@ def test_the_transforms_page(project):
     assert all(line.strip() in finished.stdout for line in blocks("docs/transforms.md", "text")[0].splitlines())
 
 
+@pytest.mark.thorough
+def test_the_ranks_page(project):
+    script, cases = blocks("docs/ranks.md", "python")
+    project.write("train.py", script)
+    shown = " ".join(blocks("docs/ranks.md", "text")[0].split())
+    assert shown in " ".join(project.run("diagnose", "--ranks", "2", "train.py").stdout.split())
+    assert project.run("run", str(project.write("rank_cases.py", cases))).status == 0
+
+
 def test_the_ops_page():
     exec(blocks("docs/ops.md", "python")[0], scope := {})
     assert scope["scores"].grad.sum().item() == pytest.approx(scope["pooled"].numel())
@@ -118,7 +124,3 @@ def test_links_lead_somewhere():
             assert path.exists(), (page.name, target)
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-
-
-if __name__ == "__main__":
-    FINDINGS.write_text(findings_page(), encoding="utf-8")

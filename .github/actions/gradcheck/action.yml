@@ -16,6 +16,9 @@ inputs:
   install:
     description: Whether to install gradcheck-cli, at the version of this action, into that Python first.
     default: "true"
+  cache:
+    description: Whether to keep the builds of kernels and extensions between runs.
+    default: "true"
 
 outputs:
   status:
@@ -33,6 +36,13 @@ runs:
       env:
         PYTHON: ${{ inputs.python }}
       run: '"$PYTHON" -m pip install -q "$GITHUB_ACTION_PATH/../../.."'
+    # Each entry is named by all that went into it, so any earlier cache is safe to start from.
+    - if: inputs.cache == 'true'
+      uses: actions/cache@v4
+      with:
+        path: ~/.cache/gradcheck-cli
+        key: gradcheck-cli-${{ runner.os }}-${{ runner.arch }}-${{ hashFiles('**/*.cu', '**/*.cuh', '**/*.cpp', '**/*.cc', '**/*.h', '**/*.hpp', '**/setup.py', '**/pyproject.toml') }}
+        restore-keys: gradcheck-cli-${{ runner.os }}-${{ runner.arch }}-
     - id: check
       shell: bash
       working-directory: ${{ inputs.working-directory }}

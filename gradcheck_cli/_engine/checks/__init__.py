@@ -1,6 +1,16 @@
 """The checks: one file for each, and the runner that applies them to every target of a case.
 
-Others use `CHECKS`, `run_checks`, and the types of `protocol`.
+Others use `CHECKS`, `run_checks`, and the types of `protocol`. To add a check:
+
+1. Add its code to `_model/codes.toml`, with a faulty and a mended example, and its wording to `messages/`.
+2. In a new file here, write a function of a `Target` and a `Context`. A target is the whole case, or one hand-written
+   call on the inputs that it received. Return `Passed`, `Skipped`, `Inconclusive` or `Found`.
+3. Put into each `Fault` only what detection shows. Costly work, and remedies to try with `context.trial`, go in its
+   `explain`, which runs only if the fault is reported.
+4. List it in `CHECKS`, after the checks whose faults could cause its own. The runner visits the targets, waives,
+   removes repeats, and runs the check again with a waived fault's `hold`.
+5. Write the fault and its mended twin as one test with `gallery.fault`, and mark the line to edit. Add it to
+   `tests/programs/conformance` too, which goes through every way in.
 """
 
 from .autotune import autotune, is_tuned

@@ -1,4 +1,9 @@
-"""Trying a fix before offering it. Each function returns the finding, with a verified hint if the fix holds."""
+"""Trying a fix before offering it. Each function returns the finding, with a verified hint if the fix holds.
+
+Beside the edits of `repair`, the remedies are: autograd's own derivative of forward, removing a cut, a contiguous
+upstream gradient, forward's autocast, the math kernel for attention, clamping an operand, replacing a divisor's zeros,
+one op in float32, and leaving out tensor hooks. A guard against NaN that changes outputs which were fine is refused.
+"""
 
 import functools
 import math

@@ -1,6 +1,25 @@
 """The one judge of a derivative, and the one table that decides between its measurements.
 
-Finite differences speak first. Each row of `OVERRULINGS` may then put a better measurement in their place.
+Finite differences speak first. Each row of `OVERRULINGS` may then put a better measurement in their place. In order:
+
+1. The call is run as given. The differences are taken in float64 if the code accepts it and computes the same function.
+   The gradient in its own dtype may then differ by 16 times what rounding the inputs explains, and a fault that shows
+   only in float64 does not count.
+2. All inputs move at once, each element by a step that suits its size. A polynomial of degree four is fitted to nine
+   samples of each output: its linear term is the slope, and what it fails to fit is the error bound. Other step sizes
+   are tried while they tighten the bound. `large` tries two samples first.
+3. Backward gets a random upstream gradient that favours the outputs which were measured best, so kinks drop out.
+4. There are two random directions, and one along the gradient's signs. An input that contributed too little is measured
+   alone, and so is each output, or each of 16 groups. Under a wide bound, elements, edges and blocks are compared too.
+5. Outside float64 a step may be lost in rounding, so a zero passes only if the bound is small beside a long move.
+6. Where that was not sharp, autograd differentiates forward as plain code in float64, if nothing cuts its graph. The
+   differences must not contradict a fault that it finds. Its agreement overrules differences in a narrower dtype.
+7. Where neither was sharp, backward's slopes along a path must add up to the change of the output. That can pass a
+   gradient and never fails one. It also decides where a solver's slope is off by under 3%.
+8. A mismatch must persist at other step sizes and at nearby points. On a kink, the value must lie between the slopes
+   on both sides, or be torch's.
+9. What passes is judged again with each input moved a sixteenth of the way to other values in its range, or a quarter
+   in bfloat16. A fault must show at two such points. In a running program only leaves move.
 """
 
 import contextlib

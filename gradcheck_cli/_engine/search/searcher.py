@@ -21,7 +21,7 @@ from .variants import PROBE, TooManyLost, VariantRunner
 MAX_THOROUGH = 8  # variants that take another path through the code, and get the full check whatever the screen says
 MAX_REPEATS = 2  # of one warning or waived finding along one dimension
 # Each other check that the example passed is run on every small single mutation too.
-_COSTLY = ("reference-gradient", "autotune", "device", "compile", "precision")
+COSTLY = ("reference-gradient", "autotune", "device", "compile", "precision")
 MAX_EXTRA_SIZE = 33
 
 
@@ -85,7 +85,7 @@ class _Searcher:
         self._repeats: list[frozenset[str]] = []
         self._thorough = 0
         passed = (check.name for check in runner.first.outcome.checks if check.status == "pass")
-        self._extra = [name for name in passed if name not in (*SCREENED, *_COSTLY)]
+        self._extra = [name for name in passed if name not in (*SCREENED, *COSTLY)]
 
     def run(self) -> None:
         runner, report, max_variants = self._runner, self._report, self._runner.examiner.settings.search

@@ -15,7 +15,7 @@ import torch
 import gradcheck_cli
 from gradcheck_cli._model.exceptions import EXCEPTIONS
 from tests.programs.conformance.conformance_gallery import ENTRIES, function, leaf, train
-from tests.support.paths import DOCS, PROGRAMS
+from tests.support.paths import PROGRAMS
 
 FOLDER = PROGRAMS / "conformance"
 each_entry = pytest.mark.parametrize("name", ENTRIES)
@@ -143,8 +143,3 @@ def test_a_function_that_could_not_be_looked_at_has_not_passed():
     with gradcheck_cli.watch() as watched:
         function("Once", once_only, lambda grad, x: grad * x.cos())(leaf(3)).sum().backward()
     assert watched.result.verdict == "inconclusive" and "Once" in watched.result.reason
-
-
-def test_the_manual_shows_every_exception():
-    manual = (DOCS / "method.md").read_text(encoding="utf-8")
-    assert [row for row in EXCEPTIONS.values() if f"| {row.ways} | {row.what} | {row.why} |" not in manual] == []

@@ -1,4 +1,14 @@
-"""The rules of `diagnose`, one file for each. Others use `RULES` and the `Rule` that each of them is."""
+"""The rules of `diagnose`, one file for each. Others use `RULES` and the `Rule` that each of them is. To add one:
+
+1. Add its code to `_model/codes.toml`, and its wording to `messages/`.
+2. Subclass `Rule` in a new file. `on` gets each event of `events.py` and yields faults, and `finish` says how the rule
+   stands. `watcher.gradients` knows which passes are in each `.grad`. A new hook goes in `watcher.py`, `step_hooks.py`,
+   `gradient_hooks.py` or `scalers.py`, which judge nothing. List in `each_round` only the events that the rule can
+   handle cheaply and without lineage.
+3. Keep its state bounded and hold tensors weakly. Patch nothing, and draw no random numbers.
+4. List it in `RULES`. The runner dates, waives and removes repeats.
+5. In `tests/programs/training`, add a faulty and mended loop to `faults/`, and one that resembles it to `idioms/`.
+"""
 
 from .backward import BackwardSeen
 from .broadcasts import BroadcastLosses
