@@ -124,7 +124,7 @@ def _where(found: Divergence, steps: Steps) -> str:
     if found.parting:
         return in_module(found.parting)
     return {
-        "loss": "the model's outputs agree, and they part in the loss",
+        "loss": "the model's outputs agree, and the runs part in the loss",
         "backward": "the losses agree, and they part in backward",
         "gradient": "backward agrees, and they part before the step",
         "step": "the gradients agree, and they part in the optimiser's step",

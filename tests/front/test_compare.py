@@ -35,7 +35,7 @@ def test_a_recording_holds_no_pickle_and_no_path_of_this_machine(recorded):
     assert not list(recorded.folder.glob(".gradcheck-*"))
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp", marks=pytest.mark.thorough)])
 def test_one_process_against_two_ranks(recorded, wrapper):
     finished = recorded.run("compare", "base.run", f"torchrun --nproc-per-node 2 train.py {wrapper}")
     assert finished.status == 0, finished.stdout + finished.stderr

@@ -16,9 +16,9 @@ This page is generated from the source's own tables.
 
 ## Which way in runs which check
 
-The checks run in this order, and go on after an error wherever they still mean something. One that did not look, or whose
-only finding is waived, is reported as skipped and never as passed. Under `--search`, "some" is the variants with one small
-change, and "on suspicion" those that get the full check.
+The checks run in this order, and go on after an error wherever they still mean something. One that did not look, or
+whose only finding is waived, is reported as skipped and never as passed. Under `--search`, "some" is the variants
+with one small change, and "on suspicion" those that get the full check.
 
 | Check | Asks | `run`, `check` | `--search` | Ranks | `diagnose`, `watch` | `--gradcheck-calls` |
 |---|---|---|---|---|---|---|
@@ -35,7 +35,8 @@ The same call gets the same verdict by every way in, with these exceptions:
 A finding has a code, a one-line message, up to three lines of your code with the one to edit first, the evidence and a
 next step. A warning fails a case only under `--strict`, and any code can be [waived](cli.md#waivers).
 
-`gradcheck-cli explain CODE` prints the same entries. In each example the `-` lines are the fault and the `+` lines mend it.
+`gradcheck-cli explain CODE` prints the same entries. In each example the `-` lines are the fault and the `+` lines mend
+it.
 
 | Code | Meaning |
 |---|---|

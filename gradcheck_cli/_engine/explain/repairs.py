@@ -17,6 +17,7 @@ from ..._model.settings import Monitor
 from ..call.repeatable import Meter, Raised, RepeatableCall
 from ..call.targets import Target
 from ..devices import backend_of
+from ..hooks.distributed import world_size
 from ..isolation import Lost, can_fork, fork
 from ..messages.labels import labels_of
 from ..messages.repairs import Mend, unfinished, with_patch, with_suspects, with_usual_patch
@@ -76,6 +77,8 @@ def _search_apart(
 def _apart(search: Callable[[MayTry, Monitor], T], subject: RepeatableCall) -> T | None:
     """Run the search in a fork, and after a crash again without that candidate. None if it cannot run safely."""
     if os.environ.get("GRADCHECK_CLI_PATCHES") == "0" or sum(value.numel() for value in subject.inputs) > MAX_ELEMENTS:
+        return None
+    if world_size() > 1:  # a collective in a fork would wait for ever
         return None
     devices, monitor = {value.device for value in subject.values}, subject.meter.monitor
     if not can_fork(devices):

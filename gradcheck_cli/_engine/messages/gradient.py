@@ -196,7 +196,7 @@ def worked_out(
     overwrites = target.run.trace.overwrites[-1:] if cause and cause.name == "overwrites" else []
     labels = labels_of(finding)
     if (place := _returned_place(target, found.name)) and target.call and target.call.backward:
-        labels[0] = labels[0][0], f"value {place} that the backward of {target.name} returns here is wrong"
+        labels[0] = labels[0][0], f"the backward of {target.name} returns it here, as value {place}"
     labels[1:1] = _helper(target)
     return replace(
         finding,

@@ -23,12 +23,12 @@ from .judgements import Agreement
 from .probe import MAX_WEIGHT, StepSizes
 from .survey import MAX_ROUNDS, SHARP_ENOUGH
 from .vector import MAX_OUTPUTS_APART
-from .verify import FEW_BLIND
 
 _PRECISION = DIFFERENCING[torch.float64]
 STEP = 2.0**-_PRECISION.start
 # An output whose two one-sided slopes differ by this share of its size has passed a kink. Curvature makes it STEP.
 BENT = 1e-3
+FEW_BENT = 1e-3  # the share of the outputs that one probe may leave to the others
 
 Kind = Literal["aligned", "random", "relative"]
 Direction = dict[int, Tensor]  # by input. In float32, since it only has to be the same in forward and in the sum
@@ -78,7 +78,7 @@ def slope_beside_gradient(
     shares = [length for _, length in terms.values()]
     least = max(min(filter(None, shares), default=0.0), least_balance * max(shares, default=0.0))
     for i, (total, length) in terms.items():
-        factor = 2.0 ** np.round(np.log2(least / length)) if length > least else 1.0
+        factor = 2.0 ** round(np.log2(least / length)) if length > least else 1.0
         direction[i].mul_(factor)
         terms[i] = total * factor, length * factor
     try:
@@ -100,6 +100,7 @@ class _Look:
     ) -> None:
         self._subject, self._centre, self._rng, self._floor = subject, centre, rng, floor
         self._inputs = inputs or subject.inputs
+        self._unseen: dict[int, set[int]] = {}  # of each output, the elements that every probe has found bent
 
     def survey(self, upstream: Sequence[Tensor], lead: Sequence[Tensor | None]) -> list[float]:
         """Return the sensitivity for each input that has a gradient. `lead` is the gradient for that `upstream`."""
@@ -110,14 +111,18 @@ class _Look:
             if not pending:
                 break
             sensitivities = self._probe(self.direction(pending, "aligned", lead), upstream)
-            self._probe(self.direction(pending, "random"))
+            self._probe(self.direction(pending, "random"), [self._opposite(own) for own in upstream])
             if not round_:
                 self._probe(self.direction(pending, "relative"))
             found |= {i: value for i, value in sensitivities.items() if value <= SHARP_ENOUGH * self._floor}
             pending = [i for i in pending if i not in found]
-        if pending:
+        if pending or any(self._unseen.values()):
             raise _NotPlain
         return list(found.values())
+
+    def _opposite(self, upstream: Tensor) -> Tensor | None:
+        """Give a single number the other sign and a size above 1, which it might never draw. None means random."""
+        return torch.full_like(upstream, -1.5).copysign_(-upstream) if upstream.numel() == 1 else None
 
     def direction(
         self, chosen: Sequence[int], kind: Kind, lead: Sequence[Tensor | None] = (), least: float = 0.0
@@ -156,7 +161,7 @@ class _Look:
             if not all(output.equal(self._centre[i].double()) for i, output in outputs.items()):
                 raise _NotPlain
 
-    def _probe(self, direction: Direction, upstream: Sequence[Tensor] | None = None) -> dict[int, float]:
+    def _probe(self, direction: Direction, upstream: Sequence[Tensor | None] = ()) -> dict[int, float]:
         """Compare backward with the slope, and return the relative error in each input's share that would show."""
         numeric, weighted = self._weighted_slope(direction, upstream)
         with self._subject.entered() as invocation:  # `evaluate` would keep copies of the outputs and of `weighted`
@@ -168,7 +173,7 @@ class _Look:
             raise _NotPlain
         return {i: (allowed + abs(analytic - numeric)) / abs(total) for i, (total, _) in terms.items() if total}
 
-    def _weighted_slope(self, direction: Direction, upstream: Sequence[Tensor] | None) -> tuple[float, list[Tensor]]:
+    def _weighted_slope(self, direction: Direction, upstream: Sequence[Tensor | None]) -> tuple[float, list[Tensor]]:
         """Return an upstream gradient under which small outputs count as much as large ones, and the slope for it."""
         ahead, behind = self.outputs_around(direction)
         weighted, numeric = (
@@ -177,19 +182,22 @@ class _Look:
         )
         for i in ahead:
             change = (sample_of(ahead[i]) - sample_of(behind[i])).abs() / (2 * STEP)
-            usual, bent = usual_size(change + sample_of(self._centre[i]).abs()) or 1.0, 0
-            given = self._centre[i] if upstream is None else upstream[i]
-            for up, down, centre, own in pieces(ahead[i], behind[i], self._centre[i], given):
+            usual, bent = usual_size(change + sample_of(self._centre[i]).abs()) or 1.0, set[int]()
+            given, start = upstream[i] if upstream else None, 0
+            tensors = ahead[i], behind[i], self._centre[i], ahead[i] if given is None else given
+            for up, down, centre, own in pieces(*tensors):
                 bend = (up + down).sub_(centre, alpha=2).abs_()
                 slope = (up - down).div_(2 * STEP)
                 size = slope.abs().add_(centre.abs())
                 size.masked_fill_(slope == 0, usual).clamp_(min=usual / MAX_WEIGHT)
                 is_bent = bend > size * (BENT * STEP)
-                torch.div(random_factors(self._rng, up) if upstream is None else own, size, out=up)
+                torch.div(random_factors(self._rng, up) if given is None else own, size, out=up)
                 up.mul_(usual).masked_fill_(is_bent, 0)
-                numeric, bent = numeric + float(slope.dot(up)), bent + int(is_bent.sum())
-            if bent > FEW_BLIND * ahead[i].numel():
-                raise _NotPlain
+                bent.update(is_bent.nonzero().flatten().add_(start).tolist())
+                numeric, start = numeric + float(slope.dot(up)), start + len(up)
+                if len(bent) > FEW_BENT * ahead[i].numel():
+                    raise _NotPlain
+            self._unseen[i] = bent & self._unseen.get(i, bent)
         return numeric, weighted
 
 

@@ -55,7 +55,8 @@ def _moved(value: Tensor, rng: np.random.Generator, share: float, frozen: Array 
         return value
     low, high = numbers[movable].min(), numbers[movable].max()
     must_part = low == high or is_symmetric(value) or has_repeats(torch.from_numpy(numbers))
-    goals = rng.uniform(*_range_of_goals(low, high), numbers.size if must_part else 1)
+    least, most = _range_of_goals(low, high)
+    goals = rng.uniform(least, most, numbers.size if must_part else 1)
     return from_array(np.where(movable, numbers + share * (goals - numbers), numbers), value).to(value)
 
 

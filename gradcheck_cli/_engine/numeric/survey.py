@@ -70,7 +70,7 @@ class Survey:
                     self.rng, pending, relative=kind == "relative", along=lead if aligned else None
                 )
                 result = probe(
-                    function, direction, upstream if aligned else function.random_upstream(self.rng), self.sizes
+                    function, direction, upstream if aligned else self._other_upstream(function, upstream), self.sizes
                 )
                 if kind == "random" and not round_ and not result.mismatch:
                     others = reweighed(function, result, self.rng, self.sizes)
@@ -146,6 +146,11 @@ class Survey:
         bound = np.maximum(result.slopes.bound, rounding)[function.live]
         moved = variation > 0
         return bool(moved.any() and (bound[moved] > narrow.loosest * variation[moved]).mean() <= BLIND_SHARE)
+
+    def _other_upstream(self, function: VectorFunction, first: Array) -> Array:
+        """Draw another. A single number gets the other sign, which it might otherwise never have."""
+        drawn = function.random_upstream(self.rng)
+        return np.copysign(drawn, -first) if drawn.size == 1 else drawn
 
     def run_apart(self, function: VectorFunction) -> Mismatch | None:
         """Probe each input alone, at this very point, where a jump in one of them blinds the joint probes."""

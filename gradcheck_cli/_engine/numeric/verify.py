@@ -21,7 +21,6 @@ MAX_MOVES = 3  # to other points, to get off a kink
 FAR_MOVE = 2.0**-4  # for each move after the first, which evidently fell short
 NEAREST_MOVE, FARTHEST_MOVE = 2.0**-10, 2.0**-3
 STEPS_TO_CLEAR = 2**6  # a move is this many steps long, so that the nine samples do not reach back to the kink
-FEW_BLIND = 1e-3  # of the outputs, which are not worth a move to another point
 CLEAR_GAP = 64  # bounds, at which a plain central difference can tell whether another step would close the gap
 SAME_GAP = (0.6, 1.6)  # the ratio of two gaps that are one fault, measured at two points
 UPSTREAM_SCALE = 2.0**8  # lifts a gradient out of float16's subnormal numbers, as loss scaling does
@@ -156,7 +155,7 @@ class _Verification:
     def _is_final(self, conclusion: Agreement | Unresolved, moves: int) -> bool:
         """Tell whether another point would add nothing."""
         if isinstance(conclusion, Agreement):
-            return moves > 0 or bool(self._survey.blind.mean() < FEW_BLIND)
+            return moves > 0 or not self._survey.blind.any()
         return moves > 0 and not self._survey.blind.any()
 
     def _move(self, moves: int) -> bool:

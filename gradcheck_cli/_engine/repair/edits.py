@@ -145,6 +145,9 @@ class Edits:
             yield self._replacing(node, self._text(node.args[0]))
 
     def _other_operators(self, node: ast.expr) -> Iterator[Edit]:
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv):  # rounded up, as a grid has to be
+            divisor = self._text(node.right)
+            yield self._replacing(node, f"({self._text(node.left)} + {divisor} - 1) // {divisor}")
         if isinstance(node, ast.BinOp | ast.Compare):
             operator, right = (
                 (node.op, node.right) if isinstance(node, ast.BinOp) else (node.ops[0], node.comparators[0])

@@ -80,7 +80,8 @@ def expressions_in(node: ast.expr, parent: ast.expr | None = None) -> Iterator[t
     yield node, parent
     children = [child.value if isinstance(child, ast.keyword) else child for child in ast.iter_child_nodes(node)]
     if isinstance(node, ast.Call):
-        children = [*([node.func.value] if isinstance(node.func, ast.Attribute) else []), *children[1:]]
+        grid = [node.func.slice] if isinstance(node.func, ast.Subscript) else []  # of a kernel's launch
+        children = [*([node.func.value] if isinstance(node.func, ast.Attribute) else grid), *children[1:]]
     if isinstance(node, ast.IfExp):
         children = [node.body, node.orelse]
     for child in children:

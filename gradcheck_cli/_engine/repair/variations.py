@@ -17,13 +17,17 @@ from ..hooks import intercept
 from ..util.tensors import is_dense, is_inexact
 
 MAX_LENGTHS = MAX_INTEGERS = 4  # that are varied, each by itself
+SHORT = 3
 SHRINK = 0.875  # of a copied element, so that it ties with no other and keeps its sign and range
 
 Change = Callable[[Hashable, Any], Any]  # of an argument, by its place
 
 
 def other_shapes(subject: RepeatableCall) -> Iterator[RepeatableCall]:
-    """Yield the call with all axes of one length made longer, for each length, and then with one more axis in front."""
+    """Yield the call with all axes of one length made longer, for each length, and then with one more axis in front.
+
+    On a device it is also made smaller than a kernel's block, and a power of two long.
+    """
     shapes = [value.shape for slot, value in zip(subject.slots, subject.values, strict=True) if _may_grow(slot, value)]
     for length in list(dict.fromkeys(n for shape in shapes for n in shape if n > 1))[:MAX_LENGTHS]:
         pairs = zip(subject.slots, subject.values, strict=True)
@@ -32,6 +36,11 @@ def other_shapes(subject: RepeatableCall) -> Iterator[RepeatableCall]:
     pairs = zip(subject.slots, subject.values, strict=True)
     stacked = (torch.stack([v, _copied(v)]) if _may_grow(s, v) and v.dim() == rank else v for s, v in pairs)
     yield replace(subject, values=tuple(stacked), frozen={})
+    longest = max((n for shape in shapes for n in shape), default=0)
+    if longest > SHORT and any(not value.is_cpu for value in subject.values):
+        for change in (_corner, functools.partial(_in_whole_blocks, length=longest)):
+            pairs = zip(subject.slots, subject.values, strict=True)
+            yield replace(subject, values=tuple(change(v) if _may_grow(s, v) else v for s, v in pairs), frozen={})
 
 
 def other_options(subject: RepeatableCall) -> Iterator[RepeatableCall]:
@@ -85,6 +94,17 @@ def _longer(value: Tensor, length: int) -> Tensor:
     for axis in range(value.dim()):
         if value.shape[axis] == length:
             value = torch.cat([value, _copied(value.narrow(axis, length - 1, 1))], axis)
+    return value
+
+
+def _corner(value: Tensor) -> Tensor:
+    return value[(slice(SHORT),) * value.dim()].contiguous()
+
+
+def _in_whole_blocks(value: Tensor, length: int) -> Tensor:
+    for axis in range(value.dim()):
+        if value.shape[axis] == length:
+            value = torch.cat([value, _copied(value)], axis).narrow(axis, 0, 2 ** length.bit_length()).contiguous()
     return value
 
 

@@ -30,7 +30,8 @@ def live_instances(cls: type[T], attribute: str) -> list[T]:
 
 def _with_subclasses(cls: type) -> Iterator[type]:
     yield cls
-    for subclass in type.__subclasses__(cls):
+    subclasses: list[type] = type.__subclasses__(cls)
+    for subclass in subclasses:
         yield from _with_subclasses(subclass)
 
 

@@ -65,7 +65,7 @@ def _record_path(name: str) -> str:
     if os.path.isdir(path) or name.endswith(os.sep):
         raise UsageError(f"--record: {name} is a folder; name a file in it")
     if not os.access(os.path.dirname(path), os.W_OK | os.X_OK):
-        raise UsageError(f"--record: {shown(os.path.dirname(path))} is not a folder that can be written to")
+        raise UsageError(f"--record: {shown(os.path.dirname(path))} is missing, or cannot be written to")
     if path.lower().endswith(outputs.PROTECTED_EXTENSIONS):
         raise UsageError(f"--record: a run is never written to a file such as {name}; end its name in .run")
     return os.path.realpath(path)

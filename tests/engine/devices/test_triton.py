@@ -131,3 +131,4 @@ def test_a_kernel_gets_its_patch(project):
     cases = project.run("run", "triton_patches.py", "--device", "sim", "--format", "json").cases
     assert "+    slope = 3 * tl.load" in cases["case_constant"]["findings"][0]["evidence"]["patch"]
     assert "+    tl.atomic_add(dx_ptr + at, " in cases["case_store"]["findings"][0]["evidence"]["patch"]
+    assert "(len(dy) + 8 - 1) // 8" in cases["case_grid"]["findings"][0]["evidence"]["patch"]

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+import gradcheck_cli
 from gradcheck_cli._engine.numeric import large
+from gradcheck_cli._engine.sources import sampler
 from tests.support.gallery import assert_clean, examine, leaf, op
 
 SHAPE = (260, 256)
@@ -57,3 +59,39 @@ def test_a_small_input_is_not_drowned_by_a_large_one(factor):
 def test_kinks_are_left_to_the_full_measurement():
     relu = op(in_numpy(lambda x: np.maximum(x, 0)), lambda grad, x: grad * (x > 0))
     assert_clean(examine(lambda: (relu, (torch.randn(SHAPE).round().requires_grad_(),))))
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_watched_call_that_would_not_fit_is_inconclusive(monkeypatch, has_room):
+    monkeypatch.setattr(sampler, "fits_in_memory", lambda needed, device: has_room)
+    x = leaf(*SHAPE)
+    with gradcheck_cli.watch() as watched:
+        op(torch.sin, lambda grad, x: grad * x.cos())(x).sum().backward()
+    assert watched.result.verdict == ("pass" if has_room else "inconclusive")
+    assert has_room or "not free" in watched.result.reason
+    assert x.grad.equal(x.detach().cos())
+
+
+@pytest.mark.parametrize("bug", [True, False])
+@pytest.mark.parametrize(
+    ("forward", "slope"),
+    [
+        (lambda x: np.sqrt(x + 1e-4), lambda x: 0.5 * (x + 1e-4).rsqrt()),
+        (lambda x: np.where(x > 0, x, 0.2 * x), lambda x: torch.where(x > 0, 1, 0.2)),
+    ],
+    ids=["a sharp curve", "a kink"],
+)
+def test_a_few_zeros_among_many_elements_are_judged(forward, slope, bug):
+    def build():
+        x = torch.rand(SHAPE) + 0.1
+        x[0, :3] = 0
+        return op(in_numpy(forward), lambda g, x: g * slope(x) * (x > 0 if bug else 1)), (x.requires_grad_(),)
+
+    assert examine(build).verdict == ("fail" if bug else "pass")
+
+
+@pytest.mark.parametrize("shape", [SHAPE, (3, 4)])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_loss_gets_upstream_gradients_of_both_signs(shape, seed):
+    loss = op(in_numpy(lambda x: np.asarray(np.square(x).mean())), lambda g, x: g.abs() * 2 * x / x.numel())
+    assert examine(lambda: (loss, (leaf(*shape),)), seed=seed).verdict == "fail"

@@ -90,3 +90,21 @@ def test_four_ranks_go_on_after_a_skip_a_crash_and_a_hang(ranked):
         assert own["line"] == line and "all_gather" in others["source"]
         assert others["role"] == "ranks 0, 1 and 2 waited here"
     assert "[rank 3] last words" in cases["case_crash"]["output"]
+
+
+@pytest.mark.usefixtures("patches")
+def test_no_patch_is_searched_for_while_ranks_wait_for_each_other(ranked):
+    ranked.write(
+        "off.py",
+        """
+        from gradcheck_cli import Case
+        from programs_on_ranks import Gather, leaves
+
+        RANKS = 2
+
+        def case_off():
+            return Case(lambda x: Gather.apply(x) * 1.5, leaves(3), reference=Gather.apply)
+        """,
+    )
+    (case,) = ranked.run("run", "off.py", "--format", "json", "--timeout", "60").cases.values()
+    assert [finding["code"] for finding in case["findings"]] == ["wrong-output"]

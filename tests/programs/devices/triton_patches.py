@@ -44,6 +44,28 @@ class Repeat(torch.autograd.Function):
         return dx
 
 
+@triton.jit
+def double(from_ptr, to_ptr, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(to_ptr + at, 2 * tl.load(from_ptr + at, mask=at < count, other=0), mask=at < count)
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, dy):
+        dx = dy.new_zeros(dy.shape)
+        double[(len(dy) // 8,)](dy.contiguous(), dx, len(dy), BLOCK=8)
+        return dx
+
+
+def case_grid():
+    return Double.apply, (torch.randn(11, requires_grad=True),)
+
+
 def case_constant():
     return Cube.apply, (torch.randn(4, requires_grad=True),)
 

@@ -191,7 +191,8 @@ def _device_kernel(func: Any) -> Any:
     if (kernel := func.py_kernels.get(_C.DispatchKey.CUDA)) is not None:
         return kernel
     has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, func.name())
-    if has("PrivateUse1") or (native.defines(func.name()) and has("CompositeExplicitAutograd")):
+    is_built_for_it = has("PrivateUse1") and func.namespace != "c10d"  # whose kernels only look for a backend
+    if is_built_for_it or (native.defines(func.name()) and has("CompositeExplicitAutograd")):
         return functools.partial(func.redispatch, _C.DispatchKeySet(_C.DispatchKey.PrivateUse1))
     if not any(map(has, _ANY_DEVICE_KERNELS)) or not _C._dispatch_has_computed_kernel_for_dispatch_key(
         func.name(), "CPU"
