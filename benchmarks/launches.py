@@ -11,6 +11,7 @@ import triton.language as tl
 
 from gradcheck_cli import _engine
 from gradcheck_cli._engine.devices import kernels
+from gradcheck_cli._model.settings import Monitor, Settings
 
 REPEATS = 3
 
@@ -64,7 +65,7 @@ LAUNCHES = {
 
 def main(interpreter: str) -> None:
     if interpreter == "sim":
-        _engine.prepare("sim")
+        _engine.prepare(Settings(device="sim"), Monitor())
     device, results = "cuda" if interpreter == "sim" else "cpu", {}
     torch.manual_seed(0)
     a, b = (torch.randn(100, 100).to(device) for _ in range(2))

@@ -18,7 +18,12 @@ def test_the_findings_page_is_current():
     assert FINDINGS.read_text(encoding="utf-8") == findings_page()
 
 
-@pytest.mark.parametrize("options", sorted({code.options for code in CODES.values()}), ids=" ".join)
+OPTIONS = sorted({code.options for code in CODES.values()})
+
+
+@pytest.mark.parametrize(
+    "options", [pytest.param(words, marks=[pytest.mark.thorough] * bool(words)) for words in OPTIONS], ids=" ".join
+)
 def test_each_example_draws_its_code_and_its_twin_passes(project, options):
     expected = {}
     for name, code in CODES.items():
@@ -73,6 +78,7 @@ def test_the_manual_stays_short():
     assert sum(len(page.read_text(encoding="utf-8").split()) for page in pages) <= 18_000
 
 
+@pytest.mark.thorough
 def test_the_tutorial(patches, project):
     page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
     statuses = []

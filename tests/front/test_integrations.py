@@ -46,6 +46,7 @@ def test_the_actions_arguments_are_never_shell_code(project, args, cause):
     assert finished.status == 2 and cause in finished.stderr and not (project.folder / "made").exists()
 
 
+@pytest.mark.thorough
 def test_the_hooks_pick_their_files_and_run_them(project):
     whole, changed, _ = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
     files = ["README.md", "src/op.cu", "pyproject.toml", "showcase_a.py", "tests/case_a.py", "a_cases.py"]

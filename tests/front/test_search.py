@@ -48,6 +48,7 @@ def test_what_is_saved_fails_by_itself_in_another_checkout(run, shared_project, 
     assert codes == ["crash", "wrong-gradient", "wrong-gradient", "wrong-gradient"]
 
 
+@pytest.mark.thorough
 def test_a_hang_of_a_bare_callable_is_reported_as_its_variant(project):
     project.copy(OPS, "scales.py")
     words = ("--input", "4", "--search", "--search-budget", "8", "--timeout", "4", "--save", ".", "--format", "json")
@@ -57,6 +58,7 @@ def test_a_hang_of_a_bare_callable_is_reported_as_its_variant(project):
     assert "kwargs = {'waits': True}" in (project.folder / "case_hanging_variant.py").read_text()
 
 
+@pytest.mark.thorough
 def test_the_configuration_turns_it_on_under_pytest(project):
     project.write("pyproject.toml", "[tool.gradcheck-cli]\nsearch = true\nsearch-budget = 190\n")
     project.copy(OPS, "scale_cases.py")

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from gradcheck_cli import _engine
 from gradcheck_cli._engine.compat.torch_private import poisoned_memory
 from gradcheck_cli._engine.devices.kernels import Conditions, KernelLog, keeping
+from gradcheck_cli._model.settings import Monitor, Settings
 from gradcheck_cli.cases import _references as references
 from gradcheck_cli.ops import kernel_path, last_index_max_pool2d, psroi_pool, roi_pool
 from gradcheck_cli.ops._backends import gpu
@@ -35,7 +36,7 @@ from tests.support.ops_strategies import (
 )
 
 DEVICE = os.environ["OPS_DEVICE"]
-_engine.prepare(DEVICE)
+_engine.prepare(Settings(device=DEVICE), Monitor())
 simulated = pytest.mark.skipif(DEVICE != "sim", reason="it needs the simulated device")
 pytestmark = pytest.mark.filterwarnings("error:gradcheck_cli.ops takes")
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..._model.declarations import AssumptionKind, declares
-from ..compat import op_names, torch_private
+from ..compat import op_names, torch_nodes
 from ..trace.dependence import sources_of
 from ..trace.symmetry import is_symmetric
 from ..util.precision import TOLERANCE
@@ -63,7 +63,7 @@ def _symmetric_inputs(target: Target) -> list[int]:
 def _reaching_a_factorisation(run: TracedRun) -> list[int]:
     """Return the inputs that reach `cholesky`, `eigh` or the like, which take their operand to be symmetric."""
     reaching = sources_of(op.operands[0] for op in run.trace.ops if op.name in op_names.SYMMETRIC and op.operands)
-    nodes = map(torch_private.builtin_name, run.backward.graph.notes if run.backward.graph else ())
+    nodes = map(torch_nodes.builtin_name, run.backward.graph.notes if run.backward.graph else ())
     if not reaching and any(name.startswith(op_names.SYMMETRIC_NODES) for name in nodes):
         reaching = -1  # the op is in TorchScript or C++, where the trace cannot tell which inputs reach it
     return [i for i in range(len(run.subject.inputs)) if reaching & input_bit(i)]

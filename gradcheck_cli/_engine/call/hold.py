@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compat import op_names, torch_private
+from ..compat import op_names, torch_functions, torch_private
 from ..compat.bugs import OWN_CODE
 from ..hooks import intercept
 from ..trace.calls import callee_of
@@ -90,7 +90,7 @@ class Hold(PlainMode):
 
     def function_forward(self, apply: Callable[..., Any], cls: type, args: tuple[Any, ...], kwargs: Any) -> Any:
         names: list[Hashable] = [callee_of(cls).identity]
-        if not torch_private.is_hand_written(cls):
+        if not torch_functions.is_hand_written(cls):
             names.append(cls.__name__)
         for name in names:
             args, kwargs = self._held(name, args, kwargs)

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ..compat import torch_private
+from ..compat import torch_functions
 from ..trace.facts import Call, Sample, TensorInfo
 from ..trace.finite import is_bad
 from ..trace.schedule import CallKind, Schedule, kind_of
@@ -37,7 +37,7 @@ class Unrepeatable(enum.Enum):
 def call_subject(sample: Sample, meter: Meter, *, live: bool = False) -> RepeatableCall:
     """Make the sample repeatable. `live` says that a program is running, whose variables the calls must not change."""
     call = sample.call
-    helpers = (call.backward, torch_private.operator_body(call.fn)) if live else ()
+    helpers = (call.backward, torch_functions.operator_body(call.fn)) if live else ()
     options = {"arguments_only": True, "helpers": helpers, "pin_variables": live, "copied": sample.leaves}
     subject = RepeatableCall.of(call.fn, sample.args, sample.kwargs, meter, **options)
     return subject.within(functools.partial(torch.autocast, *call.autocast)) if call.autocast else subject

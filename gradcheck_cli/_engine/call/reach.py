@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import Tensor
 
-from ..compat import torch_private
-from ..compat.torch_private import Node
+from ..compat import torch_nodes
+from ..compat.torch_nodes import Node
 from ..trace.graph import node_of
 from ..util.precision import DIFFERENCING
 from ..util.tensors import is_dense
@@ -77,7 +77,7 @@ def _nodes(outputs: Iterable[Tensor], avoided: Collection[Node] = ()) -> dict[No
 
 
 def _is_leaf(node: Node) -> bool:
-    return type(node) is torch_private.LEAF_NODE
+    return type(node) is torch_nodes.LEAF_NODE
 
 
 def _leaves(nodes: Iterable[Node]) -> list[Tensor]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..compat import op_names, torch_private
+from ..compat import op_names, torch_functions, torch_nodes, torch_private
 from ..trace.facts import Call
 from ..trace.graph import node_of
 from ..trace.recorder import Recorder
@@ -36,9 +36,9 @@ class _AutocastBackward(PlainMode):
         super().__init__()
         self._call = call
 
-    def function_backward(self, proceed: Callable[[], Any], node: torch_private.Node) -> Any:
-        cls = torch_private.function_of(node)
-        if self._call.autocast is None or source.code_of(torch_private.user_backward(cls)) is not source.code_of(
+    def function_backward(self, proceed: Callable[[], Any], node: torch_nodes.Node) -> Any:
+        cls = torch_nodes.function_of(node)
+        if self._call.autocast is None or source.code_of(torch_functions.user_backward(cls)) is not source.code_of(
             self._call.backward
         ):
             return proceed()

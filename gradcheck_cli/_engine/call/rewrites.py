@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import op_names, torch_private
+from ..compat import op_names, torch_functions, torch_private
 from ..trace.facts import Cut
 from ..util import source
 from ..util.source import Site
@@ -68,7 +68,7 @@ class Uncut(PlainMode):
 
 
 def _inline(mended: bool, apply: Callable[..., Any], cls: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    body = cls.forward if cls else torch_private.operator_body(apply)
+    body = cls.forward if cls else torch_functions.operator_body(apply)
     if body is None or not torch.is_grad_enabled():
         return apply(*args, **kwargs)
     context = _StandInCtx(args)

@@ -31,6 +31,7 @@ class Feature(enum.Enum):
     DYNAMO = enum.auto()  # running eagerly what was given to torch.compile
     COMPILE = enum.auto()
     SIM = enum.auto()
+    EXTENSIONS = enum.auto()  # building C++ and CUDA with checks
     TRITON = enum.auto()  # kernels on the simulated device
 
 
@@ -248,6 +249,12 @@ TABLE: dict[Feature, list[Capability]] = {
         *attributes("torch._dynamo.config", "suppress_errors disable"),
         *attributes("torch._functorch.config", "donated_buffer enable_autograd_cache"),
         *attributes("torch._inductor.config", "fx_graph_cache fallback_random compile_threads"),
+    ],
+    Feature.EXTENSIONS: [
+        *attributes("torch.utils.cpp_extension", "_jit_compile"),
+        *attributes("torch:_C", "_DisableFuncTorch _DisableTorchDispatch _dispatch_get_all_op_names _dispatch_keys"),
+        *attributes("torch", "_is_functional_tensor"),
+        *attributes("torch:UntypedStorage", "_cdata"),
     ],
     Feature.SIM: [
         *attributes("torch.utils.backend_registration", "_setup_privateuseone_for_python_backend"),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import torch_private
+from . import torch_functions
 
 # These read or set metadata, and compute nothing.
 _PASSIVE = {
@@ -128,7 +128,7 @@ def name_of(func: Any) -> str | None:
 
 
 def _name(func: Any) -> str | None:
-    if operator := torch_private.operator_name(func):
+    if operator := torch_functions.operator_name(func):
         return None if operator.startswith("profiler::") else operator.removeprefix("aten::")
     name = getattr(func, "__name__", type(func).__name__)
     if name in ("__get__", "__set__", "__delete__"):

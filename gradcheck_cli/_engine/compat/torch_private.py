@@ -1,12 +1,11 @@
 """Functions around the private parts of torch that the checks use. Each name has an entry in `capabilities`.
 
-Those for custom ops' rules, the compiler and collectives are in `hooks/`, and the simulated device has its own.
+Those for the graph are in `torch_nodes`, and those for Functions and custom ops in `torch_functions`. Those for custom
+ops' rules, the compiler and collectives are in `hooks/`, and the simulated device has its own.
 """
 
 import contextlib
 import functools
-import inspect
-import keyword
 import sys
 import traceback
 import weakref
@@ -18,18 +17,14 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch._functorch import pyfunctorch
-from torch.autograd.function import BackwardCFunction, Function
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode_temporarily
 
-from . import node_names
 from .patching import Patches, wrapped
 from .torch_messages import is_device_error as is_device_error
 from .torch_messages import is_out_of_memory as is_out_of_memory
+from .torch_nodes import Node
 
-Node = Any  # torch.autograd.graph.Node is abstract, and declares only part of what nodes have
-_APPLY = Function.__dict__["apply"]
 _C: Any = torch._C
-LEAF_NODE: Any = _C._functions.AccumulateGrad
 # These three are called for each skimmed op, and so have no function around them.
 Untraced: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
 is_view: Callable[[Tensor], bool] = Tensor._is_view
@@ -225,51 +220,6 @@ def in_autograd_engine() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
-def upstream_dtypes(node: Node) -> list[torch.dtype]:
-    """Return the dtypes of the gradients that a node is given."""
-    return [metadata.dtype for metadata in node._input_metadata]
-
-
-def node_kind(node: Node) -> str:
-    """Return `Mul` for a `MulBackward0`, and an empty string for the node of any Function."""
-    return "" if function_of(node) else node_names.kind_of(type(node))
-
-
-def builtin_name(node: Node) -> str:
-    """Return the name of a built-in node, and an empty string for a Function's.
-
-    A Function may be called anything, and an older torch cannot read its name once its graph is gone.
-    """
-    return "" if function_of(node) else str(node.name())
-
-
-def output_shape(node: Node, number: int = 0) -> tuple[int, ...]:
-    """Return the shape of a result of the node's op."""
-    return tuple(node._input_metadata[number].shape)
-
-
-def output_count(node: Node) -> int:
-    return len(node._input_metadata)
-
-
-def can_be_called(node: Node) -> bool:
-    """Tell whether calling a node runs none of the user's code: no backward of theirs, and no hook on what it saved."""
-    if function_of(node) or "CppNode" in node.name():
-        return False
-    return not any(_may_run_a_hook(getattr(node, name)) for name in dir(node) if name.startswith("_raw_saved_"))
-
-
-def saved_setting(node: Node, name: str) -> Any:
-    """Return an argument of a built-in node's op that is no tensor. Unlike tensors, it is never freed."""
-    value = getattr(node, f"_saved_{name}", None)
-    return value - 2**64 if isinstance(value, int) and value >= 2**63 else value  # a dimension comes back unsigned
-
-
-def saved_number(node: Node, name: str) -> float | None:
-    """Return a numeric argument of a built-in node's op, or None if it was left out or is a tensor."""
-    return None if hasattr(type(node), f"_raw_saved_{name}") else getattr(node, f"_saved_{name}", None)
-
-
 @contextlib.contextmanager
 def modes_set_aside(kind: type) -> Iterator[None]:
     """Take the modes of that kind off the top of the stack."""
@@ -341,174 +291,6 @@ def poisoned_memory() -> Iterator[None]:
         _C._set_deterministic_algorithms(enabled, warn_only=lenient)
 
 
-def operator_name(func: object) -> str | None:
-    """Return `namespace::name` if `func` is a `torch.ops` operator."""
-    if isinstance(func, torch._ops.OpOverload):
-        return str(func._schema.name)
-    return str(func._qualified_op_name) if isinstance(func, torch._ops.OpOverloadPacket) else None
-
-
-def operator_parameters(func: Any) -> list[inspect.Parameter] | None:
-    """The parameters of an operator or `custom_op`, from its schema."""
-    func = getattr(func, "_opoverload", func)
-    if isinstance(func, torch._ops.OpOverloadPacket):
-        func = getattr(func, func.overloads()[0])
-    if not operator_name(func):
-        return None
-    made = inspect.Parameter
-    return [
-        made(
-            f"{argument.name}_" if keyword.iskeyword(argument.name) else argument.name,
-            made.KEYWORD_ONLY if argument.kwarg_only else made.POSITIONAL_ONLY,
-            default=argument.default_value if argument.has_default_value() else made.empty,
-        )
-        for argument in func._schema.arguments
-    ]
-
-
-def operator_body(func: object) -> Callable[..., Any] | None:
-    """The Python function behind a `custom_op`."""
-    from torch._library.custom_ops import OPDEFS, CustomOpDef
-
-    definition = func if isinstance(func, CustomOpDef) else OPDEFS.get(operator_name(func) or "")
-    return getattr(definition, "_init_fn", None)
-
-
-def differentiable_operators() -> dict[str, Any]:
-    """Each `custom_op` that has a backward, by its name."""
-    from torch._library.custom_ops import OPDEFS
-
-    return {name: definition for name, definition in OPDEFS.items() if definition._backward_fn}
-
-
-@contextlib.contextmanager
-def intercepting_operators(hook: Callable[..., Any]) -> Iterator[None]:
-    """Route every call of a `torch.ops` operator from Python through `hook(call, operator, args, kwargs)`."""
-
-    def routed(call: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.wraps(call)(lambda operator, /, *args, **kwargs: hook(call, operator, args, kwargs))
-
-    with Patches() as patches:
-        for cls in (torch._ops.OpOverload, torch._ops.OpOverloadPacket):
-            patches.wrap(cls, "__call__", routed)
-        yield
-
-
-def is_generated(cls: Any) -> bool:
-    """Whether torch made this Function to carry a custom op's autograd formula."""
-    return str(getattr(cls.forward, "__module__", "")) == "torch._library.autograd"
-
-
-def is_hand_written(cls: Any) -> bool:
-    """Whether a Function's derivative is somebody else's work than torch's."""
-    return not cls.__module__.startswith("torch.")
-
-
-def hand_written_functions() -> list[Any]:
-    """Return every Function class that exists by now and that torch did not write or generate."""
-    classes: list[Any] = [Function]
-    for cls in classes:  # it grows as it is walked
-        classes += [sub for sub in cls.__subclasses__() if sub not in classes]
-    return [cls for cls in classes if is_hand_written(cls) and not is_generated(cls)]
-
-
-def current_apply(cls: type) -> Any:
-    """Return `Function.apply` bound to the class, intercepted or not, even if the class overrides it."""
-    return Function.__dict__["apply"].__get__(None, cls)
-
-
-def original_apply(cls: type) -> Any:
-    """Return torch's own `apply`, bound to the class."""
-    return _APPLY.__get__(None, cls)
-
-
-@functools.lru_cache(maxsize=256)
-def user_backward(cls: Any) -> Callable[..., Any] | None:
-    """The backward that the user wrote for a Function, or for the custom op that it was generated from."""
-    backward = cls.vjp if cls.backward is Function.backward else cls.backward
-    if not is_generated(cls):
-        return None if backward is Function.vjp else inspect.unwrap(backward)
-    captured = inspect.getclosurevars(backward).nonlocals
-    if "orig_backward" in captured:  # wrapped once more, for tensor lists
-        captured = inspect.getclosurevars(captured["orig_backward"]).nonlocals
-    return getattr(captured.get("info"), "_backward_fn", None)
-
-
-def function_of(node: Node) -> type | None:
-    """Return the Function class that a node belongs to, or None for a built-in node."""
-    return getattr(node, "_forward_cls", None)
-
-
-def _may_run_a_hook(raw: Any) -> bool:
-    """Whether unpacking something that a node saved, a tensor or a list of them, may run a hook."""
-    return any(getattr(one, "unpack_hook", None) for one in (raw if isinstance(raw, tuple) else (raw,)))
-
-
-def saved_tensors(node: Node, *, unpacks: bool = True) -> dict[str, Tensor]:
-    """Return the tensors that a built-in node saved and can still give back, by name.
-
-    Without `unpacks`, those are left out whose unpacking may run a checkpoint or a hook of the user's.
-    """
-    saved = {}
-    for name in dir(node):
-        if name.startswith("_saved_"):
-            with contextlib.suppress(RuntimeError):
-                raws = getattr(node, f"_raw{name}", None)
-                if not unpacks and _may_run_a_hook(raws):
-                    continue
-                if isinstance(value := getattr(node, name), Tensor):
-                    saved[name.removeprefix("_saved_")] = value.detach()
-    return saved
-
-
-def _raw_saved(node: Node) -> dict[str, Any]:
-    """The single tensors that a built-in node saved with no hook to unpack them."""
-    if function_of(node):
-        return {}
-    names = [name for name in dir(node) if name.startswith("_raw_saved_")]
-    raws = {}
-    for name in names:
-        with contextlib.suppress(RuntimeError):  # a list of them that has been freed
-            raws[name.removeprefix("_raw")] = getattr(node, name)
-    return {name: raw for name, raw in raws.items() if not (isinstance(raw, tuple) or _may_run_a_hook(raw))}
-
-
-def unpacking_error(node: Node) -> RuntimeError | None:
-    """Return the error that a built-in node would raise on reading its saved tensors, if there is one."""
-    try:
-        for name in _raw_saved(node):
-            getattr(node, name)
-    except RuntimeError as error:
-        return error
-    return None
-
-
-def saved_unchecked(node: Node) -> list[Tensor]:
-    """Return what a built-in node saved, even if it has been overwritten since."""
-    return [raw.data for raw in _raw_saved(node).values() if isinstance(getattr(raw, "data", None), Tensor)]
-
-
-def intercept_functions(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[[], None]:
-    """Route every Function through `forward(apply, cls, args, kwargs)` and `backward(apply, node, upstream)`.
-
-    Returns what undoes it. An alias of `apply` that was bound earlier escapes `forward`.
-    """
-    old_apply = Function.__dict__["apply"]
-
-    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return forward(old_apply.__get__(None, cls), cls, args, kwargs)
-
-    def routed(method: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda node, *upstream: backward(method, node, upstream)
-
-    with Patches() as patches:
-        patches.replace(Function, "apply", classmethod(apply))
-        patches.wrap(BackwardCFunction, "apply", routed)
-        if hasattr(BackwardCFunction, "apply_boxed"):  # not in older versions
-            patches.wrap(BackwardCFunction, "apply_boxed", routed)
-        return patches.pop_all().close
-
-
 def backward_hooks(attributes: dict[str, Any]) -> list[Any]:
     """Return the backward hooks of a module, given its `vars`."""
     return [hook for name in ("_backward_hooks", "_backward_pre_hooks") for hook in attributes.get(name, {}).values()]
@@ -528,11 +310,6 @@ def as_subclass(cls: type, value: Tensor) -> Tensor:
     """Return the value as an instance of `cls`. Unlike the method of that name, this gives a leaf and no view."""
     made: Tensor = MAKE_SUBCLASS(cls, value)
     return made
-
-
-def lacks_autograd_kernel(node: Node) -> bool:
-    """Whether torch made this node for an operator with no formula. It warns, and sends no gradient."""
-    return builtin_name(node).endswith("NotImplemented")
 
 
 def recomputing_within(
@@ -615,12 +392,6 @@ def inside_checkpoint() -> bool:
     return any(frame.f_globals is vars(torch.utils.checkpoint) for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
-def input_template(node: Node, number: int) -> tuple[tuple[int, ...], torch.dtype]:
-    """Return the shape and the dtype of a gradient that a node takes."""
-    metadata = node._input_metadata[number]
-    return tuple(metadata.shape), metadata.dtype
-
-
 def unseen() -> contextlib.AbstractContextManager[object]:
     """Hide the ops of a block from every mode."""
     stack = contextlib.ExitStack()
@@ -638,7 +409,3 @@ def has_own_memory(tensor: Tensor) -> bool:
 def storage_address(storage: torch.UntypedStorage) -> int:
     """The address of its StorageImpl."""
     return int(storage._cdata)
-
-
-def operator_names() -> set[str]:
-    return set(_C._dispatch_get_all_op_names())

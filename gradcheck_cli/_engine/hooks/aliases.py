@@ -18,7 +18,7 @@ from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from ..._model.frames import Owner, owner_of
-from ..compat.torch_private import current_apply, original_apply
+from ..compat.torch_functions import current_apply, original_apply
 from ..util.heap import whole_heap
 
 

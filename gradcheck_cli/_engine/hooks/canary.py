@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..compat import capabilities, op_names, torch_private
+from ..compat import capabilities, op_names, torch_functions, torch_nodes
 from ..compat.bugs import refuse
 from ..compat.capabilities import Feature
 from ..compat.versions import TORCH
@@ -68,8 +68,8 @@ class _CanaryListener(TorchFunctionMode, intercept.PassThrough):
         self.function = cls
         return apply(*args, **kwargs)
 
-    def function_backward(self, proceed: Callable[[], Any], node: torch_private.Node) -> Any:
-        backward = torch_private.user_backward(torch_private.function_of(node))
+    def function_backward(self, proceed: Callable[[], Any], node: torch_nodes.Node) -> Any:
+        backward = torch_functions.user_backward(torch_nodes.function_of(node))
         gradient = self.gradients[backward] = proceed()
         return gradient
 

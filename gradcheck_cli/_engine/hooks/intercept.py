@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from ..compat import torch_private
+from ..compat import torch_functions, torch_nodes, torch_private
 from ..compat.bugs import OWN_CODE
 from ..compat.patching import Patches
 from ..util import source
@@ -22,7 +22,7 @@ from ..util import source
 class Listener(Protocol):
     def function_forward(self, apply: Callable[..., Any], cls: type, args: tuple[Any, ...], kwargs: Any) -> Any: ...
 
-    def function_backward(self, proceed: Callable[[], Any], node: torch_private.Node) -> Any: ...
+    def function_backward(self, proceed: Callable[[], Any], node: torch_nodes.Node) -> Any: ...
 
     def attribute_set(self, name: str, value: Any) -> None: ...
 
@@ -76,13 +76,13 @@ def _heard_by(listener: Listener, apply: Callable[..., Any], cls: type, /, *args
     return listener.function_forward(apply, cls, args, kwargs)
 
 
-def _backward(apply: Callable[..., Any], node: torch_private.Node, upstream: tuple[Any, ...]) -> Any:
+def _backward(apply: Callable[..., Any], node: torch_nodes.Node, upstream: tuple[Any, ...]) -> Any:
     """Run a Function's backward through every listener, with the ambient modes switched on again."""
 
     def proceed() -> Any:
         with contextlib.ExitStack() as modes:
             with OWN_CODE:
-                backward = torch_private.user_backward(torch_private.function_of(node))
+                backward = torch_functions.user_backward(torch_nodes.function_of(node))
                 modes.enter_context(source.noting_return(backward))
                 for mode in ambient:
                     if not torch_private.is_active(mode):
@@ -99,7 +99,7 @@ def install() -> Callable[[], None]:
     global _installed
     if _installed:
         return lambda: None
-    undo = torch_private.intercept_functions(_forward, _backward)
+    undo = torch_functions.intercept_functions(_forward, _backward)
     _installed = True
 
     def uninstall() -> None:
@@ -220,5 +220,5 @@ class PassThrough:
     def function_forward(self, apply: Callable[..., Any], cls: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         return apply(*args, **kwargs)
 
-    def function_backward(self, proceed: Callable[[], Any], node: torch_private.Node) -> Any:
+    def function_backward(self, proceed: Callable[[], Any], node: torch_nodes.Node) -> Any:
         return proceed()

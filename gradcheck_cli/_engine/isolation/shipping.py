@@ -26,7 +26,7 @@ import cloudpickle
 import torch
 
 from ..._model.frames import Owner, owner_of
-from ..compat import torch_private
+from ..compat import torch_functions, torch_private
 from ..compat.torch_messages import text_of
 from ..devices import backend_of, native
 from ..hooks import operator_copies
@@ -127,7 +127,7 @@ def _reduce_wrapper(value: Any) -> Any:
         return _cached, (value.__wrapped__, value.cache_parameters())
     if isinstance(value, FunctionType) and (eager := torch_private.uncompiled(value)) is not value:
         return _itself, (eager,)
-    return (torch_private.current_apply, (value.__self__,)) if _is_torchs_apply(value) else None
+    return (torch_functions.current_apply, (value.__self__,)) if _is_torchs_apply(value) else None
 
 
 def _itself(value: object) -> object:

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import CheckpointError, CheckpointFunction
 
 from ..._model.records import Finding
 from ..._model.wording import count
-from ..compat import torch_messages, torch_private
+from ..compat import torch_functions, torch_messages, torch_nodes
 from ..compat.torch_messages import says, text_of
 from ..devices import shown
 from ..trace.calls import callee_of
@@ -53,7 +53,7 @@ def backward_finding(error: BaseException, watched: BackwardPass, trace: Tracer)
         return _overwritten(text, op, trace)
     if (call := _call_of(node, op)) is not None:
         return _hand_written(error, call, watched, trace)
-    if op is None or (source.frames(error) and torch_private.function_of(node) is not None):
+    if op is None or (source.frames(error) and torch_nodes.function_of(node) is not None):
         return None
     if says(error, torch_messages.NO_DERIVATIVE):
         note = watched.notes.get(node)
@@ -70,7 +70,7 @@ def _ready_twice(trace: Tracer) -> Finding | None:
         graph.op(node)
         for graph in trace.passes
         for node in graph.notes
-        if torch_private.function_of(node) is CheckpointFunction
+        if torch_nodes.function_of(node) is CheckpointFunction
     ]
     if not ops:
         return None
@@ -82,13 +82,13 @@ def _ready_twice(trace: Tracer) -> Finding | None:
     return Finding("backward-error", message, hint, places, {"error": "Expected to mark a variable ready only once"})
 
 
-def _call_of(node: torch_private.Node, op: Op | None) -> Call | None:
+def _call_of(node: torch_nodes.Node, op: Op | None) -> Call | None:
     """The hand-written call that a node belongs to, even if the trace did not see its forward."""
     if op and op.call and op_of(node) is op:
         return op.call
-    cls = torch_private.function_of(node)
-    if cls is not None and torch_private.is_hand_written(cls):
-        return Call(callee_of(cls), site_of(op), (), torch_private.user_backward(cls))
+    cls = torch_nodes.function_of(node)
+    if cls is not None and torch_functions.is_hand_written(cls):
+        return Call(callee_of(cls), site_of(op), (), torch_functions.user_backward(cls))
     return None
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..._model.frames import Owner, owner_of
 from ..._model.records import Finding, Picture
 from ..call.targets import Target
-from ..compat import torch_private
+from ..compat import torch_nodes
 from ..numeric.causes import Cause
 from ..numeric.discrepancy import Discrepancy
 from ..numeric.kinks import Outside
@@ -43,7 +43,7 @@ def wrong_gradient(target: Target, name: str) -> Finding:
 
 def no_gradient(target: Target, name: str) -> Finding:
     graph, call = target.run.backward.graph, target.call
-    if call and graph and call.backward is None and any(map(torch_private.lacks_autograd_kernel, graph.notes)):
+    if call and graph and call.backward is None and any(map(torch_nodes.lacks_autograd_kernel, graph.notes)):
         message = f"{call.name} has no backward, so torch warns and sends no gradient to {name}"
         hint = f'Register one with torch.library.register_autograd("{call.name}", backward, setup_context=...).'
         return Finding(

@@ -7,7 +7,7 @@ from ..._model.records import Finding
 from ..call.constraints import input_bit
 from ..call.interference import interventions, late_write, module_hooks, stale_op
 from ..call.targets import Target
-from ..compat import op_names, torch_private
+from ..compat import op_names, torch_functions
 from ..trace.facts import Call, Cut, Op, is_foreign
 from ..util import source
 from .cuts import BY_ENTRY_POINT, cut_finding
@@ -32,7 +32,7 @@ def unattributed(target: Target, name: str, unchecked: Sequence[Call], *, missin
         places = source.locations([(stale.site, "it is computed once, here"), *forward_labels(target)[:1]])
         return Finding("graph-reused", message, hint, places)
     for unseen in run.unseen_functions[:1]:
-        returns = source.returns_at(unseen.cls and torch_private.user_backward(unseen.cls))
+        returns = source.returns_at(unseen.cls and torch_functions.user_backward(unseen.cls))
         labels = [
             (returns, f"the backward of {unseen.name} returns here"),
             *forward_labels(target)[:1],

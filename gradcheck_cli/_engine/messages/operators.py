@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..._model.frames import is_machinery
 from ..._model.records import Finding
 from ..call.operators import OperatorCall, Write
-from ..compat import torch_private
+from ..compat import torch_functions
 from ..hooks import operators
 from ..util import source
 from ..util.source import Label, Site
@@ -41,7 +41,7 @@ def _shown(value: Any) -> str:
 
 
 def _context(call: OperatorCall) -> list[Label]:
-    body = torch_private.operator_body(call.operator)
+    body = torch_functions.operator_body(call.operator)
     return [(body and source.returns_at(body), "the real kernel returns here"), _called(call)]
 
 

@@ -3,7 +3,7 @@
 import re
 
 from ..._model.records import Finding, Location
-from ..compat import torch_private
+from ..compat import torch_nodes
 from ..trace.graph import BackwardPass, NodeNote
 from ..trace.tracer import Tracer
 from ..util import source
@@ -11,7 +11,7 @@ from ..util.source import Label, Site
 from ..util.tensors import describe
 
 
-def reused(watched: BackwardPass, node: torch_private.Node, trace: Tracer) -> Finding:
+def reused(watched: BackwardPass, node: torch_nodes.Node, trace: Tracer) -> Finding:
     """The finding for a backward pass that reaches a freed graph.
 
     It walks from the failing node towards the loss, to the tensor that joins the old graph to the new.
@@ -42,7 +42,7 @@ def reused(watched: BackwardPass, node: torch_private.Node, trace: Tracer) -> Fi
 
 
 def _advice(
-    watched: BackwardPass, joint: torch_private.Node, carried: NodeNote, freed: Site | None, trace: Tracer
+    watched: BackwardPass, joint: torch_nodes.Node, carried: NodeNote, freed: Site | None, trace: Tracer
 ) -> tuple[list[Label], str]:
     """The line to edit, if it is not the one that made the tensor, and the hint."""
     name = carried.attribute.name if carried.attribute else "it"
@@ -81,7 +81,7 @@ def _advice(
     )
 
 
-def _trained_behind(joint: torch_private.Node, trace: Tracer) -> str | None:
+def _trained_behind(joint: torch_nodes.Node, trace: Tracer) -> str | None:
     """What to call the leaves below a node, if any is a parameter of an optimiser or an input of the case."""
     pending, seen = [joint], {joint}
     while pending:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import node_names, torch_private
+from ..compat import node_names, torch_functions, torch_nodes, torch_private
 from ..devices import backend_of, is_foreign, shown
 from ..util import source
 from ..util.tensors import duplicate, is_readable, of_class
@@ -18,7 +18,7 @@ from .symmetry import is_symmetric, stays_symmetric
 
 
 def callee_of(cls: Any) -> Callee:
-    identity = cls.__qualname__, source.code_of(cls.forward), source.code_of(torch_private.user_backward(cls))
+    identity = cls.__qualname__, source.code_of(cls.forward), source.code_of(torch_functions.user_backward(cls))
     return Callee(cls.__name__, cls.apply, identity)
 
 
@@ -53,7 +53,7 @@ def _is_computed(tensor: Tensor) -> bool:
         node, *others = (child for child, _ in node.next_functions if child is not None)
         if others:
             return True
-    return node is not None and (type(node) is not torch_private.LEAF_NODE or node.variable.numel() < tensor.numel())
+    return node is not None and (type(node) is not torch_nodes.LEAF_NODE or node.variable.numel() < tensor.numel())
 
 
 def unwrapped_sample(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], place: float) -> Sample | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import torch_private
+from ..compat import torch_nodes, torch_private
 from ..compat.op_names import CONSTRUCTORS, DIVISIONS, MIXING
 from ..hooks.distributed import local_shard
 from ..util.source import Site
@@ -140,7 +140,7 @@ def _classified(
 
 
 def _begun_in_backward(
-    node: torch_private.Node,
+    node: torch_nodes.Node,
     op: Op | None,
     gradient: Tensor,
     upstream: Sequence[Tensor | None],
@@ -156,7 +156,7 @@ def _begun_in_backward(
     if op and op.operands:
         made = op.operands[-1 if op.label in DIVISIONS else 0].provenance.site
     candidates = [(shown[key], made) for key in ("other", "operand", "result") if key in shown]
-    name = op.label if op else torch_private.builtin_name(node) or type(node).__name__
+    name = op.label if op else torch_nodes.builtin_name(node) or type(node).__name__
     return NonFiniteOrigin("backward", name, site_of(op), value, evidence, None, _operand(candidates[:1], gradient))
 
 
@@ -224,7 +224,7 @@ class Taints:
 
     def backward(
         self,
-        node: torch_private.Node,
+        node: torch_nodes.Node,
         op: Op | None,
         gradient: Tensor,
         upstream: Sequence[Tensor | None],
@@ -232,7 +232,7 @@ class Taints:
     ) -> NonFiniteOrigin:
         """Where the NaN or Inf began in a `gradient` that `node` made out of finite upstream gradients."""
         earlier = self._origins_around(op)
-        own = self.of(gradient) if torch_private.function_of(node) else None
+        own = self.of(gradient) if torch_nodes.function_of(node) else None
         if own is not None and own.kind != "mask":
             return own
         for origin in earlier:

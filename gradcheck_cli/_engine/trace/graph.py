@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compat import op_names, torch_private
+from ..compat import op_names, torch_functions, torch_nodes, torch_private
 from ..compat.bugs import OWN_CODE
-from ..compat.torch_private import Node
+from ..compat.torch_nodes import Node
 from ..util.source import Site
 from ..util.tensors import duplicate, is_dense
 from .facts import Attribute, Cut, NonFiniteOrigin, Op, Phase, Sample, site_of
@@ -155,7 +155,7 @@ class BackwardPass:
 
     def before_node(self, node: Node, upstream: Sequence[Tensor | None]) -> None:
         self.running, self.returned = node, None
-        if torch_private.function_of(node):
+        if torch_nodes.function_of(node):
             self.strided = next(
                 (t.stride() for t in upstream if t is not None and is_dense(t) and not t.is_contiguous()), None
             )
@@ -173,13 +173,13 @@ class BackwardPass:
     def after_node(self, node: Node, gradients: Sequence[Tensor | None], upstream: Sequence[Tensor | None]) -> None:
         if torch.is_grad_enabled() and (op := self.op(node)) and not op.call:
             for made in (node_of(gradient) for gradient in gradients if gradient is not None):
-                if made is not None and not torch_private.function_of(made):
+                if made is not None and not torch_nodes.function_of(made):
                     attach(made, NodeNote(op, is_derivative=True))
         for position, gradient in enumerate(gradients):
             if gradient is not None:
                 # The node frees what it saved as soon as this hook returns.
                 waits = self._taints.deferred.would_wait(gradient)
-                saved = torch_private.saved_tensors(node, unpacks=False) if waits else None
+                saved = torch_nodes.saved_tensors(node, unpacks=False) if waits else None
                 self._taints.deferred.ask(
                     gradient, functools.partial(self._on_finite_check, node, position, gradient, upstream, saved)
                 )
@@ -205,15 +205,15 @@ class BackwardPass:
     def _began(
         self, node: Node, gradient: Tensor, upstream: Sequence[Tensor | None], saved: dict[str, Tensor] | None
     ) -> NonFiniteOrigin:
-        saved = torch_private.saved_tensors(node) if saved is None else saved
+        saved = torch_nodes.saved_tensors(node) if saved is None else saved
         return self._taints.backward(node, self.op(node), gradient, upstream, saved)
 
     def unseen_functions(self) -> list[UnseenFunction]:
         """The hand-written Functions in the graph whose forward call the trace did not see."""
         found = [*self.unseen_inside]
         for node in self.notes:
-            cls, op = torch_private.function_of(node), self.op(node)
-            hand_written = torch_private.is_hand_written(cls) if cls else "CppNode" in node.name()
+            cls, op = torch_nodes.function_of(node), self.op(node)
+            hand_written = torch_functions.is_hand_written(cls) if cls else "CppNode" in node.name()
             if hand_written and note_of(node) is None and not (op and op.call and not cls):
                 name = cls.__name__ if cls else node.name().partition("<")[2].removesuffix(">")
                 found.append(UnseenFunction(name, site_of(op), cls))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import op_names, torch_private
+from ..compat import op_names, torch_functions, torch_private
 from ..hooks import aliases, intercept
 from ..util.trees import tensors_in
 from .calls import callee_of
@@ -45,19 +45,19 @@ class CallInterceptor(intercept.PassThrough):
         self._thread = threading.get_ident()
         with contextlib.ExitStack() as undo:
             undo.callback(intercept.install())
-            undo.enter_context(aliases.rebound(torch_private.hand_written_functions()))
-            undo.enter_context(torch_private.intercepting_operators(self._operator))
+            undo.enter_context(aliases.rebound(torch_functions.hand_written_functions()))
+            undo.enter_context(torch_functions.intercepting_operators(self._operator))
             undo.enter_context(intercept.hearing(self))
             yield
 
     def function_forward(self, apply: Callable[..., Any], cls: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-        if self._operators and torch_private.is_generated(cls):
-            self._operators[-1].backward = torch_private.user_backward(cls)
-        if not torch_private.is_hand_written(cls) or torch_private.is_generated(cls) or not self._is_on():
+        if self._operators and torch_functions.is_generated(cls):
+            self._operators[-1].backward = torch_functions.user_backward(cls)
+        if not torch_functions.is_hand_written(cls) or torch_functions.is_generated(cls) or not self._is_on():
             return apply(*args, **kwargs)
         tracked = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-        callee = callee_of(cls)._replace(fn=torch_private.current_apply(cls))  # a class may put its own in front
-        heard = PendingCall(callee, args, kwargs, tracked, torch_private.user_backward(cls))
+        callee = callee_of(cls)._replace(fn=torch_functions.current_apply(cls))  # a class may put its own in front
+        heard = PendingCall(callee, args, kwargs, tracked, torch_functions.user_backward(cls))
         return self._around(heard, functools.partial(apply, *args, **kwargs))
 
     def _operator(self, call: Callable[..., Any], operator: Any, args: tuple[Any, ...], kwargs: Any) -> Any:

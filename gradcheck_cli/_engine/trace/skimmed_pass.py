@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ..compat import torch_messages, torch_private
-from ..compat.torch_private import Node
+from ..compat import torch_messages, torch_nodes, torch_private
+from ..compat.torch_nodes import Node
 from .facts import Lineage, NonFiniteOrigin, Provenance, TensorInfo
 from .finite import all_finite, is_bad
 from .graph import BackwardPass, UnseenFunction, note_of
@@ -28,10 +28,10 @@ _tame_types: set[type] = set()
 
 def _is_tame(node: Node) -> bool:
     """Whether a node's backward can at worst overflow when it is given finite values."""
-    if (kind := torch_private.node_kind(node)) in _TAME:
+    if (kind := torch_nodes.node_kind(node)) in _TAME:
         _tame_types.add(type(node))
         return True
-    exponent = torch_private.saved_number(node, "exponent") if kind == "Pow" else None
+    exponent = torch_nodes.saved_number(node, "exponent") if kind == "Pow" else None
     return isinstance(exponent, int | float) and exponent >= 1
 
 
@@ -42,7 +42,7 @@ class SkimmedPass(BackwardPass):
     """
 
     def _walk(self, pending: list[Node]) -> None:
-        notes, consumers, tame, leaf = self.notes, self.consumers, _tame_types, torch_private.LEAF_NODE
+        notes, consumers, tame, leaf = self.notes, self.consumers, _tame_types, torch_nodes.LEAF_NODE
         self._watched: list[Node] = []
         self._alarmed = False
         notes.update(dict.fromkeys(pending))
@@ -61,7 +61,7 @@ class SkimmedPass(BackwardPass):
 
     def __enter__(self) -> "SkimmedPass":
         for node in self._watched:
-            if self.notes[node] or torch_private.function_of(node):
+            if self.notes[node] or torch_nodes.function_of(node):
                 self._hook(node)
             else:
                 self._handles.append(node.register_hook(functools.partial(self._guarded, self.after_node, node)))
@@ -122,7 +122,7 @@ class SkimmedPass(BackwardPass):
             return
         self._look_up_lines()
         for node in self.consumers:
-            if type(node) is torch_private.LEAF_NODE and is_bad(node.variable.grad):
+            if type(node) is torch_nodes.LEAF_NODE and is_bad(node.variable.grad):
                 self.nonfinite_leaves.append((node.variable, self._unwatched_origin(node)))
 
     def _find_failure(self, error: BaseException) -> None:
@@ -135,10 +135,10 @@ class SkimmedPass(BackwardPass):
                 self.notes[self.running] = None
         elif self.running is None:
             text = torch_messages.text_of(error)
-            refusals = ((node, torch_private.unpacking_error(node)) for node in self.notes)
+            refusals = ((node, torch_nodes.unpacking_error(node)) for node in self.notes)
             self.running = next((node for node, its in refusals if its and torch_messages.text_of(its) == text), None)
         if (note := self.notes.get(self.running)) and not note.op.results:
-            note.op = replace(note.op, results=tuple(map(_info, torch_private.saved_unchecked(self.running))))
+            note.op = replace(note.op, results=tuple(map(_info, torch_nodes.saved_unchecked(self.running))))
 
 
 def _info(tensor: Tensor) -> TensorInfo:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compat import torch_private
-from ..compat.torch_private import Node
+from ..compat import torch_nodes
+from ..compat.torch_nodes import Node
 from ..util.pieces import is_large
 from ..util.precision import loose_tolerance
 from ..util.tensors import is_inexact, is_readable
@@ -47,7 +47,7 @@ def stays_symmetric(matrix: Tensor) -> bool | None:
             node = ready.pop()
             arrivals = pending.pop(node, None)
             if arrivals is not None and not _has_cancelled(arrivals):
-                if type(node) is torch_private.LEAF_NODE:
+                if type(node) is torch_nodes.LEAF_NODE:
                     return False
                 if not _pass_on(node, arrivals, pending):
                     return None
@@ -85,9 +85,9 @@ def _has_cancelled(arrivals: _Arrivals) -> bool:
 
 def _pass_on(node: Node, arrivals: _Arrivals, pending: dict[Node, _Arrivals]) -> bool:
     """Send the gradients through a node of torch's own. Returns whether that was possible."""
-    outputs = range(torch_private.output_count(node))
+    outputs = range(torch_nodes.output_count(node))
     try:
-        if not torch_private.can_be_called(node):
+        if not torch_nodes.can_be_called(node):
             return False
         results = [node(*(arrivals[n][k] if n in arrivals else None for n in outputs)) for k in range(3)]
     except RuntimeError:  # what it saved has been freed or overwritten
@@ -98,7 +98,7 @@ def _pass_on(node: Node, arrivals: _Arrivals, pending: dict[Node, _Arrivals]) ->
             continue
         if not is_readable(gradients[0]):
             return False
-        summed = [gradient.sum_to_size(torch_private.output_shape(child, number)) for gradient in gradients]
+        summed = [gradient.sum_to_size(torch_nodes.output_shape(child, number)) for gradient in gradients]
         earlier = pending.setdefault(child, {}).get(number)
         pending[child][number] = [a + b for a, b in zip(earlier, summed, strict=True)] if earlier else summed
     return True

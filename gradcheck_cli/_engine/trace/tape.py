@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ..compat import op_names, torch_private
-from ..compat.torch_private import Node
+from ..compat.torch_nodes import Node
 from ..util.source import Site
 from ..util.trees import tensors_in
 from .facts import Op, Phase, Provenance

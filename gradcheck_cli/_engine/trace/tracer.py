@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..compat import op_names, torch_private
+from ..compat import op_names, torch_functions, torch_nodes, torch_private
 from ..compat.bugs import OWN_CODE
 from ..devices import backend_of, synchronise
 from ..hooks import intercept
@@ -170,7 +170,7 @@ class Tracer(TorchFunctionMode):
         if not any(map(torch_private.is_tracked, running.tracked)) or not torch.is_grad_enabled():
             return
         arguments = tuple(self.ledger.fact(arg) if isinstance(arg, Tensor) else None for arg in args)
-        backward = cls and torch_private.user_backward(cls)
+        backward = cls and torch_functions.user_backward(cls)
         call = Call(callee, running.op.site, arguments, backward, autocast_on(running.operands[0].device))
         if any(tensor.requires_grad for tensor in running.tracked):
             running.op = replace(running.op, call=call)
@@ -244,15 +244,15 @@ class Tracer(TorchFunctionMode):
     def function_forward(self, apply: Callable[..., Any], cls: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         if self._is_off():
             return apply(*args, **kwargs)
-        if torch_private.is_generated(cls):
+        if torch_functions.is_generated(cls):
             if self._running:
-                self._running[-1].backward = torch_private.user_backward(cls)
+                self._running[-1].backward = torch_functions.user_backward(cls)
             return apply(*args, **kwargs)
         if not torch_private.is_active(self):  # it is part of another op
             return apply(*args, **kwargs)
-        return self._trace(FUNCTION if torch_private.is_hand_written(cls) else cls.__name__, apply, args, kwargs, cls)
+        return self._trace(FUNCTION if torch_functions.is_hand_written(cls) else cls.__name__, apply, args, kwargs, cls)
 
-    def function_backward(self, proceed: Callable[[], Any], node: torch_private.Node) -> Any:
+    def function_backward(self, proceed: Callable[[], Any], node: torch_nodes.Node) -> Any:
         note = note_of(node)
         call = note.op.call if note else None
         if note and call:

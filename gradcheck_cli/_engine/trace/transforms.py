@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..compat import torch_private
+from ..compat import torch_functions, torch_private
 from ..hooks import operators
 from ..util.tensors import is_inexact, is_readable
 from ..util.trees import tensors_in
@@ -20,14 +20,14 @@ MAX_KINDS = 4  # of the calls of one Function or op: a batching rule takes dozen
 
 def defines_jvp(callee: Callee) -> bool:
     cls = callee.cls
-    return cls is not None and torch_private.is_hand_written(cls) and cls.jvp is not torch.autograd.Function.jvp
+    return cls is not None and torch_functions.is_hand_written(cls) and cls.jvp is not torch.autograd.Function.jvp
 
 
 def defines_vmap(callee: Callee) -> bool:
     if isinstance(callee.identity, str):
         return operators.has_batching_rule(callee.fn)
     cls = callee.cls
-    own = cls is not None and torch_private.is_hand_written(cls)
+    own = cls is not None and torch_functions.is_hand_written(cls)
     return own and (bool(cls.generate_vmap_rule) or cls.vmap is not torch.autograd.Function.vmap)
 
 
@@ -47,7 +47,7 @@ class TransformCalls:
         is_transformed = any(map(torch_private.is_transformed, operands))
         if not operands or not (is_transformed or all(map(is_readable, operands))):
             return
-        backward = callee.cls and torch_private.user_backward(callee.cls)
+        backward = callee.cls and torch_functions.user_backward(callee.cls)
         call = Call(callee, op.site, (), backward, autocast_on(operands[0].device))
         if not self._schedules[callee.identity].is_due(kind_of(call, args, kwargs)._replace(site=None)):
             return

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..compat import node_names, op_names, torch_private
-from ..compat.torch_private import LEAF_NODE, Node, node_kind, output_shape, saved_setting
+from ..compat import node_names, op_names, torch_nodes
+from ..compat.torch_nodes import LEAF_NODE, Node, node_kind, output_shape, saved_setting
 from ..messages.untrained import Barrier
 from ..trace.facts import Cut
 from ..trace.graph import BackwardPass
@@ -130,8 +130,8 @@ def _is_outside(node: Node) -> bool:
 
 def _bound(node: Node, side: str) -> float | None:
     """Return the `min` or `max` of a clamp, which hardtanh calls `min_val` and `max_val`."""
-    bound = torch_private.saved_number(node, side)
-    return torch_private.saved_number(node, f"{side}_val") if bound is None else bound
+    bound = torch_nodes.saved_number(node, side)
+    return torch_nodes.saved_number(node, f"{side}_val") if bound is None else bound
 
 
 def _is_zero(node: Node, all_zero: set[int], depth: int) -> bool:

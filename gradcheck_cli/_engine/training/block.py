@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from ..._model.records import Outcome
 from ..._model.settings import Monitor, Settings
-from ..compat import torch_private
+from ..compat import torch_functions
 from ..hooks import aliases, intercept
 from ..util.randomness import seed_all
 from .session import Session
@@ -19,7 +19,7 @@ def watching(settings: Settings, finished: Callable[[Outcome], None], *, seeds: 
     session = Session(settings, Monitor())
     with contextlib.ExitStack() as undo:
         undo.callback(intercept.install())
-        undo.enter_context(aliases.rebound(torch_private.hand_written_functions()))
+        undo.enter_context(aliases.rebound(torch_functions.hand_written_functions()))
         with session.watching():
             yield
     finished(session.outcome)

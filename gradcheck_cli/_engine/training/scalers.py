@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
-from ..compat import node_names, torch_private
+from ..compat import node_names, torch_nodes, torch_private
 from ..compat.patching import Patches
 from ..trace.graph import node_of
 from ..trace.live import BackwardCall
@@ -112,7 +112,7 @@ class ScalerHooks:
 def has_float16(call: BackwardCall) -> bool:
     """Whether a pass has gradients in float16, without which there is no reason to scale a loss."""
     nodes = (node for graph in (call.graph, *call.graph.inner) for node in graph.notes)
-    return any(torch.float16 in torch_private.upstream_dtypes(node) for node in nodes)
+    return any(torch.float16 in torch_nodes.upstream_dtypes(node) for node in nodes)
 
 
 def constant_factors(losses: Sequence[Tensor]) -> list[Tensor]:
@@ -120,13 +120,13 @@ def constant_factors(losses: Sequence[Tensor]) -> list[Tensor]:
     factors: list[Tensor] = []
     node = node_of(losses[0]) if losses else None
     for _ in range(MAX_SCALING_OPS):
-        if node is None or (kind := torch_private.node_kind(node)) not in node_names.SCALINGS:
+        if node is None or (kind := torch_nodes.node_kind(node)) not in node_names.SCALINGS:
             break
         below = [child for child, _ in node.next_functions if child is not None]
         if len(below) != 1:
             break
         if kind == node_names.PRODUCT:
-            factors += torch_private.saved_tensors(node, unpacks=False).values()
+            factors += torch_nodes.saved_tensors(node, unpacks=False).values()
         node = below[0]
     return [factor for factor in factors if factor.numel() == 1 and not factor.is_complex()]
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from ..._model.records import Outcome
 from ..._model.settings import Monitor, Settings
-from ..compat import torch_private
+from ..compat import torch_functions
 from ..hooks import aliases, intercept
 from ..repro.scripts import CommandLine, Script
 from ..util import source
@@ -66,7 +66,7 @@ def watch_child(
     session = _running[-1] if _running else Session(settings, monitor, Script(path, module), None, observer)
     session.leave = leave
     intercept.install()
-    with aliases.rebound(torch_private.hand_written_functions()), session.watching():
+    with aliases.rebound(torch_functions.hand_written_functions()), session.watching():
         source.enter(run)
     return session.outcome, session.error
 

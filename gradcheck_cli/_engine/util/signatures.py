@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..compat import torch_private
+from ..compat import torch_functions
 
 
 def signature_of(fn: Any) -> inspect.Signature:
@@ -26,7 +26,7 @@ def is_function_class(value: object) -> bool:
 
 def argument_names(fn: Any, count: int) -> list[str]:
     """The function's own names for its first `count` positional arguments."""
-    names = [parameter.name for parameter in torch_private.operator_parameters(fn) or ()] or _bound_names(fn, count)
+    names = [parameter.name for parameter in torch_functions.operator_parameters(fn) or ()] or _bound_names(fn, count)
     if count == 1 and not names:
         return ["input"]
     return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]
@@ -34,7 +34,7 @@ def argument_names(fn: Any, count: int) -> list[str]:
 
 def declared_parameters(fn: Any) -> list[inspect.Parameter]:
     """Return the parameters that a callable declares. Those of a Function are positional only."""
-    if (from_schema := torch_private.operator_parameters(fn)) is not None:
+    if (from_schema := torch_functions.operator_parameters(fn)) is not None:
         return from_schema
     body, takes_context = _body(fn)
     try:

@@ -20,7 +20,7 @@ import torch
 
 from ..._model.frames import Owner, is_machinery, owner_of
 from ..._model.records import MAX_LOCATIONS, Location
-from ..compat import torch_private
+from ..compat import torch_functions, torch_private
 
 T = TypeVar("T")
 
@@ -236,7 +236,7 @@ def code_of(fn: Any) -> CodeType | None:
     elif isinstance(fn, torch.nn.Module):
         fn = fn.forward
     elif not inspect.isroutine(fn):
-        fn = torch_private.operator_body(fn) or type(fn).__call__
+        fn = torch_functions.operator_body(fn) or type(fn).__call__
     code = getattr(inspect.unwrap(fn), "__code__", None)
     return code if isinstance(code, CodeType) and not is_machinery(code.co_filename) else None
 

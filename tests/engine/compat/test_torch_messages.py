@@ -134,6 +134,7 @@ NOT_PROVOKED = {
     "NO_CUDA": "it has a test of its own, for a machine without a GPU",
     "PEER_GONE": "it takes a second rank, as in the tests of ranks",
     "NO_SIM_KERNEL": "it takes the simulated device, as in the tests of devices",
+    "NO_SIM_HOOKS": "it takes a C++ extension that calls from_blob on the simulated device",
     "HOST_POINTER": "Triton's launcher raises it, on a GPU",
     "READY_TWICE": "it takes DistributedDataParallel, as in the tests of first lines",
     "FFI_REMOVED": "only versions of torch that still have the module raise it",

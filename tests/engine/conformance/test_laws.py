@@ -60,14 +60,10 @@ def importing(project):
     return project
 
 
-# Ranks take twenty times as long as one process, so the gate sends only these through them.
-ON_RANKS = ["off_by_a_little", "five_at_a_kink", "symmetric_by_chance"]
-
-
 @pytest.mark.parametrize(
     ("ranks", "names"),
-    [(None, ENTRIES), (2, ON_RANKS), pytest.param(2, ENTRIES.keys() - ON_RANKS, marks=pytest.mark.thorough)],
-    ids=["run", "two ranks", "the rest on two ranks"],
+    [(None, ENTRIES), pytest.param(2, ENTRIES, marks=pytest.mark.thorough)],
+    ids=["run", "two ranks"],
 )
 def test_the_command(importing, ranks, names):
     if ranks and not torch.distributed.is_available():

@@ -69,7 +69,7 @@ def test_the_comparison_is_tabulated_or_skipped(cases):
 
 
 def test_the_report_says_what_the_device_was(cases, device):
-    words = {"sim": "no CUDA kernel ran", "cuda": "TF32 was switched off"}[device]
+    words = {"sim": "nothing ran on a GPU", "cuda": "TF32 was switched off"}[device]
     assert any(words in note for note in cases["case_fine_closure"]["notes"])
     assert cases["case_needs_the_runtime"]["verdict"] == {"sim": "inconclusive", "cuda": "pass"}[device]
 

@@ -83,7 +83,7 @@ def test_the_search_tries_sizes_past_the_block(project):
 @pytest.mark.parametrize(
     ("example", "device", "faults"),
     [
-        pytest.param(
+        (
             "psroi-cuda",
             "sim",
             {
@@ -92,7 +92,6 @@ def test_the_search_tries_sizes_past_the_block(project):
                 "not_zeroed": "uninitialised-read",
                 "undivided": "wrong-gradient",
             },
-            marks=pytest.mark.thorough,
         ),
         (
             "maxpool-cpp",
@@ -105,6 +104,7 @@ def test_the_search_tries_sizes_past_the_block(project):
         ),
     ],
 )
+@pytest.mark.thorough
 def test_the_bundled_examples(project, example, device, faults):
     cases = project.run("run", example, f"{example}-faults", "--device", device, "--format", "json").cases
     for name, code in faults.items():

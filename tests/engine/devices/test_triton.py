@@ -126,6 +126,7 @@ def test_diagnose_checks_every_launch_and_the_sampled_calls(project, faulty):
 
 
 @pytest.mark.usefixtures("patches")
+@pytest.mark.thorough
 def test_a_kernel_gets_its_patch(project):
     project.copy(PROGRAMS / "devices" / "triton_patches.py")
     cases = project.run("run", "triton_patches.py", "--device", "sim", "--format", "json").cases

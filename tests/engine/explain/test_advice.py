@@ -74,7 +74,7 @@ def test_the_simplest_relation_is_named(words):
 
 def test_the_wrong_returned_value_is_named_and_a_swap_must_mend_both():
     found = finding_of(op(torch.add, lambda g, a, b: (g, 2 * g)), leaf(5), leaf(5), code="wrong-gradient")
-    assert (found.cause, found.locations[0].role[:7]) == ("scaled", "value 2")
+    assert (found.cause, found.locations[0].role[-7:]) == ("scaled", "value 2")
 
 
 def test_the_map_shows_no_wrong_element_as_right():

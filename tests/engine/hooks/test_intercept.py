@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gradcheck_cli
-from gradcheck_cli._engine.compat import torch_private
+from gradcheck_cli._engine.compat import torch_functions
 from gradcheck_cli._engine.hooks import canary, intercept
 from tests.support.gallery import leaf, op
 
@@ -24,14 +24,14 @@ def by_watch(sine):
 @pytest.mark.parametrize("way", [by_check, by_watch])
 def test_our_error_before_a_backward_is_not_the_users(monkeypatch, way):
     canary.require_support()
-    planted, user_backward = AttributeError("planted"), torch_private.user_backward
+    planted, user_backward = AttributeError("planted"), torch_functions.user_backward
 
     def failing(cls):
         if sys._getframe(1).f_code.co_filename == intercept.__file__:
             raise planted
         return user_backward(cls)
 
-    monkeypatch.setattr(torch_private, "user_backward", failing)
+    monkeypatch.setattr(torch_functions, "user_backward", failing)
     with pytest.raises(AttributeError) as raised:
         way(op(torch.sin, lambda grad, x: grad * x.cos()))
     assert raised.value is planted

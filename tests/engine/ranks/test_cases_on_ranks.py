@@ -93,6 +93,7 @@ def test_four_ranks_go_on_after_a_skip_a_crash_and_a_hang(ranked):
 
 
 @pytest.mark.usefixtures("patches")
+@pytest.mark.thorough
 def test_no_patch_is_searched_for_while_ranks_wait_for_each_other(ranked):
     ranked.write(
         "off.py",

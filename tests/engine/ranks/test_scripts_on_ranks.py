@@ -67,9 +67,8 @@ def test_sound_training_passes(ranked, launch):
     assert {statuses(case)[name] for name in ("backward", "replicas", "Gather", "Enter", "Leave")} == {"pass"}
 
 
-@pytest.mark.parametrize(
-    "launch", ["spawn", *(pytest.param(way, marks=pytest.mark.thorough) for way in ("--ranks", "torchrun"))]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("launch", ["spawn", "--ranks", "torchrun"])
 def test_a_wrong_function_and_a_nan_are_charged_to_their_rank(ranked, launch):
     assert marks(on_ranks(launch, ranked, "wrong_on_one_rank", "nan_in_backward")) == [
         ("non-finite", 1, "nan_in_backward"),

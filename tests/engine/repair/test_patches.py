@@ -284,6 +284,7 @@ def test_a_bundled_fault_shows_its_mend(module, name):
     assert examine(build).findings[0].diff
 
 
+@pytest.mark.thorough
 def test_functions_that_are_right_only_together_are_patched_as_a_whole():
     def passed_through(grad, x):
         return grad

@@ -49,7 +49,10 @@ IDIOMS = programs_in(
 )
 
 
-@pytest.mark.parametrize("name", FAULTS)
+SLOW = [name for name in FAULTS if name.startswith("delayed_writes.")][1:]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.thorough] * (name in SLOW)) for name in FAULTS])
 def test_fault_and_mended_twin(diagnose, name):
     program = FAULTS[name]
     result = diagnose.faulty(program)

@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from gradcheck_cli import _engine
 from gradcheck_cli._engine.devices import kernels
+from gradcheck_cli._model.settings import Monitor, Settings
 
 SCALE = tl.constexpr(3)
 torch.manual_seed(0)
@@ -312,6 +313,6 @@ def outcome(function):
 
 
 if __name__ == "__main__":
-    _engine.prepare("sim")
+    _engine.prepare(Settings(device="sim"), Monitor())
     triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
     print(json.dumps({name: outcome(function) for name, function in TRIALS.items()}))

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
+from ...compat import capabilities
 from ...compat.patching import Patches
 from ...hooks.imports import after_import
 from ...util import source
@@ -94,6 +95,8 @@ class Loaded:
 
 
 def _take_over(patches: Patches, is_sim: bool, builder: ModuleType) -> None:
+    capabilities.require(capabilities.Feature.EXTENSIONS)
+
     def compile_and_load(original: Callable[..., Any], given: dict[str, Any]) -> Any:
         from . import jit
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from ...compat import torch_private
+from ...compat import torch_functions
 from .. import blanks
 from . import registry
 from .bridge import Bridge
@@ -27,14 +27,14 @@ def _bridge(runtime: str) -> Bridge:
 def activate(built: Built) -> None:
     """Load a library, which registers its operators."""
     if built not in registry.libraries:
-        bridge, before = _bridge(built.runtime), torch_private.operator_names()
+        bridge, before = _bridge(built.runtime), torch_functions.operator_names()
         try:
             ctypes.CDLL(built.path)
         except OSError as error:
             raise (Beyond(built.gap) if built.gap else ImportError(str(error))) from None
         bridge.loaded(built)
         registry.libraries.append(built)
-        registry.operators.update(torch_private.operator_names() - before)
+        registry.operators.update(torch_functions.operator_names() - before)
 
 
 @functools.cache

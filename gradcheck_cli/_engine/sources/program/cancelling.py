@@ -17,9 +17,9 @@ from torch import Tensor
 
 from ...call.repeatable import Meter
 from ...call.traced_run import random_upstream
-from ...compat import torch_private
+from ...compat import torch_nodes
 from ...compat.bugs import OWN_CODE
-from ...compat.torch_private import Node
+from ...compat.torch_nodes import Node
 from ...numeric.tolerances import VISIBLE
 from ...trace.facts import Sample
 from ...trace.graph import BackwardPass
@@ -107,7 +107,7 @@ class Cancellations:
             try:
                 if readable and sample is not None:
                     self._through_call(node, sample, carried, real, len(upstream))
-                elif readable and carried.noise and torch_private.function_of(node) is None:
+                elif readable and carried.noise and torch_nodes.function_of(node) is None:
                     arrived = _arrived(carried, len(upstream))
                     self._pass_on(node, carried, [through_builtin(node, given, real) for given in arrived])
                 else:  # a backward in Python is not run again on the program's own ctx

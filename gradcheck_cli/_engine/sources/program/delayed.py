@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ...._model.records import Finding
 from ...call.repeatable import Meter
-from ...compat import torch_private
+from ...compat import torch_nodes, torch_private
 from ...compat.bugs import OWN_CODE
-from ...compat.torch_private import Node
+from ...compat.torch_nodes import Node
 from ...messages.steps import wrongly_written
 from ...numeric.tolerances import VISIBLE
 from ...trace.facts import Sample
@@ -92,14 +92,14 @@ class DelayedGradients:
 
     def _hooks(self, graph: BackwardPass) -> Iterator[torch.utils.hooks.RemovableHandle]:
         for node, note in graph.notes.items():
-            if note and note.op.call and torch_private.function_of(node) and (weights := _weights(node)):
+            if note and note.op.call and torch_nodes.function_of(node) and (weights := _weights(node)):
                 yield node.register_hook(functools.partial(self._after_call, graph, node))
                 for leaf in weights.values():
                     self._accounts.setdefault(
                         id(leaf), _Account(leaf, None if leaf.grad is None else _dense(leaf.grad))
                     )
         for node in graph.notes:
-            if type(node) is torch_private.LEAF_NODE and (account := self._accounts.get(id(node.variable))):
+            if type(node) is torch_nodes.LEAF_NODE and (account := self._accounts.get(id(node.variable))):
                 yield node.register_prehook(functools.partial(self._accumulating, account))
 
     def _accumulating(self, account: _Account, gradients: Gradients) -> None:

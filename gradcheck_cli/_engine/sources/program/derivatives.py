@@ -13,7 +13,7 @@ from ...._model.settings import Monitor
 from ...call.repeatable import Meter, Raised
 from ...call.rewrites import inlined
 from ...call.traced_run import TracedRun, observe
-from ...compat.torch_private import Node
+from ...compat.torch_nodes import Node
 from ...isolation import Lost, Uncopyable, run_isolated
 from ...numeric.oracle import is_unbroken
 from ...trace.facts import Sample

@@ -19,7 +19,7 @@ from ...._model.frames import Owner, owner_of
 from ...._model.functions import FunctionRecord
 from ...._model.records import CheckStatus, Finding
 from ...._model.settings import Monitor, Settings
-from ...compat import torch_private
+from ...compat import torch_functions, torch_private
 from ...compat.versions import TORCH
 from ...messages import functions as words
 from ...trace.calls import autocast_on, callee_of, kept_on_context, take_sample
@@ -168,8 +168,8 @@ class CallsInTests:
 
     def records(self) -> list[FunctionRecord]:
         """Return one for each Function and custom op that was called, and for any other in the user's files."""
-        operators = (Callee(name, fn, name) for name, fn in torch_private.differentiable_operators().items())
-        for callee in (*map(callee_of, torch_private.hand_written_functions()), *operators):
+        operators = (Callee(name, fn, name) for name, fn in torch_functions.differentiable_operators().items())
+        for callee in (*map(callee_of, torch_functions.hand_written_functions()), *operators):
             if (site := source.defined_at(callee.fn)) and owner_of(site.file) is Owner.USER:
                 self._sampler.log_of(callee)
         records = (log.current() for log in self._sampler.logs.values())

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...compat import node_names, torch_private
-from ...compat.torch_private import LEAF_NODE, Node, node_kind
+from ...compat.torch_nodes import LEAF_NODE, Node, node_kind
 from ...devices import is_foreign
 from ...trace.graph import BackwardPass
 from ...trace.layers import Layer, Route, Stage

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...compat import node_names, op_names
-from ...compat.torch_private import Node, node_kind
+from ...compat.torch_nodes import Node, node_kind
 from ...trace.graph import BackwardPass, node_of
 from ...trace.layers import Layer, Stage, Units
 from ...util import source

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...compat import torch_private
-from ...compat.torch_private import LEAF_NODE, Node
+from ...compat import torch_nodes
+from ...compat.torch_nodes import LEAF_NODE, Node
 from ..gradients import sizes
 from .terms import Edge
 
@@ -28,7 +28,7 @@ def gradient_size(edges: Sequence[Edge], counts: Callable[[Tensor], bool]) -> Sh
     """Return the size of a term's gradient at the leaves that count, or None if a node refuses to be called."""
     waiting, pending = _consumers(edge.node for edge in edges), dict[Node, Gradients]()
     for edge in edges:
-        shape, dtype = torch_private.input_template(edge.node, edge.number)
+        shape, dtype = torch_nodes.input_template(edge.node, edge.number)
         ones = torch.ones(shape, dtype=dtype, device=edge.total.device)
         _add(pending.setdefault(edge.node, {}), edge.number, (ones * edge.weight).to(dtype))
     ready, arrived, stuck = [node for node in pending if not waiting[node]], list[Tensor](), list[Tensor]()
@@ -67,18 +67,18 @@ def _consumers(roots: Iterable[Node]) -> Counter[Node]:
 
 def _may_call(node: Node) -> bool:
     """A write to a view wraps the op's own node, which may be a Function's and whose saved tensors it frees."""
-    return torch_private.can_be_called(node) and "CopySlices" not in node.name()
+    return torch_nodes.can_be_called(node) and "CopySlices" not in node.name()
 
 
 def _pass_on(node: Node, given: Gradients, pending: dict[Node, Gradients]) -> bool:
     """Run a node, and hand its children their gradients as the engine would. False if that raises."""
     try:
         with torch.no_grad(), torch.autocast(next(iter(given.values())).device.type, enabled=False):
-            result = node(*map(given.get, range(torch_private.output_count(node))))
+            result = node(*map(given.get, range(torch_nodes.output_count(node))))
         results = result if isinstance(result, tuple) else (result,)
         for (child, number), gradient in zip(node.next_functions, results, strict=True):
             if child is not None and gradient is not None:
-                shape, dtype = torch_private.input_template(child, number)
+                shape, dtype = torch_nodes.input_template(child, number)
                 gradient = gradient if gradient.is_sparse else gradient.sum_to_size(shape)
                 _add(pending.setdefault(child, {}), number, gradient.to(dtype))
     except (RuntimeError, TypeError, ValueError):  # the real pass will say so, if it is the graph's fault

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...compat import node_names, op_names, torch_private
-from ...compat.torch_private import LEAF_NODE, Node
+from ...compat import node_names, op_names, torch_nodes, torch_private
+from ...compat.torch_nodes import LEAF_NODE, Node
 from ...trace.dependence import kind_of_cut
 from ...trace.facts import Cut, Op, TensorInfo
 from ...trace.graph import NodeNote, node_of, note_of
@@ -276,7 +276,7 @@ def _is_bare(node: Node | None) -> bool:
     nodes = [node] if node is not None else []
     for one in nodes:  # it grows as it is walked
         is_matrix = type(one) is LEAF_NODE and one.variable.dim() > 1
-        if is_matrix or len(nodes) > MAX_WEIGHT_NODES or torch_private.node_kind(one) in node_names.LAYERS:
+        if is_matrix or len(nodes) > MAX_WEIGHT_NODES or torch_nodes.node_kind(one) in node_names.LAYERS:
             return False
         nodes += [child for child, _ in one.next_functions if child is not None]
     return True
@@ -288,7 +288,7 @@ def _affine_chain(node: Node | None) -> tuple[NodeNote | None, ...]:
     Their nodes would keep the graph alive for as long as the copy is.
     """
     chain = [node] if node is not None else []
-    while chain and len(chain) <= MAX_AFFINE_OPS and torch_private.node_kind(chain[-1]) in _AFFINE_NODES:
+    while chain and len(chain) <= MAX_AFFINE_OPS and torch_nodes.node_kind(chain[-1]) in _AFFINE_NODES:
         below = [child for child, _ in chain[-1].next_functions if child is not None]
         if len(below) != 1:
             break

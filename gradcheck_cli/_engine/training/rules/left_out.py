@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...checks.protocol import CheckResult, Fault, Found, Passed
-from ...compat import torch_private
+from ...compat import torch_nodes, torch_private
 from ...messages.untrained import Why, left_out, left_out_note
 from ...sources.modules import parameter_name
 from ...trace.dependence import sources_of
@@ -279,7 +279,7 @@ def _leaves_with_uses(call: BackwardCall) -> Iterator[tuple[Tensor, Op | None]]:
     """Yield each leaf that a backward pass reached, with an op that used it."""
     for graph in (call.graph, *call.graph.inner):
         for child, node in graph.consumers.items():
-            if type(child) is torch_private.LEAF_NODE:
+            if type(child) is torch_nodes.LEAF_NODE:
                 yield child.variable, graph.op(node)
 
 

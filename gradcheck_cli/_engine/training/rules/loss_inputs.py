@@ -7,7 +7,7 @@ from torch import Tensor
 from ...._model.records import Finding
 from ...checks.protocol import CheckResult, Fault, Passed
 from ...compat.node_names import LAYERS, LOG_SOFTMAX, LOGARITHMS, LOGSUMEXP, MIXES, MOVES, SIGMOID, SOFTMAX
-from ...compat.torch_private import Node, function_of, node_kind
+from ...compat.torch_nodes import Node, function_of, node_kind
 from ...messages.losses import loss_input
 from ...trace.facts import Op
 from ...trace.graph import node_of, op_of

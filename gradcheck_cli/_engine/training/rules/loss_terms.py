@@ -10,7 +10,7 @@ from torch.optim.optimizer import Optimizer
 
 from ...checks.protocol import CheckResult, Fault, Found, Passed
 from ...compat import node_names
-from ...compat.torch_private import LEAF_NODE, Node, function_of, node_kind
+from ...compat.torch_nodes import LEAF_NODE, Node, function_of, node_kind
 from ...messages.terms import lost_term, partly_lost_term
 from ...trace.dependence import sources_of
 from ...trace.facts import Cut, CutCause

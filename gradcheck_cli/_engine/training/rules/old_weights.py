@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...checks.protocol import CheckResult, Fault, Passed
-from ...compat import node_names, torch_private
+from ...compat import node_names, torch_nodes, torch_private
 from ...messages.steps import autocast_cache, computed_once
 from ...sources.modules import parameter_name
 from ...trace.facts import site_of
@@ -48,13 +48,13 @@ class OldWeights(OptimiserRule):
 
     def _reused(self, graph: BackwardPass) -> Iterator[Fault]:
         for child, node in graph.consumers.items():
-            if type(child) is not torch_private.LEAF_NODE or (leaf := child.variable) not in self.watcher.parameters:
+            if type(child) is not torch_nodes.LEAF_NODE or (leaf := child.variable) not in self.watcher.parameters:
                 continue
             steps = self._steps.get(leaf, _StepHistory())
             age = steps.count - node.metadata.setdefault(_KEY, {}).setdefault(id(leaf), steps.count)
             if not age or (op := graph.op(node)) is None or op.call:
                 continue
-            is_cast = torch_private.node_kind(node) == node_names.CAST
+            is_cast = torch_nodes.node_kind(node) == node_names.CAST
             is_cached = steps.in_autocast and is_cast and not graph.has_own_op(node)
             if (place := self._block if is_cached else op.site) in self._reported:
                 continue

@@ -7,7 +7,7 @@ import torch
 
 from ...checks.protocol import CheckResult, Fault, Found, Passed
 from ...compat import op_names, torch_private
-from ...compat.torch_private import Node, node_kind
+from ...compat.torch_nodes import Node, node_kind
 from ...messages.terms import compared_with_itself
 from ...trace.facts import Op
 from ...trace.graph import node_of
