@@ -8,7 +8,7 @@ from typing import Any
 
 from .._model.flow import Flow, LayerFlow, TermFlow
 from .._model.functions import Excused, FunctionRecord, OutputUse
-from .._model.records import CheckStatus, Comparison, Finding, Location, Outcome, Picture, TensorSummary
+from .._model.records import CheckStatus, Comparison, Finding, LayerGap, Location, Outcome, Picture, TensorSummary
 
 Message = dict[str, Any]
 
@@ -78,6 +78,7 @@ def to_outcome(fields: Message) -> Outcome:
         "findings": tuple(map(to_finding, fields["findings"])),
         "tensors": tuple(TensorSummary(**with_tuples(item)) for item in fields["tensors"]),
         "comparisons": tuple(Comparison(**with_tuples(item)) for item in fields["comparisons"]),
+        "gaps": tuple(LayerGap(**item) for item in fields["gaps"]),
         "flow": fields["flow"] and _to_flow(fields["flow"]),
     }
     return Outcome(**with_tuples(fields) | nested)

@@ -256,3 +256,22 @@ def test_the_help_groups_the_options_and_the_shell_completes_a_code(project):
     words = {"COMP_WORDS": "gradcheck-cli explain data", "COMP_CWORD": "2"}
     project.variables |= {"_GRADCHECK_CLI_COMPLETE": "complete_bash", **words}
     assert project.run().stdout.split() == ["data-race"]
+
+
+def test_a_model_that_differs_from_its_reference_gets_a_table_of_layers(project):
+    project.write(
+        "models.py",
+        """
+        import copy, torch
+        from torch import nn
+        from gradcheck_cli import Case
+
+        def case_model():
+            model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+            reference = copy.deepcopy(model)
+            model[1] = nn.Softsign()
+            return Case(model, (torch.randn(5, 3),), reference=reference)
+        """,
+    )
+    finished = project.run("run", "models.py", "--output", "report.html")
+    assert finished.status == 1 and "gradient of base changed gap noise" in " ".join(finished.stdout.split())
