@@ -55,7 +55,7 @@ class Meter:
     last_call: float = math.inf
     is_probing: bool = False  # the code has run on its own inputs, and from now on gets ours
     avoid: Collection[int] = ()  # the calls that made the device fail in an earlier process
-    patch_work: float = 0.0  # what the searches for a patch have spent, in budgets of one search
+    patch_work: float = 0.0  # what the searches for a patch have spent, in budgets of one. Infinity allows none
 
     @property
     def is_late(self) -> bool:
