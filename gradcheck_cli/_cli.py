@@ -31,7 +31,7 @@ class GroupedHelp(TyperCommand):
         sections: dict[str, list[tuple[str, str]]] = {name: [] for name in ("Arguments", "What to check", *HEADINGS)}
         for parameter in self.get_params(ctx):
             if isinstance(parameter, TyperArgument):
-                sections["Arguments"].append((str(parameter.metavar), str(parameter.help)))
+                sections["Arguments"].append((str(parameter.metavar), parameter.help or ""))
             else:
                 headings = (heading for heading, names in HEADINGS.items() if parameter.name in names)
                 sections[next(headings, "What to check")] += filter(None, [parameter.get_help_record(ctx)])

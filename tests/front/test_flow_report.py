@@ -44,7 +44,7 @@ def test_the_plots_mark_findings_and_keep_names_as_text():
 
 
 def test_the_series_reach_the_json_report():
-    outcome = dict.fromkeys(("checks", "findings", "tensors", "comparisons"), ()) | {"flow": RESULT.flow}
+    outcome = dict.fromkeys(("checks", "findings", "tensors", "comparisons", "gaps"), ()) | {"flow": RESULT.flow}
     assert to_outcome(json.loads(encode(outcome))).flow == RESULT.flow
     document = json.loads(json_report.render(Report((RESULT,))))
     schema = json.loads((DOCS / "report.schema.json").read_text(encoding="utf-8"))
