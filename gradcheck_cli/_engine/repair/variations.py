@@ -30,17 +30,19 @@ def other_shapes(subject: RepeatableCall) -> Iterator[RepeatableCall]:
     """
     shapes = [value.shape for slot, value in zip(subject.slots, subject.values, strict=True) if _may_grow(slot, value)]
     for length in list(dict.fromkeys(n for shape in shapes for n in shape if n > 1))[:MAX_LENGTHS]:
-        pairs = zip(subject.slots, subject.values, strict=True)
-        yield replace(subject, values=tuple(_longer(v, length) if _may_grow(s, v) else v for s, v in pairs), frozen={})
+        yield _reshaped(subject, functools.partial(_longer, length=length))
     rank = max(map(len, shapes), default=0)
-    pairs = zip(subject.slots, subject.values, strict=True)
-    stacked = (torch.stack([v, _copied(v)]) if _may_grow(s, v) and v.dim() == rank else v for s, v in pairs)
-    yield replace(subject, values=tuple(stacked), frozen={})
+    yield _reshaped(subject, lambda value: torch.stack([value, _copied(value)]) if value.dim() == rank else value)
     longest = max((n for shape in shapes for n in shape), default=0)
     if longest > SHORT and any(not value.is_cpu for value in subject.values):
-        for change in (_corner, functools.partial(_in_whole_blocks, length=longest)):
-            pairs = zip(subject.slots, subject.values, strict=True)
-            yield replace(subject, values=tuple(change(v) if _may_grow(s, v) else v for s, v in pairs), frozen={})
+        yield _reshaped(subject, _corner)
+        yield _reshaped(subject, functools.partial(_in_whole_blocks, length=longest))
+
+
+def _reshaped(subject: RepeatableCall, change: Callable[[Tensor], Tensor]) -> RepeatableCall:
+    pairs = zip(subject.slots, subject.values, strict=True)
+    values = tuple(change(value) if _may_grow(slot, value) else value for slot, value in pairs)
+    return replace(subject, values=values, frozen={})
 
 
 def other_options(subject: RepeatableCall) -> Iterator[RepeatableCall]:
