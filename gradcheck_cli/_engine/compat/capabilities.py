@@ -186,6 +186,8 @@ TABLE: dict[Feature, list[Capability]] = {
         # Modes, and what else may be switched on.
         *attributes("torch.overrides", "_get_current_function_mode_stack _pop_mode_temporarily"),
         *attributes("torch:_C", "DisableTorchFunction _is_torch_function_mode_enabled _len_torch_function_stack"),
+        *attributes("torch:_C", "_get_function_stack_at _pop_torch_function_stack _push_on_torch_function_stack"),
+        *attributes("torch:_C", "_AutoDispatchBelowAutograd"),
         *attributes("torch:_C", "_len_torch_dispatch_stack _is_tracing _set_grad_enabled _is_fwd_grad_enabled"),
         *attributes("torch:_C", "_are_functorch_transforms_active _set_deterministic_algorithms"),
         *attributes("torch:_C", "_get_deterministic_algorithms _get_deterministic_algorithms_warn_only"),

@@ -1,6 +1,7 @@
 """The private parts of the nodes of autograd's graph, and of the tensors that they save."""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -75,15 +76,19 @@ def saved_tensors(node: Node, *, unpacks: bool = True) -> dict[str, Tensor]:
     Without `unpacks`, those are left out whose unpacking may run a checkpoint or a hook of the user's.
     """
     saved = {}
-    for name in dir(node):
-        if name.startswith("_saved_"):
-            with contextlib.suppress(RuntimeError):
-                raws = getattr(node, f"_raw{name}", None)
-                if not unpacks and _may_run_a_hook(raws):
-                    continue
-                if isinstance(value := getattr(node, name), Tensor):
-                    saved[name.removeprefix("_saved_")] = value.detach()
+    for name in _saved_names(type(node)):
+        with contextlib.suppress(RuntimeError):
+            raws = getattr(node, f"_raw{name}", None)
+            if not unpacks and _may_run_a_hook(raws):
+                continue
+            if isinstance(value := getattr(node, name), Tensor):
+                saved[name.removeprefix("_saved_")] = value.detach()
     return saved
+
+
+@functools.lru_cache
+def _saved_names(node_class: type) -> list[str]:
+    return [name for name in dir(node_class) if name.startswith("_saved_")]
 
 
 def _raw_saved(node: Node) -> dict[str, Any]:

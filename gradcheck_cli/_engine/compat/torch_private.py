@@ -89,9 +89,10 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
-def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Compute the norm of each tensor in one call. It raises for some kinds of tensor."""
-    return torch._foreach_norm(list(tensors))
+def norms(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """Compute the norm of each tensor in one call, which autograd does not see. It raises for some kinds of tensor."""
+    with _C._AutoDispatchBelowAutograd():
+        return torch._foreach_norm(tensors)
 
 
 def inside_function_forward() -> bool:
@@ -167,9 +168,21 @@ def is_active(mode: TorchFunctionMode) -> bool:
     return any(mode is other for other in _get_current_function_mode_stack())
 
 
-def set_aside(mode: TorchFunctionMode) -> contextlib.AbstractContextManager[object]:
-    """Take the mode off the stack, if it is on top, so that ops no longer pay for it."""
-    return _pop_mode_temporarily() if _get_current_function_mode_stack()[-1:] == [mode] else contextlib.nullcontext()
+class SetAside:
+    """Takes a mode off the stack, if it is on top, so that the ops of a block no longer pay for it."""
+
+    def __init__(self, mode: TorchFunctionMode) -> None:
+        self._mode, self._was_on_top = mode, False
+
+    def __enter__(self) -> None:
+        depth = _C._len_torch_function_stack()
+        self._was_on_top = depth > 0 and _C._get_function_stack_at(depth - 1) is self._mode
+        if self._was_on_top:
+            _C._pop_torch_function_stack()
+
+    def __exit__(self, *error: object) -> None:
+        if self._was_on_top:
+            _C._push_on_torch_function_stack(self._mode)
 
 
 def installed_hooks_and_modes() -> tuple[int, ...]:

@@ -144,9 +144,10 @@ def _through_modes(*args: Any, **kwargs: Any) -> Any:
 
 def _reporting(set_attribute: Callable[[Any, str, Any], None]) -> Callable[[Any, str, Any], None]:
     """Wrap `Module.__setattr__` so that listeners hear of each tensor that is kept on a module."""
+    holders = torch.Tensor, tuple, list
 
     def report(module: Any, name: str, value: Any) -> None:
-        if isinstance(value, torch.Tensor | tuple | list):
+        if isinstance(value, holders):
             for listener, _ in _listeners:
                 listener.attribute_set(name, value)
         set_attribute(module, name, value)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..compat import torch_nodes, torch_private
 from ..compat.op_names import CONSTRUCTORS, DIVISIONS, MIXING
+from ..devices import backend_of
 from ..hooks.distributed import local_shard
 from ..util.source import Site
 from ..util.tensors import is_dense, is_finite, is_inexact, is_readable
@@ -37,11 +38,15 @@ def all_finite(tensors: Sequence[Tensor | None]) -> bool:
     """Whether all the tensors are finite. It waits for a device only once."""
     floating = [tensor for tensor in tensors if tensor is not None and is_inexact(tensor)]
     # Several devices, or a sparse or nested tensor, take the slow way. So does a norm that overflows.
-    with contextlib.suppress(RuntimeError, ValueError), torch.no_grad():
-        plain = floating and all(type(tensor) is Tensor for tensor in floating)
-        if plain and math.isfinite(sum(torch.stack(list(torch_private.norms(floating))).tolist())):
+    with contextlib.suppress(RuntimeError, ValueError):
+        if set(map(type, floating)) == {Tensor} and math.isfinite(_total(torch_private.norms(floating))):
             return True
     return not any(map(is_bad, floating))
+
+
+def _total(numbers: Sequence[Tensor]) -> float:
+    on_host = backend_of(numbers[0].device).is_host
+    return sum(map(float, numbers) if on_host else torch.stack(list(numbers)).tolist())
 
 
 def first_bad(tensor: Tensor) -> tuple[list[int], str, int]:

@@ -4,7 +4,6 @@ Skimmed ops leave no lineage, so nothing is known of cuts, or of what depends on
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -49,8 +48,8 @@ class Tape:
         """
         if any(map(is_bad, filter(self._is_cheap_to_read, targets))):
             self.read()
-        op = Op(name, op_names.spelled(name), site, next(self._ledger.serials), Phase(), (), writes=True)
-        op = replace(op, results=tuple(map(self._ledger.fact, targets)))
+        results = tuple(map(self._ledger.fact, targets))
+        op = Op(name, op_names.spelled(name), site, next(self._ledger.serials), Phase(), (), results, writes=True)
         for target in targets:
             self._ledger.writes.put(torch_private.storage_key(target), op)
         return op.serial

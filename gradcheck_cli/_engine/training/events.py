@@ -18,13 +18,13 @@ from ..util.source import Site
 from .gradients import GradState
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Event:
     step: int  # the optimiser steps completed before it, or the backward passes if there is no optimiser
     site: Site | None  # the user's line that caused it
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class OptimiserSeen(Event):
     """An optimiser got a group of parameters, or one was found that already had them."""
 
@@ -33,17 +33,17 @@ class OptimiserSeen(Event):
     built: bool  # by the watched code
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class TraceResumed(Event):
     """Rounds have been skimmed, so what was known of the gradients before them no longer holds."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class ParameterMade(Event):
     parameter: Tensor
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class RequiresGradSet(Event):
     """A parameter is about to be frozen or thawed."""
 
@@ -51,7 +51,7 @@ class RequiresGradSet(Event):
     thawed: bool
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class OpRan(Event):
     """An op has run. Only the rules that list it in their `ops` hear of it."""
 
@@ -61,21 +61,21 @@ class OpRan(Event):
     result: Tensor  # its first
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class GradientWritten(Event):
     """The program itself assigns a tensor to a `.grad`, or writes to one in place."""
 
     storage: int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class BeforeRescale(Event):
     """A clip, a GradScaler or the program is about to scale or clamp the tensors in these storages."""
 
     storages: frozenset[int]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Clip(Event):
     """Gradients are about to be clipped, by norm or by value."""
 
@@ -87,33 +87,28 @@ class Clip(Event):
     norm: float | None = None  # of all of them, for a clip by norm
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class SteppedByHand(Event):
     """The program is about to write something made from a gradient to a leaf that is in no optimiser."""
 
     leaf: Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class AutocastEntered(Event):
-    """The outermost autocast block begins."""
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class ZeroGrad(Event):
     """`zero_grad` has run."""
 
     owner: Optimizer | torch.nn.Module
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class BeforeScale(Event):
     """A GradScaler is about to scale these losses."""
 
     losses: tuple[Tensor, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class BeforeBackward(Event):
     """The script calls `backward` or `grad`. A pass inside another, as in a checkpoint, has no events of its own."""
 
@@ -122,7 +117,7 @@ class BeforeBackward(Event):
     upstream: tuple[Tensor, ...]  # the gradients that `backward` was given to start from
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class AfterBackward(Event):
     call: BackwardCall
     scaler: torch.amp.GradScaler | None
@@ -134,7 +129,7 @@ class AfterBackward(Event):
     discarded: Mapping[int, Site | None]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Recomputed(Event):
     """A checkpoint's second forward has given other values than its first."""
 
@@ -142,7 +137,7 @@ class Recomputed(Event):
     gap: float  # relative to the size of those values
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Raised(Event):
     """An op on tensors of the graph, a backward pass or a step raises. The script may yet catch the error."""
 
@@ -150,7 +145,7 @@ class Raised(Event):
     error: Exception
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class BeforeStep(Event):
     """An optimiser is about to step. Where one wraps another, only the outer one has events."""
 
@@ -158,7 +153,7 @@ class BeforeStep(Event):
     parameters: tuple[Tensor, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class GradientsTaken(Event):
     """A step is about to read the gradients: at its start, or else each time that its closure has made new ones."""
 
@@ -166,25 +161,25 @@ class GradientsTaken(Event):
     parameters: tuple[Tensor, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class AfterStep(Event):
     optimiser: Optimizer
     parameters: tuple[Tensor, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class StepInOtherThread(Event):
     """An optimiser steps in a thread that is not traced. This event arrives in that thread."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class SchedulerStep(Event):
     """A scheduler has moved on."""
 
     scheduler: LRScheduler
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class SchedulerBuilt(Event):
     """A scheduler has set its first rates."""
 

@@ -63,7 +63,7 @@ class GradientHooks:
             return
         watcher.paused = True
         try:
-            with torch_private.set_aside(watcher):
+            with torch_private.SetAside(watcher):
                 yield
         finally:
             watcher.paused = False

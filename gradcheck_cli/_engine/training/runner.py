@@ -82,8 +82,9 @@ class RuleRunner:
             raise self._stop
         if self.watcher.pace.is_whole or self._calls.delayed.enabled:
             self._delayed.on(event)
+        op = event.op.name if isinstance(event, OpRan) else None
         for rule in self._hearing(type(event)):
-            if isinstance(event, OpRan) and event.op.name not in rule.ops:
+            if op is not None and op not in rule.ops:
                 continue
             for fault in rule.hear(event):
                 severity = self._report(fault, event.step)

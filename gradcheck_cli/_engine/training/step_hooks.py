@@ -135,7 +135,7 @@ class StepHooks:
         self._watcher.paused = True
         self._untraced.callback(setattr, self._watcher, "paused", False)
         if self._wrappers:
-            self._untraced.enter_context(torch_private.set_aside(self._watcher))
+            self._untraced.enter_context(torch_private.SetAside(self._watcher))
 
     def _step_called(self, optimiser: Optimizer, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Put `_before_step` and `_after_step` between the program's step hooks and the step itself."""

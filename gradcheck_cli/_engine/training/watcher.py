@@ -44,6 +44,7 @@ class Watcher(EventEmitter):
         self.heard_ops: frozenset[str] = frozenset()  # the names of the ops to emit events for
         self.coordinates = WeakIdKeyDictionary()  # the tensors that were the `inputs` of `torch.autograd.grad`
         self.made_at = WeakIdKeyDictionary()  # the line that built each of torch's own modules
+        self.autocast_at: source.Site | None = None  # the latest outermost block
         self.has_hooks = False  # whether the program hooks a tensor's gradient, or retains it
         self._step_hooks, self._gradient_hooks = StepHooks(self), GradientHooks(self)
         self.scalers = ScalerHooks(self, self._gradient_hooks.around_unscale)
@@ -101,7 +102,7 @@ class Watcher(EventEmitter):
 
     def _autocast_entered(self, block: torch.autocast) -> None:
         if self.in_own_thread() and torch_private.autocast_depth() == 1:
-            self.emit(events.AutocastEntered)
+            self.autocast_at = source.here()
 
     def before_op(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if not self.pace.is_whole:

@@ -87,8 +87,8 @@ def noting_return(fn: Any) -> Iterator[None]:
 def here() -> Site | None:
     """The innermost line of the user's on the stack, or failing that of a library."""
     frame: FrameType | None = sys._getframe(1)
-    fallback, user, library = None, Owner.USER, Owner.LIBRARY
-    while frame is not None and (code := frame.f_code) is not enter.__code__:
+    fallback, user, library, entry = None, Owner.USER, Owner.LIBRARY, enter.__code__
+    while frame is not None and (code := frame.f_code) is not entry:
         owner = owner_of(code.co_filename)
         if owner is user:
             return _site_of(frame)
@@ -151,7 +151,12 @@ def switched_off_at(last_switch: Site | None) -> Site | None:
 
 def route() -> int:
     """Return a hash of every line on the stack, so that two calls that came the same way can be matched."""
-    return hash(tuple((id(frame.f_code), line) for frame, line in traceback.walk_stack(sys._getframe(1))))
+    frame: FrameType | None = sys._getframe(1)
+    sites = []
+    while frame is not None:
+        sites.append(_site_of(frame))
+        frame = frame.f_back
+    return hash(tuple(sites))
 
 
 def called_by_user() -> bool:

@@ -99,10 +99,10 @@ def position(flat: int, tensor: Tensor) -> list[int]:
 
 def is_finite(tensor: Tensor) -> bool:
     """Whether the tensor has no NaN or Inf. A sum is tried first, since it is cheapest, but it can overflow."""
-    if tensor.requires_grad:
-        tensor = tensor.detach()
     if not tensor.dim():
         return cmath.isfinite(tensor.item())
+    if tensor.requires_grad:
+        tensor = tensor.detach()
     if tensor.dtype in (torch.float32, torch.float64) and math.isfinite(tensor.sum().item()):
         return True
     if tensor.dtype in (torch.float16, torch.bfloat16) and math.isfinite(tensor.sum(dtype=torch.float32).item()):

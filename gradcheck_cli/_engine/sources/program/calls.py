@@ -114,11 +114,12 @@ class CallsInProgram:
         if (kind := self._kinds.pop(call.callee.identity, None)) is not None:
             self._sampler.follow(self._sampler.log_of(call.callee), kind, outputs)
 
+    def during(self, graph: BackwardPass) -> contextlib.AbstractContextManager[None]:
+        has_called_a_function = bool(self._sampler.logs)
+        return self._following(graph) if has_called_a_function else contextlib.nullcontext()
+
     @contextlib.contextmanager
-    def during(self, graph: BackwardPass) -> Iterator[None]:
-        if not self._sampler.logs:  # the program has called no Function
-            yield
-            return
+    def _following(self, graph: BackwardPass) -> Iterator[None]:
         due = any(not note.sample.spare for note in graph.notes.values() if note and note.sample)
         is_alone = not has_other_ranks()  # both of these run other nodes again, and those may launch collectives
         with contextlib.ExitStack() as undo:

@@ -12,7 +12,7 @@ from ...sources.modules import parameter_name
 from ...trace.facts import site_of
 from ...trace.graph import BackwardPass
 from ...util.source import Site
-from ..events import AutocastEntered, BeforeBackward, Event, GradientsTaken
+from ..events import BeforeBackward, Event, GradientsTaken
 from ..watcher import Watcher
 from .protocol import REPEATS, OptimiserRule
 
@@ -32,13 +32,10 @@ class OldWeights(OptimiserRule):
     def __init__(self, watcher: Watcher) -> None:
         super().__init__(watcher)
         self._steps = WeakIdKeyDictionary()
-        self._block: Site | None = None
         self._reported: set[Site | None] = set()
 
     def on(self, event: Event) -> Iterator[Fault]:
-        if isinstance(event, AutocastEntered):
-            self._block = event.site
-        elif isinstance(event, GradientsTaken):
+        if isinstance(event, GradientsTaken):
             in_autocast = torch_private.autocast_depth() > 0
             for parameter in filter(self.watcher.gradients.of, event.parameters):
                 count = self._steps.get(parameter, _StepHistory()).count + 1
@@ -56,11 +53,11 @@ class OldWeights(OptimiserRule):
                 continue
             is_cast = torch_nodes.node_kind(node) == node_names.CAST
             is_cached = steps.in_autocast and is_cast and not graph.has_own_op(node)
-            if (place := self._block if is_cached else op.site) in self._reported:
+            if (place := self.watcher.autocast_at if is_cached else op.site) in self._reported:
                 continue
             if is_cached:
                 self._reported.add(place)
-                yield Fault(autocast_cache(parameter_name(leaf), self._block, steps.site, site_of(op)))
+                yield Fault(autocast_cache(parameter_name(leaf), place, steps.site, site_of(op)))
             elif age >= REPEATS and op.results and all(op.results[0].key != fact.key for fact in op.operands):
                 self._reported.add(place)
                 yield Fault(computed_once(parameter_name(leaf), op.label, op.site, steps.site, age))
