@@ -3,7 +3,7 @@
 A `TensorInfo` sums up its tensor's past and points at no earlier op, so a long run builds no chain of them.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -247,8 +247,12 @@ class Recent(dict[int, Any]):
     LIMIT = 8192
 
     def put(self, key: int, value: Any) -> None:
-        self.pop(key, None)
-        self[key] = value
+        self.put_all((key,), value)
+
+    def put_all(self, keys: Iterable[int], value: Any) -> None:
+        for key in keys:
+            self.pop(key, None)
+            self[key] = value
         if len(self) > self.LIMIT:
             for old in list(self)[: self.LIMIT // 2]:
                 del self[old]

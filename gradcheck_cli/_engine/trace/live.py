@@ -28,7 +28,6 @@ from .tape import UNSKIMMED, Tape, targets_of
 from .tracer import Tracer, frees_graph, roots_of
 
 MAX_PLAIN = 2**12  # functions can be made on the fly
-_NO_KEYWORDS: dict[str, Any] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,10 +86,16 @@ class LiveTracer(Tracer):
         """In a skimmed round this is all that an op costs, so it makes few calls."""
         if (name := self._plain.get(func, "")) is None:
             return func(*args, **kwargs) if kwargs else func(*args)
-        kwargs = kwargs or _NO_KEYWORDS
-        if not name or not self.pace.skims or self.paused or "out" in kwargs or kwargs.get("inplace"):
-            return self._with_care(func, types, args, kwargs)
-        return self._skim(name, func, args, kwargs, None)
+        if not name or not self.pace.skims or self.paused or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
+            return self._with_care(func, types, args, kwargs or {})
+        try:
+            result = func(*args, **kwargs) if kwargs else func(*args)
+        except Exception as error:
+            self._skimmed_op_raised(name, func, args, kwargs or {}, error)
+            raise
+        if result is not None and not (args and result is args[0]):
+            self._skim(name, args, kwargs, result, None)
+        return result
 
     def _with_care(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name = op_names.name_of(func)
@@ -103,38 +108,43 @@ class LiveTracer(Tracer):
         if name is None or not is_skimmed or not self.pace.skims or self._is_off():
             return super().__torch_function__(func, types, args, kwargs)
         with OWN_CODE, torch_private.untraced():
-            targets = targets_of(name, args, kwargs)
-            written = (self._tape.before_write(name, source.nearest_line(), targets), targets) if targets else None
-        return self._skim(name, func, args, kwargs, written)
-
-    def _skim(self, name: str, func: Any, args: Any, kwargs: Any, written: tuple[int, list[Tensor]] | None) -> Any:
-        """`written` is the op's serial and what it writes to, if it does write."""
+            targets = tuple(targets_of(name, args, kwargs))
+            serial = self._tape.before_write(name, source.nearest_line(), targets) if targets else None
         try:
             result = func(*args, **kwargs)
         except Exception as error:
-            with OWN_CODE, torch_private.untraced():
-                self._tape.read()
-                self.failure = Failure(self.new_op(name, tensors_in(args, kwargs)), func, args, kwargs, error)
-                self.op_raised(self.failure)
+            self._skimmed_op_raised(name, func, args, kwargs, error)
             raise
-        if not written and (result is None or (args and result is args[0]) or is_jit_tracing()):
-            return result
+        if targets or not (args and result is args[0]):
+            self._skim(name, args, kwargs, targets or result, serial)
+        return result
+
+    def _skim(self, name: str, args: Any, kwargs: Any, results: Any, write: int | None) -> None:
+        """Put an op that has run on the tape. `write` is its serial if it has written to its `results` in place."""
+        is_new = write is None
+        if is_new and is_jit_tracing():
+            return
+        serial = next(self._serials) if write is None else write
         try:
             with Untraced():
-                serial, results = written or (next(self._serials), result if isinstance(result, tuple) else (result,))
-                for tensor in results:
+                for tensor in results if isinstance(results, tuple) else (results,):
                     # A view has no values of its own, and saves none.
-                    if isinstance(tensor, Tensor) and (written or not is_view(tensor)):
+                    if isinstance(tensor, Tensor) and not (is_new and is_view(tensor)):
                         site, size = source.nearest_line(), tensor.numel()
                         if (name, site, size) not in self.pace.known:
                             self._meet(name, site, tensor)
-                        node = node_of(tensor) if written else tensor.grad_fn
+                        node = tensor.grad_fn if is_new else node_of(tensor)
                         if self._tape.add((name, site, serial, args, kwargs, tensor, node), size):
                             self._release()
         except Exception:
             with OWN_CODE:
                 raise
-        return result
+
+    def _skimmed_op_raised(self, name: str, func: Any, args: Any, kwargs: Any, error: Exception) -> None:
+        with OWN_CODE, torch_private.untraced():
+            self._tape.read()
+            self.failure = Failure(self.new_op(name, tensors_in(args, kwargs)), func, args, kwargs, error)
+            self.op_raised(self.failure)
 
     def _trace(self, name: str, func: Any, args: Any, kwargs: Mapping[str, Any], cls: Any) -> Any:
         try:

@@ -25,7 +25,7 @@ MAX_ENTRIES = 1024
 
 # One result of an op: the op's name, line, serial and arguments, then the result and its node. It is no NamedTuple
 # since to make one of those would double what an op costs.
-Entry = tuple[str, Site | None, int, Sequence[Any], Mapping[str, Any], Tensor, Node]
+Entry = tuple[str, Site | None, int, Sequence[Any], Mapping[str, Any] | None, Tensor, Node]
 
 
 class Tape:
@@ -82,7 +82,7 @@ class Tape:
         site: Site | None,
         serial: int,
         args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        kwargs: Mapping[str, Any] | None,
         result: Tensor,
         node: Node,
     ) -> None:
@@ -98,7 +98,7 @@ class Tape:
         if is_overwritten or not (writes or all(info.key != other.key for other in infos)):
             return
         if is_bad(result):
-            ledger.taints.forward(op, result, info, operands, (*args, *kwargs.values()))
+            ledger.taints.forward(op, result, info, operands, (*args, *(kwargs or {}).values()))
         elif not torch_private.is_view(result):
             ledger.taints.mark(info.key, None)
 

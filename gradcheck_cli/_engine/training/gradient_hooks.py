@@ -1,6 +1,7 @@
 """Hooking what clears, unscales, clips, reads and writes the gradients."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -50,8 +51,11 @@ class GradientHooks:
                     module, name, with_hooks(self._errors, first=_listed, before=self._before_clip, inside=untraced)
                 )
             by_value = with_hooks(self._errors, first=_listed, before=self._before_clip_by_value)
+            # Around its two halves, this clip only reads each `.grad`, which is far quicker with no mode.
+            by_norm = with_hooks(self._errors, inside=functools.partial(torch_private.SetAside, self._watcher))
             for module in (torch.nn.utils, torch.nn.utils.clip_grad):
                 patches.wrap(module, "clip_grad_value_", by_value)
+                patches.wrap(module, "clip_grad_norm_", by_norm)
             yield
 
     @contextlib.contextmanager

@@ -243,9 +243,8 @@ class StepHooks:
         step = step if watcher.pace.skims else replace(step, caller=source.caller_of(step.site))
         if built_at := self._losing_eps.get(id(optimiser)):
             step = replace(step, lost_eps=built_at)
-        for parameter in parameters:
-            if parameter.grad is not None:
-                watcher.ledger.writes.put(torch_private.storage_key(parameter), step)
+        stepped = [parameter for parameter in parameters if parameter.grad is not None]
+        watcher.ledger.writes.put_all(map(torch_private.storage_key, stepped), step)
         if watcher.pace.is_whole:
             watcher.gradients.accept(parameters)
         watcher.emit(events.AfterStep, optimiser, parameters)

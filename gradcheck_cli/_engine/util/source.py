@@ -116,7 +116,10 @@ def nearest_line() -> Site | None:
     frame: FrameType | None = sys._getframe(3)
     while frame is not None and _is_machinery[frame.f_code.co_filename]:
         frame = frame.f_back
-    return frame and _site_of(frame)
+    if frame is None:
+        return None
+    known = _lines.get((id(frame.f_code), frame.f_lasti))  # a call less, for each op of each step
+    return known[0] if known else _site_of(frame)
 
 
 def caller_of(site: Site | None) -> Site | None:

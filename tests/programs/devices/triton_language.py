@@ -291,6 +291,17 @@ def an_argument_of_one_is_a_constant_and_a_launch_returns_its_kernel():
 
 
 @trial
+def a_scalar_takes_more_colons_than_it_has_axes():
+    @triton.jit
+    def kernel(out_ptr):
+        tl.store(out_ptr[None, None, :], tl.sum(tl.full((2, 4), 1.0, tl.float32), keep_dims=True))
+
+    out = torch.zeros(1, device="cuda")
+    kernel[(1,)](out)
+    assert out.item() == 8
+
+
+@trial
 def a_descriptor_needs_an_allocator():
     @triton.jit
     def kernel(x_ptr):

@@ -83,7 +83,12 @@ def _attribute(owner: Any, name: str) -> Any:
 
 
 def _item(owner: Any, key: Any) -> Any:
-    return make(owner.data[key], owner.kind) if type(owner) is Value else from_triton(owner[key])
+    if type(owner) is not Value:
+        return from_triton(owner[key])
+    try:
+        return make(owner.data[key], owner.kind)
+    except IndexError:  # Triton allows more colons than there are axes
+        return from_triton(tl.tensor.__getitem__(owner, key, _semantic=SEMANTIC))
 
 
 def _static_range(arg1: Any, arg2: Any = None, step: Any = None, *hints: Any, **named_hints: Any) -> range:
