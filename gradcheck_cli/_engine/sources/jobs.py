@@ -25,6 +25,7 @@ from ..compat.bugs import surfacing
 from ..isolation import shipping
 from ..messages import functions as words
 from ..messages.assumptions import UNREPEATABLE
+from ..numeric.decision import Budget
 from ..ranks.calls import isolate_alone
 from ..ranks.dtensors import Holders
 from ..ranks.lockstep import alone
@@ -65,6 +66,7 @@ class Job:
     known_provisos: frozenset[Hashable] = frozenset()  # which need no explaining again
     buffers: frozenset[int] = frozenset()  # the storages of the arguments that are a module's buffers
     resets_its_code: bool = False  # each call starts from a fresh copy of the Function and all that it reaches
+    may_glance: bool = False  # a call of this kind has passed a costly check, so only its values are new
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -83,6 +85,7 @@ class CheckedCall:
     delayed: list[tuple[int, Finding]] = field(default_factory=list)  # ...of either kind
     searched: Outcome | None = None
     needs_ranks: Holders = ()  # it communicates with these, and cannot be checked here
+    is_glance: bool = False  # its gradient agreed along one direction, and it was not checked further
     calls: int = 0
     work: float = 0.0  # in nominal seconds
     seconds: float = 0.0
@@ -165,6 +168,8 @@ def _check_target(job: Job, sample: Sample, target: Target) -> tuple[CheckedCall
         excuse=functools.partial(_excuse, job.excuses, sample, checked),
         source=job.source,
     )
+    if job.may_glance and _agrees_at_a_glance(context, job.waive):
+        return CheckedCall(is_glance=True), False
     before = run.subject.meter.calls
     report = run_checks(CHECKS, context, job.waive)
     elements = sum(tensor.numel() for tensor in (*run.subject.inputs, *run.evaluation.outputs))
@@ -176,6 +181,12 @@ def _check_target(job: Job, sample: Sample, target: Target) -> tuple[CheckedCall
     checked.statuses, checked.findings, checked.notes = report.statuses, report.findings, report.notes
     # A call that needed an assumption has preconditions that a variant would break.
     return checked, report.is_sound and not report.findings and not report.has_assumed
+
+
+def _agrees_at_a_glance(context: Context, waive: Waive) -> bool:
+    specs = [spec for spec in CHECKS if spec.name == "gradient"]
+    report = run_checks(specs, replace(context, budget=Budget.QUICK), waive, explains=False)
+    return report.is_sound and not report.findings
 
 
 def mode_of(kind: CallKind) -> str:

@@ -13,7 +13,7 @@ from .facts import Call
 
 EAGER = 12  # new kinds of call are checked at once up to here, and then at growing intervals
 GROWTH = 4  # each interval is a quarter of the count so far, and each step in size a quarter of the size
-COSTLY_GROWTH, COSTLY_GAP = 2, 24  # after a costly check, a repeat waits twice the count so far, and at least this
+COSTLY_GROWTH = 3  # after a costly check, the next repeat is at this many times the count so far
 MAX_REMEMBERED = 4096  # kinds of one Function
 
 
@@ -121,7 +121,7 @@ class Schedule:
     def put_off_repeats(self) -> None:
         """Hear that a check was costly. What is new is still due at once."""
         if self._calls is not None:
-            self._calls.due = self._calls.count + max(COSTLY_GROWTH * self._calls.count, COSTLY_GAP)
+            self._calls.due = COSTLY_GROWTH * self._calls.count
 
     def widens(self, kind: CallKind, factor: float = 1 + 1 / GROWTH) -> bool:
         """Tell whether some axis is longer or shorter, by that factor, than in every call that was picked."""
