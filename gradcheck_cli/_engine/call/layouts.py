@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..util.pages import contiguous_copy
 from ..util.tensors import is_dense
 from .repeatable import RepeatableCall
 
@@ -14,7 +15,7 @@ ALIGNED_OFFSET = 16  # elements
 
 
 def contiguous(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return contiguous_copy(tensor)
 
 
 def _transposed(tensor: Tensor) -> Tensor:

@@ -55,7 +55,8 @@ class Meter:
     last_call: float = math.inf
     is_probing: bool = False  # the code has run on its own inputs, and from now on gets ours
     avoid: Collection[int] = ()  # the calls that made the device fail in an earlier process
-    patch_work: float = 0.0  # what the searches for a patch have spent, in budgets of one. Infinity allows none
+    patch_work: float = 0.0  # what the searches for a patch have spent, in budgets of one
+    seeks_patches: bool = True
 
     @property
     def is_late(self) -> bool:

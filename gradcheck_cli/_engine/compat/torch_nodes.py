@@ -76,7 +76,7 @@ def saved_tensors(node: Node, *, unpacks: bool = True) -> dict[str, Tensor]:
     Without `unpacks`, those are left out whose unpacking may run a checkpoint or a hook of the user's.
     """
     saved = {}
-    for name in _saved_names(type(node)):
+    for name in _saved_names(node.__class__):
         with contextlib.suppress(RuntimeError):
             raws = getattr(node, f"_raw{name}", None)
             if not unpacks and _may_run_a_hook(raws):

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import math
 import mmap
 import os
 from collections.abc import Callable, Sequence
@@ -69,7 +68,7 @@ def try_other_edits(finding: Finding, target: Target, context: Trials) -> Findin
 def _search_apart(
     mend: Mender, finding: Finding, target: Target, context: Trials, subject: RepeatableCall, lines: Sequence[Site]
 ) -> Finding:
-    if math.isinf(context.whole.run.subject.meter.patch_work):
+    if not context.whole.run.subject.meter.seeks_patches:
         return finding
     search = functools.partial(_search, mend, finding, target, context, subject, lines)
     finding, spent = _apart(search, subject) or (finding, 0.0)

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..call.layouts import contiguous
 from ..call.repeatable import Raised, RepeatableCall
 from ..call.traced_run import TracedRun
+from ..util.pages import fresh
 from ..util.pieces import dot_and_norm, is_large, pieces, random_factors, sample_of, usual_size
 from ..util.precision import DIFFERENCING
 from ..util.tensors import is_finite, laid_out_like
@@ -132,7 +133,7 @@ class _Look:
         for i in chosen:
             value, signs = self._inputs[i], lead[i] if kind == "aligned" else None
             usual = max(usual_size(value) or 1.0, least)
-            direction[i] = torch.empty(value.shape, dtype=torch.float32, device=value.device)
+            direction[i] = fresh(value.shape, torch.float32, value.device)
             for piece, own, along in pieces(direction[i], value, value if signs is None else signs):
                 factors, size = random_factors(self._rng, piece), own.float().abs()
                 if signs is not None:
@@ -203,7 +204,7 @@ class _Look:
 
 def _moved(value: Tensor, direction: Tensor | None, distance: float) -> Tensor:
     """Return a moved copy of an input, in float64."""
-    moved = torch.empty(value.shape, dtype=torch.float64, device=value.device)
+    moved = fresh(value.shape, torch.float64, value.device)
     if direction is None:
         moved.copy_(value)
     else:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..call.repeatable import RepeatableCall
 from ..call.structure import has_repeats
 from ..trace.symmetry import is_symmetric
+from ..util.pages import fresh
 from ..util.pieces import is_large, pieces
 from ..util.precision import Array, epsilon
 from ..util.tensors import from_array, is_finite, laid_out_like, to_array
@@ -63,7 +64,7 @@ def _moved(value: Tensor, rng: np.random.Generator, share: float, frozen: Array 
 def _moved_in_pieces(value: Tensor, rng: np.random.Generator, share: float) -> Tensor:
     low, high = _range_of_goals(*map(float, value.aminmax()))
     must_part, goal = is_symmetric(value) or has_repeats(value), rng.uniform(low, high)
-    moved = torch.empty(value.shape, dtype=value.dtype, device=value.device)
+    moved = fresh(value.shape, value.dtype, value.device)
     for piece, own in pieces(moved, value):
         goals = torch.from_numpy(rng.uniform(low, high, len(own))).to(own) if must_part else own.new_full((), goal)
         piece.copy_(own.lerp(goals, share))

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
@@ -161,7 +160,8 @@ class _Searcher:
                 smallest, clauses = shrink(variant, self._plan.sizes, fails)
                 clauses = [*clauses, *filter(self._may_matter, new_repeats(self._runner.example, smallest))]
             # A warning's variant may be outside what the code is for, so only an error is worth a search for a patch.
-            self._runner.examiner.meter.patch_work = 0.0 if finding.severity == "error" else math.inf
+            meter = self._runner.examiner.meter
+            meter.seeks_patches, meter.patch_work = finding.severity == "error", 0.0
             for candidate in (smallest, variant):
                 again = self._judge.check(candidate, explains=True)
                 if again and any(other.severity == finding.severity for other in again.findings):

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,17 +36,22 @@ def is_bad(tensor: Tensor | None) -> bool:
 
 def all_finite(tensors: Sequence[Tensor | None]) -> bool:
     """Whether all the tensors are finite. It waits for a device only once."""
-    floating = [tensor for tensor in tensors if tensor is not None and is_inexact(tensor)]
+    return not bad_among(tensors)
+
+
+def bad_among(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    """Return those that hold a NaN or an Inf. If none does, it waits for a device only once."""
+    suspects = [tensor for tensor in tensors if tensor is not None and is_inexact(tensor)]
     # Several devices, or a sparse or nested tensor, take the slow way. So does a norm that overflows.
     with contextlib.suppress(RuntimeError, ValueError):
-        if set(map(type, floating)) == {Tensor} and math.isfinite(_total(torch_private.norms(floating))):
-            return True
-    return not any(map(is_bad, floating))
+        if set(map(type, suspects)) == {Tensor}:
+            norms = zip(suspects, _floats(torch_private.norms(suspects)), strict=True)
+            suspects = [tensor for tensor, norm in norms if not math.isfinite(norm)]
+    return list(filter(is_bad, suspects))
 
 
-def _total(numbers: Sequence[Tensor]) -> float:
-    on_host = backend_of(numbers[0].device).is_host
-    return sum(map(float, numbers) if on_host else torch.stack(list(numbers)).tolist())
+def _floats(numbers: Sequence[Tensor]) -> Iterable[float]:
+    return map(float, numbers) if backend_of(numbers[0].device).is_host else torch.stack(list(numbers)).tolist()
 
 
 def first_bad(tensor: Tensor) -> tuple[list[int], str, int]:

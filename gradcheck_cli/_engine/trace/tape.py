@@ -13,7 +13,7 @@ from ..compat.torch_nodes import Node
 from ..util.source import Site
 from ..util.trees import tensors_in
 from .facts import Op, Phase, Provenance
-from .finite import all_finite, is_bad
+from .finite import bad_among, is_bad
 from .graph import NodeNote, attach, tag
 from .ledger import Ledger
 
@@ -62,11 +62,18 @@ class Tape:
         return entries
 
     def release(self) -> None:
-        """Let go of the tensors, and keep only the line of each node. If one is not finite, read the tape instead."""
-        if not all_finite([entry[5] for entry in self._entries]):
-            self.read()
-            return
-        for name, site, serial, _, _, _, node in self.clear():
+        """Let go of the tensors, and keep only the line of each node. What explains a NaN or an Inf is read."""
+        entries = self.clear()
+        bad = set(map(id, bad_among([entry[5] for entry in entries])))
+        involved = (tensors_in([entry[5], *entry[3]], entry[4]) for entry in entries if id(entry[5]) in bad)
+        storages = {torch_private.storage_key(tensor) for tensors in involved for tensor in tensors}
+        for entry in entries:
+            name, site, serial, _, _, result, node = entry
+            if bad and (storage := torch_private.storage_key(result)) in storages:
+                self._read(*entry)
+                continue
+            if bad and not torch_private.is_view(result):  # its storage may have been that of an earlier NaN
+                self._ledger.taints.mark(storage, None)
             if node is not None:
                 tag(node, name, site, serial)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..compat.torch_private import as_subclass, is_transformed, is_wrapper, untraced
+from .pages import LEAST_BYTES, contiguous_copy
 from .precision import SAMPLE_SIZE, Array, dtype_name
 
 MAX_OFFSET = 16  # a copy of a slice keeps this much of its offset, enough to trip code that ignores offsets
@@ -44,7 +45,7 @@ def laid_out_like(template: Tensor, values: Tensor, dtype: torch.dtype | None = 
     if values.device != device:  # which may not have the dtype that they are in
         values = values.to(dtype)
     if template.is_contiguous() or _overlaps(template):
-        return values.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+        return contiguous_copy(values.to(device), dtype)
     # Code that ignores the strides reads the gaps, so they must hold the same values in every call.
     return (
         torch.zeros(_extent(template), dtype=dtype, device=device)
@@ -62,9 +63,11 @@ def _extent(tensor: Tensor) -> int:
 def duplicate(tensor: Tensor) -> Tensor:
     """Copy a tensor's values and strides into fresh memory, with no history."""
     tensor = tensor.detach()
-    if not is_dense(tensor) or not tensor.numel() or (tensor.is_contiguous() and not tensor.storage_offset()):
+    if not is_dense(tensor) or not tensor.numel():
         return tensor.clone()
-    span = tensor.as_strided((_extent(tensor),), (1,)).clone()
+    if tensor.is_contiguous() and not tensor.storage_offset() and tensor.nbytes < LEAST_BYTES:
+        return tensor.clone()
+    span = contiguous_copy(tensor.as_strided((_extent(tensor),), (1,)))
     if len(span) < tensor.numel():  # a kernel that ignores the strides of an expanded tensor must not crash the probe
         span = torch.cat([span, span.new_zeros(tensor.numel() - len(span))])
     if offset := min(tensor.storage_offset(), MAX_OFFSET):

@@ -95,3 +95,17 @@ def test_a_few_zeros_among_many_elements_are_judged(forward, slope, bug):
 def test_a_loss_gets_upstream_gradients_of_both_signs(shape, seed):
     loss = op(in_numpy(lambda x: np.asarray(np.square(x).mean())), lambda g, x: g.abs() * 2 * x / x.numel())
     assert examine(lambda: (loss, (leaf(*shape),)), seed=seed).verdict == "fail"
+
+
+@pytest.mark.parametrize("is_faulty", [True, False])
+def test_a_fault_that_comes_with_later_values_shows_after_a_costly_check(monkeypatch, is_faulty):
+    monkeypatch.setattr(sampler, "COSTLY", 0.0)
+    capped = op(lambda x: x.clamp(max=1.0), lambda grad, x: grad if is_faulty else grad * (x < 1))
+    weight = torch.nn.Parameter(torch.linspace(0.1, 0.4, 8))
+    optimiser = torch.optim.SGD([weight], lr=0.45)
+    with gradcheck_cli.watch() as watched:
+        for _ in range(3):
+            optimiser.zero_grad()
+            capped(weight).sum().neg().backward()
+            optimiser.step()
+    assert [finding.code for finding in watched.result.findings] == ["wrong-gradient"] * is_faulty

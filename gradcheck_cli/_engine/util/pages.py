@@ -1,0 +1,26 @@
+"""Fresh memory for large copies. Page faults take most of the time of such a copy, and huge pages spare them."""
+
+import ctypes
+import mmap
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+LEAST_BYTES = 2**24
+
+
+def fresh(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Do what `torch.empty` does, and ask Linux for huge pages if the tensor is large."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.nbytes >= LEAST_BYTES and device.type == "cpu" and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def contiguous_copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    dtype = dtype or tensor.dtype
+    if type(tensor) is Tensor and tensor.layout == torch.strided and tensor.nbytes >= LEAST_BYTES:
+        return fresh(tensor.shape, dtype, tensor.device).copy_(tensor)
+    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
