@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..._model.frames import Owner, owner_of
-from ..call.repeatable import RepeatableCall
+from ..call.repeatable import OutOfTime, RepeatableCall
 from ..numeric.ordinary import move_for, ordinary_point
 from ..util.source import Site
 from .containment import LONGEST, Stopped, contained
@@ -169,9 +169,13 @@ class Attempts:
 
     def under(self, candidate: Candidate, work: Callable[[], T], seconds: float = LONGEST) -> T | None:
         """Return what the work gives with the edit in place, or None if the edit does not compile or may not run."""
-        with contextlib.suppress(SyntaxError, ValueError), candidate.applied():
-            return self.guarded(work, seconds)
-        return None
+        try:
+            with candidate.applied():
+                return self.guarded(work, seconds)
+        except OutOfTime:
+            raise
+        except Exception:  # our own code may run the edited function too, as it does a tensor's `__torch_function__`
+            return None
 
     def guarded(self, work: Callable[[], T], seconds: float = LONGEST) -> T | None:
         """Return what the work gives, or None if it was stopped or has crashed an earlier process."""

@@ -351,3 +351,14 @@ def test_an_import_is_no_act_on_the_outside(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.dont_write_bytecode", False)
     with containment.contained():
         assert importlib.import_module("not_yet_compiled").VALUE == 1
+
+
+def test_an_edit_that_breaks_a_tensor_subclass_is_only_a_bad_edit():
+    class Tagged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = torch.Tensor.__torch_function__(func, (torch.Tensor,), args, kwargs or {})
+            return result
+
+    tagged = torch.linspace(1, 2, 3).as_subclass(Tagged).detach().as_subclass(Tagged).requires_grad_()
+    assert "+" in finding_of(op(torch.sin, lambda grad, x: -grad * x.cos()), tagged).diff
