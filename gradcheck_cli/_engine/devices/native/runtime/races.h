@@ -30,7 +30,7 @@ class Shadow {
   void clear() { cells_.reset(); }
 
  private:
-  static constexpr size_t WIDEST = 16;
+  static constexpr size_t WIDEST = 16, HUGE_PAGE = 2 << 20;
   struct Free {
     void operator()(Cell* cells) const { std::free(cells); }
   };
@@ -38,6 +38,9 @@ class Shadow {
   void split(size_t slot_size, int shift) {
     const size_t count = (slot_size >> shift) + 1;
     std::unique_ptr<Cell[], Free> finer(static_cast<Cell*>(std::calloc(count, sizeof(Cell))));
+    if (const size_t bytes = count * sizeof(Cell);
+        bytes >= 4 * HUGE_PAGE)  // its page faults cost as much as the checks
+      madvise(reinterpret_cast<void*>(uintptr_t(finer.get()) & -4096ul), bytes, MADV_HUGEPAGE);
     for (size_t i = 0; cells_ && i < count; ++i) finer[i] = cells_[i >> (shift_ - shift)];
     cells_ = std::move(finer);
     shift_ = shift;

@@ -6,6 +6,18 @@
 
 namespace gradcheck {
 
+// For the usual sizes, these two need no call of the C library.
+inline void copy_element(void* to, const void* from, size_t size) {
+  if (size == 4) std::memcpy(to, from, 4);
+  else if (size == 8) std::memcpy(to, from, 8);
+  else std::memcpy(to, from, size);
+}
+
+inline bool are_same(const void* one, const void* other, size_t size) {
+  if (size == 4) return !std::memcmp(one, other, 4);
+  return size == 8 ? !std::memcmp(one, other, 8) : !std::memcmp(one, other, size);
+}
+
 // The compiler's callback comes before its store, so the new value can only be looked at later.
 struct PendingStore {
   char* at = nullptr;
@@ -110,7 +122,7 @@ class Watcher {
   void defer(Slot* slot, char* at, size_t size, const Touch& touch) {
     pending_ = {at, size, slot, slot ? slot->generation : 0, touch};
     if (locks) pending_.touch.verb = Verb::atomic;
-    if (size <= sizeof pending_.before) std::memcpy(pending_.before, at, size);
+    if (size <= sizeof pending_.before) copy_element(pending_.before, at, size);
   }
 
   void check_written(Slot& slot, char* at, size_t size, const Touch& touch) {
@@ -121,7 +133,7 @@ class Watcher {
     }
     const size_t element = slot.array.element;
     for (size_t offset = 0; slot.blank && offset + element <= size; offset += element)
-      is_blank |= !std::memcmp(at + offset, &slot.blank, element);
+      is_blank |= are_same(at + offset, &slot.blank, element);
     if (is_blank) add(event_at(Kind::blank, touch, slot, at, size));
   }
 
@@ -131,7 +143,7 @@ class Watcher {
     const size_t element = slot.array.element;
     if (!conditions.watches || !slot.blank || store.size < element) return;
     uint64_t bits = 0;
-    std::memcpy(&bits, store.at, element);
+    copy_element(&bits, store.at, element);
     // Python tells float16 from bfloat16, whose exponent has three more bits.
     const uint64_t exponent = element == 8 ? 0x7FF0ul << 48 : element == 4 ? 0x7F800000 : 0x7C00;
     if ((bits & exponent) != exponent || bits == slot.blank) return;
@@ -149,7 +161,7 @@ class Watcher {
 
   // A store of the value that is there already races with nothing.
   void note_write(PendingStore& store) {
-    if (store.size > sizeof store.before || std::memcmp(store.before, store.at, store.size))
+    if (store.size > sizeof store.before || !are_same(store.before, store.at, store.size))
       store.touch.flags |= Touch::CHANGED;
     Cell* plain = store.slot ? nullptr : &races->plain_cell(store.at);
     auto [cell, end] = plain ? std::pair(plain, plain + 1) : races->cells(*store.slot, store.at, store.size);
