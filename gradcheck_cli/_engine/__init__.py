@@ -71,7 +71,7 @@ def prepare(settings: Settings, monitor: Monitor, *, is_script: bool = False) ->
     resolved = devices.resolve(settings.device)
     backend = devices.backend_of(resolved)
     _for_good.enter_context(backend.scope(resolved))
-    native.progress.listener = monitor.stage
+    native.progress.listener, native.progress.prints = monitor.stage, is_script
     if backend.is_host and (settings.build or not is_script) and os.environ.get(native.SWITCH) != "0":
         _for_good.enter_context(native.building(is_sim=False))
     if settings.build:

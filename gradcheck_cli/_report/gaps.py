@@ -21,6 +21,7 @@ def draw(page: Page, gaps: Sequence[LayerGap], *, verbose: bool) -> None:
     page.table([["", "gradient of", "base", "changed", "gap", "noise"], *rows], 2, alarm="!")
     if len(kept) < len(gaps):
         page.prose(f"and {len(gaps) - len(kept)} more, which --verbose shows", 2, style="dim")
+    page.prose("gap: how far apart the two are, relative to their norms; noise: rounding's gap", 2, style="dim")
 
 
 def plot(gaps: Sequence[LayerGap]) -> str:

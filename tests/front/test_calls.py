@@ -75,6 +75,7 @@ def test_each_function_is_reported_once_from_several_processes_and_fails_the_ses
     assert finding["locations"][0]["line"] == 10 and "test_layers.py::test_shape[" in finding["evidence"]["test"]
     assert 'ignore = ["wrong-gradient:Halved"] under' in finding["hint"] and "--ignore" not in finding["hint"]
     assert "gradcheck fails this run" in finished.stdout
+    assert "not passed by gradcheck" in finished.stdout.splitlines()[-1]
     assert len(list(ElementTree.parse(tested.folder / "calls.xml").iter("testcase"))) == 3
 
 

@@ -166,6 +166,8 @@ class CallsPlugin:
             terminalreporter.write_line(NOTHING_CHECKED, yellow=True)
         if _fails(report):
             terminalreporter.write_sep("=", "gradcheck fails this run, whatever the tests say", red=True, bold=True)
+            if blocking := [result for result in report.results if result.verdict != "pass"]:
+                terminalreporter.stats["not passed by gradcheck"] = blocking  # which pytest's last line counts
 
 
 def _fails(report: Report) -> bool:

@@ -28,11 +28,12 @@ class _Progress:
 
     def __init__(self) -> None:
         self.listener: Callable[[str], None] = lambda text: None
+        self.prints = True  # a case's output is kept for its report, which is no place for this
         self._last = ""
 
     def __call__(self, text: str) -> None:
         self.listener(text)
-        if text != self._last:
+        if self.prints and text != self._last:
             self._last = text
             print(f"gradcheck-cli: {text}", file=sys.stderr)
 
