@@ -15,7 +15,10 @@ from .parting import Parting
 MAX_NAMED = 4
 _HINTS = {
     "forward": "Compare this code on the two sides: its constants, its masks and the dtypes that it computes in.",
-    "loss": "Compare how each side weights, masks and averages the loss, also over micro-batches and ranks.",
+    "loss": (
+        "Compare how each side weights, masks and averages the loss. A mean of the means of micro-batches or ranks "
+        "is the batch's mean only if each has as many valid targets."
+    ),
     "backward": "Look for a cut of the graph, a checkpoint, a hook or a hand-written backward that only one side has.",
     "gradient": "Compare how each side clears, averages over ranks, scales and clips the gradients.",
     "step": "Compare the two optimisers: their settings, their groups of parameters and their schedules.",

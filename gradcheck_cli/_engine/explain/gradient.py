@@ -16,6 +16,7 @@ from ..compat import op_names
 from ..messages.gradient import outside_kink, probably_meant, redrawn, reweighting, surrogate, with_figures, worked_out
 from ..messages.graph import CANCELLING, at_exact_values, hooked, mostly_cancelling, unexplained
 from ..messages.kernels import with_writer
+from ..messages.repairs import after_the_other_fault
 from ..numeric.causes import Cause, find_cause, find_oracle_cause
 from ..numeric.closeness import compare
 from ..numeric.decision import Measurement, Wrong
@@ -91,6 +92,8 @@ def _with_a_remedy(
         edited = patched if (patched := try_edits(finding, context.whole, context, whole)).diff else edited
     if edited.diff:
         return edited
+    if context.has_drawn(target, "layout-dependent"):
+        edited = after_the_other_fault(edited)
     if not target.call:
         return try_without_cuts(finding, target, context, cuts)
     if reason := _why_meant(target, target.call, index):

@@ -26,5 +26,8 @@ class Trials(Protocol):
     def reference(self) -> Callable[..., Any] | None:
         """Return what the whole case should equal."""
 
+    def has_drawn(self, target: Target, *codes: str) -> bool:
+        """Tell whether an earlier check has found an error with one of these codes in the target."""
+
     def rng(self, purpose: str) -> np.random.Generator:
         """Return a generator that gives the same numbers for the same purpose and seed."""

@@ -219,7 +219,8 @@ def with_writer(finding: Finding, writer: KernelStore | None) -> Finding:
         labels.insert(1, (writer.site, "backward uses what this stores"))
     hint = finding.hint
     if not writer.has_stored and writer.launch.in_backward:
-        limits = "the loops' and the threads' limits" if writer.launch.is_native else "the grid and the masks"
+        limits = "the launch's size and the loops" if writer.launch.is_native else "the grid and the masks"
+        labels.insert(1, _launched(writer.launch))
         hint = f"Nothing stored that element: compare {limits} with the shape. {hint}".strip()
     evidence = {**finding.evidence, **_evidence(writer.launch)}
     return replace(finding, hint=hint, locations=source.locations(labels), evidence=evidence)

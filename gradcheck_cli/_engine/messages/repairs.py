@@ -75,3 +75,8 @@ def _suspicion(suspect: Suspect) -> str:
 def unfinished(finding: Finding) -> Finding:
     left = "the search for the cause and a patch, since the time limit was reached; raise --timeout"
     return replace(finding, evidence={**finding.evidence, "left undone": left})
+
+
+def after_the_other_fault(finding: Finding) -> Finding:
+    hint = "A patch must make every check pass, so mend the layout-dependent fault first and run again."
+    return replace(finding, hint=f"{hint} {finding.hint}".strip())

@@ -4,6 +4,7 @@ import re
 
 from ..._model.records import Finding, Location
 from ..compat import torch_nodes
+from ..trace.facts import TensorInfo
 from ..trace.graph import BackwardPass, NodeNote
 from ..trace.tracer import Tracer
 from ..util import source
@@ -33,21 +34,45 @@ def reused(watched: BackwardPass, node: torch_nodes.Node, trace: Tracer) -> Find
     if carried.attribute:
         made.append((carried.attribute.site, f"it is kept as {carried.attribute.name} here"))
     made += [(carried.op.site, "the tensor is made here"), (user.op.site if user else None, "it is used again here")]
-    first, hint = _advice(watched, joint, carried, freed, trace)
+    result = _result_used(carried, user)
+    first, hint = _advice(watched, joint, carried, result, freed, trace)
     labels = [*first, *made, (freed, "this backward freed its graph"), (watched.site, "backward is called here")]
-    what = f"the attribute {carried.attribute.name}" if carried.attribute else f"the result of {carried.op.label}"
+    what = f"the attribute {carried.attribute.name}" if carried.attribute else _named(carried, result)
     message = f"backward reaches {what}, whose graph an earlier backward has freed"
-    evidence = {"tensor": describe(carried.op.results[0].shape)} if carried.op.results else {}
+    evidence = {"tensor": describe(result.shape)} if result else {}
     return Finding("graph-reused", message, hint, source.locations(labels), evidence)
 
 
+def _result_used(carried: NodeNote, user: NodeNote | None) -> TensorInfo | None:
+    """Which of an op's results the new graph goes on from, as an RNN's does from its state and not its output."""
+    if len(results := carried.op.results) == 1:
+        return results[0]
+    storages = {operand.key for operand in user.op.operands} if user else ()
+    used = [result for result in results if result.key in storages]
+    return used[0] if len(used) == 1 else None
+
+
+def _named(carried: NodeNote, result: TensorInfo | None) -> str:
+    results, label = carried.op.results, carried.op.label
+    if len(results) < 2:
+        return f"the result of {label}"
+    return f"result {results.index(result) + 1} of the {len(results)} of {label}" if result else f"a result of {label}"
+
+
 def _advice(
-    watched: BackwardPass, joint: torch_nodes.Node, carried: NodeNote, freed: Site | None, trace: Tracer
+    watched: BackwardPass,
+    joint: torch_nodes.Node,
+    carried: NodeNote,
+    result: TensorInfo | None,
+    freed: Site | None,
+    trace: Tracer,
 ) -> tuple[list[Label], str]:
     """The line to edit, if it is not the one that made the tensor, and the hint."""
     name = carried.attribute.name if carried.attribute else "it"
-    if carried.detached and not carried.detached.usage.used:
-        labels: list[Label] = [(carried.detached.site, "it is detached here, but the result is not kept")]
+    cut = carried.detached
+    is_its_own = cut and (len(carried.op.results) < 2 or (result and result.serial == cut.cause.taken_from))
+    if cut and is_its_own and not cut.usage.used:
+        labels: list[Label] = [(cut.site, "it is detached here, but the result is not kept")]
         return labels, "detach() returns a new tensor. Store that in place of the old one."
     if freed is not None and re.search(r"\bgrad\(", Location.at(freed.file, freed.line, "").source):
         hint = "Pass create_graph=True to torch.autograd.grad, or retain_graph=True if its result is not trained on."

@@ -66,7 +66,6 @@ class Job:
     known_provisos: frozenset[Hashable] = frozenset()  # which need no explaining again
     buffers: frozenset[int] = frozenset()  # the storages of the arguments that are a module's buffers
     resets_its_code: bool = False  # each call starts from a fresh copy of the Function and all that it reaches
-    may_glance: bool = False  # a call of this kind has passed a costly check, so only its values are new
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -168,7 +167,7 @@ def _check_target(job: Job, sample: Sample, target: Target) -> tuple[CheckedCall
         excuse=functools.partial(_excuse, job.excuses, sample, checked),
         source=job.source,
     )
-    if job.may_glance and _agrees_at_a_glance(context, job.waive):
+    if sample.may_glance and _agrees_at_a_glance(context, job.waive):
         return CheckedCall(is_glance=True), False
     before = run.subject.meter.calls
     report = run_checks(CHECKS, context, job.waive)
@@ -184,7 +183,7 @@ def _check_target(job: Job, sample: Sample, target: Target) -> tuple[CheckedCall
 
 
 def _agrees_at_a_glance(context: Context, waive: Waive) -> bool:
-    specs = [spec for spec in CHECKS if spec.name == "gradient"]
+    specs = [spec for spec in CHECKS if spec.name in ("mutation", "gradient")]
     report = run_checks(specs, replace(context, budget=Budget.QUICK), waive, explains=False)
     return report.is_sound and not report.findings
 

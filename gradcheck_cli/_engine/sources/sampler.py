@@ -25,7 +25,7 @@ from ..isolation import Lost, Uncopyable, can_fork, run_isolated
 from ..messages import functions as words
 from ..trace.facts import Callee
 from ..trace.graph import node_of
-from ..trace.schedule import CallKind, Schedule, kind_of
+from ..trace.schedule import CallKind, Schedule
 from ..util import source
 from ..util.tensors import is_readable
 from .jobs import CheckedCall, Job, check_call, mode_of, results_of
@@ -49,7 +49,6 @@ class FunctionLog:
     schedule: Schedule = field(default_factory=Schedule)
     work: float = 0.0  # that its checks have taken, in nominal seconds
     uses: dict[str, OutputUse] = field(default_factory=dict)  # by mode
-    costly: set[Hashable] = field(default_factory=set)  # the kinds of call that have passed a costly check
     calls: int = 0
     is_given_up: bool = False  # its checks hang, or cannot be isolated
     keeps_state: bool = False  # that only a fresh copy of its code puts back
@@ -124,10 +123,8 @@ class CallSampler:
 
     def check(self, log: FunctionLog, job: Job) -> CheckedCall:
         """Do a job in an isolated process, with a seed of its own, and count its work."""
-        kind = kind_of(job.sample.call, job.sample.args, job.sample.kwargs), job.settings.order
         job = replace(
             job,
-            may_glance=job.source == "program" and kind in log.costly,
             sample=job.sample.without_history(),
             settings=replace(job.settings, seed=self.seed(log), timeout=None),
             known_provisos=frozenset((excused.mode, excused.outputs) for excused in log.record.excused),
@@ -143,9 +140,7 @@ class CallSampler:
             return CheckedCall.in_doubt(words.not_isolated(str(error)))
         log.work += checked.work
         if checked.work > COSTLY or checked.is_glance:
-            log.schedule.put_off_repeats()
-        if checked.work > COSTLY and checked.statuses and overall(checked.statuses).status == "pass":
-            log.costly.add(kind)
+            log.schedule.put_off_repeats(was_glance=checked.is_glance)
         log.add(excused=checked.excused, seconds=checked.seconds, repeats=checked.calls)
         return checked
 

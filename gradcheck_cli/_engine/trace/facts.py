@@ -154,6 +154,7 @@ class Sample:
     upstream: tuple[Tensor | None, ...] = ()
     twice: bool = False  # its backward was itself recorded, to be differentiated
     spare: bool = False  # it is not to be checked itself, and only helps to judge other calls
+    may_glance: bool = False  # only its values are new since a costly check
     turn: int = 0  # which call of its Function it is, if that is one that every rank samples
     # For each symmetric matrix, by its place among the tensors: whether the program keeps it so, if that can be told.
     symmetry: Mapping[int, bool | None] = field(default_factory=dict)

@@ -13,7 +13,8 @@ from .facts import Call
 
 EAGER = 12  # new kinds of call are checked at once up to here, and then at growing intervals
 GROWTH = 4  # each interval is a quarter of the count so far, and each step in size a quarter of the size
-COSTLY_GROWTH = 3  # after a costly check, the next repeat is at this many times the count so far
+COSTLY_GROWTH = 3  # after a costly check, the next repeat is at this many times the count so far...
+COSTLY_GAP = 24  # ...and is only glanced at, until there have been this many more calls
 MAX_REMEMBERED = 4096  # kinds of one Function
 
 
@@ -95,6 +96,9 @@ class Schedule:
         self._calls = _Intervals() if repeats else None
         self._options, self._shapes, self._floats, self._anything = (_Novelties() for _ in range(4))
         self._ranges: dict[tuple[int, int], tuple[float, float]] = {}  # of the picked lengths, by tensor and axis
+        self._put_offs = self._latest_put_off = self._per_step = 0  # how many, and the count at the latest and first
+        self._glances_until = 0
+        self.is_glance = False  # the call that was due last is only a repeat, soon after a costly check
 
     def is_due(self, kind: CallKind, *, generous: bool = False, occasion: Hashable = None) -> bool:
         """Count one more call, and tell whether to check it.
@@ -113,15 +117,25 @@ class Schedule:
             return False
         if self._calls is not None:
             self._calls.served()
+            self.is_glance = self._calls.count < self._glances_until and not any(reasons[1:])
         for axis, length in _lengths(kind).items():
             low, high = self._ranges.get(axis, (length, length))
             self._ranges[axis] = min(low, length), max(high, length)
         return True
 
-    def put_off_repeats(self) -> None:
-        """Hear that a check was costly. What is new is still due at once."""
-        if self._calls is not None:
-            self._calls.due = COSTLY_GROWTH * self._calls.count
+    def put_off_repeats(self, *, was_glance: bool) -> None:
+        """Hear that a check was costly, or would have been. What is new is still due at once."""
+        if self._calls is None:
+            return
+        count = self._calls.count
+        self._put_offs += count != self._latest_put_off
+        self._latest_put_off, self._per_step = count, self._per_step or max(count, 1)
+        # Checks come at the end of a step. Without this, each would be of the step's last call, and so of one layer.
+        earlier = self._put_offs % self._per_step
+        due = COSTLY_GROWTH * count - earlier
+        if not was_glance:
+            self._glances_until = max(due, count + COSTLY_GAP - earlier)
+        self._calls.due = min(due, self._glances_until)
 
     def widens(self, kind: CallKind, factor: float = 1 + 1 / GROWTH) -> bool:
         """Tell whether some axis is longer or shorter, by that factor, than in every call that was picked."""

@@ -67,24 +67,33 @@ class Tape:
         bad = set(map(id, bad_among([entry[5] for entry in entries])))
         involved = (tensors_in([entry[5], *entry[3]], entry[4]) for entry in entries if id(entry[5]) in bad)
         storages = {torch_private.storage_key(tensor) for tensors in involved for tensor in tensors}
+        telling = []
         for entry in entries:
             name, site, serial, _, _, result, node = entry
             if bad and (storage := torch_private.storage_key(result)) in storages:
-                self._read(*entry)
+                telling.append(entry)
                 continue
             if bad and not torch_private.is_view(result):  # its storage may have been that of an earlier NaN
                 self._ledger.taints.mark(storage, None)
             if node is not None:
                 tag(node, name, site, serial)
+        self._read_all(telling)
 
     def read(self) -> None:
         """Tell the ledger where each tensor was made, and where each NaN began."""
         with torch_private.untraced():
-            for entry in self.clear():
-                self._read(*entry)
+            self._read_all(self.clear())
+
+    def _read_all(self, entries: Sequence[Entry]) -> None:
+        # Of several writes to parts of one tensor, the last whose own part is not finite has made it so.
+        keyed = ((torch_private.storage_key(entry[5]), entry) for entry in entries)
+        last_bad = {key: entry[2] for key, entry in keyed if key in self._ledger.writes and is_bad(entry[5])}
+        for entry in entries:
+            self._read(last_bad, *entry)
 
     def _read(
         self,
+        last_bad: Mapping[int, int],
         name: str,
         site: Site | None,
         serial: int,
@@ -102,6 +111,8 @@ class Tape:
             attach(node, NodeNote(op))
         write = ledger.writes.get(info.key)
         writes, is_overwritten = write and write.serial == serial, write and write.serial > serial
+        if torch_private.is_view(result) and last_bad.get(info.key) == serial:
+            writes, is_overwritten = True, False
         if is_overwritten or not (writes or all(info.key != other.key for other in infos)):
             return
         if is_bad(result):

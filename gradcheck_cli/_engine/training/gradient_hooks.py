@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -90,6 +90,8 @@ class GradientHooks:
 
     def _before_clip(self, parameters: Any, max_norm: float, total_norm: Tensor, foreach: Any = None) -> None:
         if (leaves := _leaves_in(parameters)) is None or torch_private.is_capturing() or not is_readable(total_norm):
+            return
+        if not isinstance(max_norm, SupportsFloat):  # torch is about to deal with that
             return
         if self._watcher.follows_gradients:
             gradients = self._rescaling(leaves)

@@ -171,6 +171,8 @@ class RuleRunner:
             result = rule.result()
         if isinstance(result, Inconclusive) and ending.status != "pass":
             return Skipped("the script did not finish")
+        if isinstance(result, Passed) and rule.needs_end and ending.status == "fail":
+            return replace(result, notes=())
         if not isinstance(result, Found):
             return result
         if ending.status in ("fail", "skipped") or (rule.needs_end and ending.status != "pass"):

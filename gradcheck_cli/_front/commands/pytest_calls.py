@@ -35,7 +35,10 @@ KEYS = (
     "search_budget",
 )  # the rest of the configuration describes the cases
 DEFAULT_SECONDS = 10.0  # of counted work, for the checks of one Function in one process
-NOTHING_CHECKED = "No gradient was checked. A test has to call a Function on a tensor with requires_grad=True."
+NOTHING_CHECKED = (
+    "No gradient was checked. A test has to call a Function on a tensor with requires_grad=True. "
+    "With strict = true under [tool.gradcheck-cli], this fails the run."
+)
 _FLAGS = {"output": "--gradcheck-output", "timeout": "--gradcheck-seconds"}
 _SHARE = "gradcheck_calls"  # the key under which an xdist worker hands in what it found
 _REFUSAL = "gradcheck_refusal"  # or why the engine cannot work with the installed torch

@@ -358,7 +358,7 @@ def test_an_edit_that_breaks_a_tensor_subclass_is_only_a_bad_edit():
         @classmethod
         def __torch_function__(cls, func, types, args=(), kwargs=None):
             result = torch.Tensor.__torch_function__(func, (torch.Tensor,), args, kwargs or {})
-            return result
+            return result  # noqa: RET504  # the line above is a statement for the search to edit
 
     tagged = torch.linspace(1, 2, 3).as_subclass(Tagged).detach().as_subclass(Tagged).requires_grad_()
     assert "+" in finding_of(op(torch.sin, lambda grad, x: -grad * x.cos()), tagged).diff

@@ -23,6 +23,7 @@ LATE_NANS = {
     late_faults.nan_in_forward: "log makes NaN",
     late_faults.nan_in_the_data: "div makes",
     late_faults.nan_from_a_write: "assignment",
+    late_faults.nan_from_the_first_of_two_writes: "div_",
     late_faults.nan_in_backward: "backward of sqrt",
     late_faults.nan_inside_a_composite_op: "backward of pow",
     late_faults.nan_masked_out_of_the_loss: "sqrt makes NaN",

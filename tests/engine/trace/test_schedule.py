@@ -28,3 +28,22 @@ def test_the_checked_lengths_span_those_that_were_seen(lengths):
     schedule = Schedule()
     checked = [length for length in lengths if schedule.is_due(kind(length))]
     assert 1.25 * max(checked) >= max(lengths) and min(checked) <= 1.25 * min(lengths)
+
+
+def costly_checks(per_step, steps):
+    """Return the step and the layer of each check, and whether it is a glance."""
+    schedule, checks = Schedule(), []
+    for step in range(steps):
+        due = [(step, layer, schedule.is_glance) for layer in range(per_step) if schedule.is_due(kind(8))]
+        for *_, is_glance in due:
+            schedule.put_off_repeats(was_glance=is_glance)
+        checks += due
+    return checks
+
+
+def test_glances_fill_the_gap_after_a_costly_check():
+    assert costly_checks(1, 80) == [(0, 0, False), (2, 0, True), (8, 0, True), (24, 0, False), (74, 0, False)]
+
+
+def test_costly_repeats_go_round_the_layers():
+    assert {layer for step, layer, _ in costly_checks(3, 300) if step} == {0, 1, 2}

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import gradcheck_cli
 from gradcheck_cli._engine.compat import torch_private
 from gradcheck_cli._engine.training.gradients import RunningPass
 from gradcheck_cli._engine.training.watcher import Watcher
@@ -164,3 +165,17 @@ def test_a_scale_that_the_script_keeps_may_overflow_in_skimmed_steps(diagnose):
                 scale /= 2
 
     assert_clean(diagnose.call(program))
+
+
+def test_a_reused_graph_names_the_state_and_not_the_output_beside_it():
+    rnn, state = torch.nn.GRU(4, 8, batch_first=True), None
+    optimiser = torch.optim.SGD(rnn.parameters(), lr=0.1)
+    with pytest.raises(RuntimeError), gradcheck_cli.watch() as watched:
+        for _ in range(2):
+            output, state = rnn(torch.randn(3, 5, 4), state)
+            output.sum().backward()
+            optimiser.step()
+            output = output.detach()
+    (finding,) = watched.result.findings
+    assert "result 2 of the 2 of gru" in finding.message and finding.evidence["tensor"] == "(1, 3, 8)"
+    assert "between steps" in finding.hint and not any("went on" in note for note in watched.result.notes)

@@ -40,6 +40,14 @@ def nan_from_a_write():
         update(opt, F.cross_entropy(model(x), y))
 
 
+def nan_from_the_first_of_two_writes():
+    model, opt = classifier()
+    for x, y, late in batches_with_a_late_one():
+        x[:, :1].div_(1 - late)  # <-
+        x[:, 1:].mul_(2)
+        update(opt, F.cross_entropy(model(x), y))
+
+
 def nan_in_backward():
     model, opt = classifier()
     for x, _, late in batches_with_a_late_one():

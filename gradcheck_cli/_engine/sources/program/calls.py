@@ -90,7 +90,7 @@ class CallsInProgram:
         if is_due and not self._sampler.has_room(log, tensors_in(args, kwargs)):
             return None
         if is_due:
-            return take_sample(call, args, kwargs, tracked)
+            return replace(take_sample(call, args, kwargs, tracked), may_glance=log.schedule.is_glance)
         if self._wants_spare(log, identity, tensors_in(args, kwargs)):
             return replace(take_sample(call, args, kwargs, tracked), spare=True)
         return None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ...._model.records import Finding
 from ...checks.protocol import CheckResult, Fault, Found, Passed
+from ...compat import torch_private
 from ...messages.steps import clip_of_nothing, clip_unread, clip_while_scaled
 from ...util.source import Site
 from ..events import Clip, Event, GradientsTaken, TraceResumed
@@ -26,7 +27,7 @@ class _Line:
     found_any: bool = False
     waiting: set[int] = field(default_factory=set)  # the ids of the parameters that it has found no gradient in
     too_early: int = 0  # the steps at which those did have one
-    given_nothing: int = 0  # the calls in a row with no parameters at all, as from a generator that is used up
+    given_nothing: int = 0  # the calls in a row with no parameters: a generator that is used up, or their `.grad`
     steps: set[int] = field(default_factory=set)  # the first few at which it ran
     after_step: Site | None = None  # a step whose gradients it changed afterwards
     changed: Accumulation | None = None  # the last that it changed before any step had taken them
@@ -64,7 +65,9 @@ class MisplacedClips(OptimiserRule):
             line.waiting.clear()
         else:  # one line may clip each parameter in turn
             line.waiting.update(id(leaf) for leaf in event.leaves if leaf in self.watcher.parameters)
-        line.given_nothing = 0 if event.leaves or event.any_gradient else line.given_nothing + 1
+        stored_in = self.watcher.gradients.stored_in
+        is_given_gradients = all(stored_in(torch_private.storage_key(leaf)) for leaf in event.leaves)
+        line.given_nothing = line.given_nothing + 1 if is_given_gradients and not event.any_gradient else 0
         if len(line.steps) < REPEATS:
             line.steps.add(event.step)
         if not event.changes or not gradients:

@@ -112,3 +112,13 @@ def by_norm_while_scaled(model):
 @as_clip
 def by_value_while_scaled(model):
     nn.utils.clip_grad_value_(model.parameters(), 1.0)  # <-
+
+
+@faulty("misplaced-clip")
+def of_the_gradients_in_place_of_the_parameters(bug):
+    model, opt = classifier()
+    for x, y in batches():
+        opt.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        clip_grad_norm_([p.grad if bug else p for p in model.parameters()], 0.01)  # <-
+        opt.step()
