@@ -72,7 +72,7 @@ def error_finding(
     watched = trace.passes[-1] if trace.passes and in_backward else None
     finding = _most_specific(error, failure, watched, trace, in_backward)
     op = watched.op(watched.running) if watched else None
-    more = [(site_of(op), "the forward line of this backward")]
+    more = [(site_of(op), "the backward of this op raises")]
     if not finding.locations:
         more.append((fallback, "in this function"))
     if watched and op and op.call:

@@ -31,7 +31,7 @@ def _layers(names: Sequence[str]) -> str:
 
 
 def _stage_labels(stage: Stage, role: str) -> list[Label]:
-    return [(stage.made_at, role), (stage.site, "it runs from here" if stage.made_at else role)]
+    return [(stage.made_at, role), (stage.site, "it is called here" if stage.made_at else role)]
 
 
 def _along(route: Route) -> str:

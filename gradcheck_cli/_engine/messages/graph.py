@@ -118,7 +118,7 @@ def hooked(finding: Finding, trial: Trial) -> Finding:
 def at_exact_values(finding: Finding, tests: Sequence[Op], kinks: Sequence[Op]) -> Finding:
     """The gradient is right at nearby points. `tests` are the comparisons that come out otherwise there."""
     if tests:
-        labels = [(op.site, "this test comes out otherwise right next to these values") for op in reversed(tests)]
+        labels = [(op.site, "this condition flips right next to these values") for op in reversed(tests)]
         hint = (
             "A guard takes another branch at exactly these values, and autograd differentiates that branch. "
             "Give it the right slope as well as the right value, as a Taylor series does."

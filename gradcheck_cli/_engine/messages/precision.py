@@ -42,7 +42,7 @@ def imprecise(target: Target, gap: PrecisionGap) -> Finding:
     native, wide = dtype_name(target.run.lowest_precision), gap.wide.default_dtype or gap.wide.dtype
     message = (
         f"{gap.difference.what}{f' from {target.name}' if target.call else ''} is right in {dtype_name(wide)}, "
-        f"but off by {gap.error:.2%} in {native}, where rounding explains {gap.explained:.1e}"
+        f"but off by {gap.error:.2%} in {native}, where rounding explains {100 * gap.explained:.2g}%"
     )
     hint = "Carry long sums in a wider dtype, and compare any branch for this dtype with the others."
     places = source.locations(backward_labels(target) if target.call else forward_labels(target))
