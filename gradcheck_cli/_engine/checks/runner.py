@@ -82,7 +82,7 @@ def _trial(
             continue
         left = [other for other in report.findings if other.severity != "waived"]
         if report.is_sound and all(other.code != finding.code for other in left):
-            return Trial("the case" if chosen is whole and context.source == "case" else "this call", helps=True)
+            return Trial("the case" if chosen is whole and context.source == "case" else "the call", helps=True)
         remains = any((other.key.line, other.severity) == (finding.key.line, finding.severity) for other in left)
         helps = helps or (bool(left) and not remains)
     return Trial(None, helps)

@@ -18,7 +18,7 @@ from .labels import labels_of
 class Mend(NamedTuple):
     site: Site
     diff: str
-    passes: str  # "the case" or "this call"
+    passes: str  # "the case" or "the call"
 
 
 def with_patch(

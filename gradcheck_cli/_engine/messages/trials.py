@@ -9,7 +9,7 @@ from ..trace.facts import Call
 
 
 class Trial(NamedTuple):
-    passes: str | None  # "the case" or "this call", if that passes with the remedy
+    passes: str | None  # "the case" or "the call", if that passes with the remedy
     helps: bool  # the finding is gone, although another fault may remain
 
 
