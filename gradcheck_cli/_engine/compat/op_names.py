@@ -147,10 +147,18 @@ def writes_in_place(name: str) -> bool:
     return name in ("set_data", "__setitem__") or (name.endswith("_") and not name.endswith("__"))
 
 
+_SPELLINGS = {
+    "__getitem__": "indexing",
+    "__setitem__": "indexed assignment",
+    "data": ".data",
+    "set_data": ".data =",
+    "to": ".to()",
+}
+
+
 def spelled(name: str) -> str:
     """Return an op's name as a user would say it."""
-    special = {"__getitem__": "indexing", "__setitem__": "indexed assignment", "data": ".data", "set_data": ".data ="}
-    if name.startswith("__") and name not in special:
+    if name.startswith("__") and name not in _SPELLINGS:
         name = name.strip("_")
         return name[1:] if name in ("radd", "rsub", "rmul", "rdiv", "rtruediv", "rpow", "rmatmul") else name
-    return special.get(name, name)
+    return _SPELLINGS.get(name, name)

@@ -219,7 +219,7 @@ def device_finding(op: Op, made_at: Sequence[Site | None], error: str) -> Findin
         (stray.provenance.root or site, f"this tensor is on {here}"),
         (op.site, f"it meets one on {other} here"),
     ]
-    message = f"{op.label} is given {stray.provenance.name or 'a tensor'} on {here} and another on {other}"
+    message = f"{op.label} is given {stray.provenance.name or 'a tensor'} on {here} and another tensor on {other}"
     return Finding("device-mismatch", message, hint, source.locations(places), _evidence(op, error, with_devices=True))
 
 

@@ -34,7 +34,7 @@ def deletable(finding: Finding, trial: Trial, call: Call, *, mended: bool) -> Fi
     if mended:
         hint += f"so {call.name} is not needed once forward has no detach, .data, no_grad or write in place."
     else:
-        hint += f"so {call.name} is not needed: call the body of its forward as a plain function."
+        hint += f"so {call.name} is not needed, unless it is for speed: call its forward's body as a plain function."
     waiver = finding.hint.removeprefix(without_waiver(finding, call.names)).strip()
     return replace(finding, hint=f"{hint} {waiver}".strip(), verified=True)
 
