@@ -242,7 +242,7 @@ struct Square : Function<Square> {
   }
 };
 at::Tensor square(const at::Tensor& x, double factor) { return Square::apply(x, factor); }
-TORCH_LIBRARY(compiled, m) { m.def("square", square); }
+TORCH_LIBRARY(with_cpp_autograd, m) { m.def("square", square); }
 """
 
 
@@ -257,12 +257,12 @@ def test_cpp_extension(tmp_path, monkeypatch):
     load("square", [str(tmp_path / "square.cpp")], ["-O0"], build_directory=str(tmp_path), is_python_module=False)
 
     def model(x, factor):
-        return torch.ops.compiled.square(x.sin(), factor).sum()
+        return torch.ops.with_cpp_autograd.square(x.sin(), factor).sum()
 
     assert_clean(examine(lambda: (model, (leaf(5), 2.0))))
     result = examine(lambda: (model, (leaf(5), 1.0)))
     assert_found(result, "wrong-gradient", [model.__code__.co_firstlineno + 1], cause="scaled")
-    assert result.findings[0].evidence["function"] == "compiled::square"
+    assert result.findings[0].evidence["function"] == "with_cpp_autograd::square"
 
 
 @fault("wrong-gradient", cause="scaled")
