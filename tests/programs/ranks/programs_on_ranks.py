@@ -156,8 +156,9 @@ def case_sound_collectives_of_torch():
             differentiable.broadcast(x, 0),
             differentiable.all_to_all_single(torch.empty_like(x), x),
             differentiable.reduce_scatter(torch.empty_like(rows[0]), rows),
-            functional.all_reduce(x, "sum", world).sin(),
         )
+        if hasattr(functional, "all_reduce_backward"):  # in torch 2.10 it does cut the graph
+            results += (functional.all_reduce(x, "sum", world).sin(),)
         return torch.cat([result.flatten() for result in results])
 
     return every, leaves((dist.get_world_size(), 2))
