@@ -43,5 +43,8 @@ def main() -> None:
     for what, run in (("The first on a machine", first), ("After a change of the kernel", changed), ("Cached", cached)):
         ratio = f"{run['build'] / nvcc:.2f}×" if nvcc else "no nvcc"
         print(f"| {what} | {run['build']:.1f} | {ratio} |")
-    launch = min(run["launch"] for run in (first, changed, cached))
-    print(f"\nWith all checks on, {THREADS / launch / 1e6:.1f} million threads run in a CPU second.")
+    later, at_first = (
+        THREADS / 1e6 / min(run[launch] for run in (first, changed, cached)) for launch in ("launch", "first launch")
+    )
+    print(f"\nWith all checks on, {later:.1f} million threads run in a CPU second.")
+    print(f"In the first launch, which also looks up its lines, {at_first:.1f} million do.")

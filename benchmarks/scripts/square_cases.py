@@ -1,4 +1,4 @@
-"""Builds square.cu, launches it once, and writes the CPU seconds of both to seconds.json."""
+"""Builds square.cu, launches it twice, and writes the CPU seconds of each to seconds.json."""
 
 import json
 import os
@@ -26,7 +26,8 @@ def case_launch():
     def once(x):
         if "launch" not in seconds:  # the first call has every check on
             large = torch.ones(THREADS, device=x.device)
-            timed("launch", lambda: extension.product(large, large, 1.0))
+            for name in ("first launch", "launch"):
+                timed(name, lambda: extension.product(large, large, 1.0))
         return x.sin()
 
     return once, (torch.randn(3, requires_grad=True),)
