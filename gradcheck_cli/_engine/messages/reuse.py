@@ -1,6 +1,7 @@
 """Wording a backward pass that reaches a graph which an earlier one has freed."""
 
 import re
+from collections.abc import Sequence
 
 from ..._model.records import Finding, Location
 from ..compat import torch_nodes
@@ -34,8 +35,9 @@ def reused(watched: BackwardPass, node: torch_nodes.Node, trace: Tracer) -> Find
     if carried.attribute:
         made.append((carried.attribute.site, f"it is kept as {carried.attribute.name} here"))
     made += [(carried.op.site, "the tensor is made here"), (user.op.site if user else None, "it is used again here")]
-    result = _result_used(carried, user)
-    first, hint = _advice(watched, joint, carried, result, freed, trace)
+    used = _results_used(carried, user)
+    result = used[0] if len(used) == 1 else None
+    first, hint = _advice(watched, joint, carried, used, freed, trace)
     labels = [*first, *made, (freed, "this backward freed its graph"), (watched.site, "backward is called here")]
     what = f"the attribute {carried.attribute.name}" if carried.attribute else _named(carried, result)
     message = f"backward reaches {what}, whose graph an earlier backward has freed"
@@ -43,13 +45,10 @@ def reused(watched: BackwardPass, node: torch_nodes.Node, trace: Tracer) -> Find
     return Finding("graph-reused", message, hint, source.locations(labels), evidence)
 
 
-def _result_used(carried: NodeNote, user: NodeNote | None) -> TensorInfo | None:
-    """Which of an op's results the new graph goes on from, as an RNN's does from its state and not its output."""
-    if len(results := carried.op.results) == 1:
-        return results[0]
+def _results_used(carried: NodeNote, user: NodeNote | None) -> Sequence[TensorInfo]:
+    """Those of an op's results that the new graph may go on from, as an RNN's does from its state."""
     storages = {operand.key for operand in user.op.operands} if user else ()
-    used = [result for result in results if result.key in storages]
-    return used[0] if len(used) == 1 else None
+    return [result for result in carried.op.results if result.key in storages] or carried.op.results
 
 
 def _named(carried: NodeNote, result: TensorInfo | None) -> str:
@@ -63,14 +62,14 @@ def _advice(
     watched: BackwardPass,
     joint: torch_nodes.Node,
     carried: NodeNote,
-    result: TensorInfo | None,
+    used: Sequence[TensorInfo],
     freed: Site | None,
     trace: Tracer,
 ) -> tuple[list[Label], str]:
     """The line to edit, if it is not the one that made the tensor, and the hint."""
     name = carried.attribute.name if carried.attribute else "it"
     cut = carried.detached
-    is_its_own = cut and (len(carried.op.results) < 2 or (result and result.serial == cut.cause.taken_from))
+    is_its_own = cut and (len(carried.op.results) < 2 or any(one.serial == cut.cause.taken_from for one in used))
     if cut and is_its_own and not cut.usage.used:
         labels: list[Label] = [(cut.site, "it is detached here, but the result is not kept")]
         return labels, "detach() returns a new tensor. Store that in place of the old one."

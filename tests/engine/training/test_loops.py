@@ -179,3 +179,14 @@ def test_a_reused_graph_names_the_state_and_not_the_output_beside_it():
     (finding,) = watched.result.findings
     assert "result 2 of the 2 of gru" in finding.message and finding.evidence["tensor"] == "(1, 3, 8)"
     assert "between steps" in finding.hint and not any("went on" in note for note in watched.result.notes)
+
+
+def test_a_discarded_detach_of_an_lstms_two_states_is_named():
+    lstm, state = torch.nn.LSTM(4, 8), None
+    with pytest.raises(RuntimeError), gradcheck_cli.watch() as watched:
+        for _ in range(2):
+            output, state = lstm(torch.randn(5, 3, 4), state)
+            output.sum().backward()
+            for part in state:
+                part.detach()
+    assert "part.detach()" in watched.result.findings[0].locations[0].source
