@@ -190,3 +190,13 @@ def test_a_discarded_detach_of_an_lstms_two_states_is_named():
             for part in state:
                 part.detach()
     assert "part.detach()" in watched.result.findings[0].locations[0].source
+
+
+@pytest.mark.parametrize(("rate", "codes"), [(1e38, ["exploding-gradient"]), (1e-4, [])])
+def test_a_last_step_that_makes_the_weights_infinite_is_reported(rate, codes):
+    model = torch.nn.Linear(4, 2)
+    optimiser = torch.optim.SGD(model.parameters(), lr=rate)
+    with gradcheck_cli.watch() as watched:
+        model(torch.full((8, 4), 10.0)).sum().backward()
+        optimiser.step()
+    assert [finding.code for finding in watched.result.findings] == codes

@@ -194,7 +194,7 @@ def _wrecked(log: FlowLog) -> Finding | None:
         for layer, own in reading.layers.items():
             if (update := own.update) is None or not own.gradient:
                 continue
-            if WRECKED < (update.relative or 0.0) * min(update.weight, 1.0) < math.inf:  # or it is `non-finite`
+            if (update.relative or 0.0) * min(update.weight, 1.0) > WRECKED:
                 return words.wrecked(layer, own.gradient, update, overflows=False)
             if own.gradient > OVERFLOWING and update.unmoved >= UNMOVED:
                 return words.wrecked(layer, own.gradient, update, overflows=True)
