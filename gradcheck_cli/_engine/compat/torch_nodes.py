@@ -46,7 +46,7 @@ def can_be_called(node: Node) -> bool:
     """Tell whether calling a node runs none of the user's code: no backward of theirs, and no hook on what it saved."""
     if function_of(node) or "CppNode" in node.name():
         return False
-    return not any(_may_run_a_hook(getattr(node, name)) for name in dir(node) if name.startswith("_raw_saved_"))
+    return not any(_may_run_a_hook(getattr(node, name)) for name in _names(node.__class__, "_raw_saved_"))
 
 
 def saved_setting(node: Node, name: str) -> Any:
@@ -76,7 +76,7 @@ def saved_tensors(node: Node, *, unpacks: bool = True) -> dict[str, Tensor]:
     Without `unpacks`, those are left out whose unpacking may run a checkpoint or a hook of the user's.
     """
     saved = {}
-    for name in _saved_names(node.__class__):
+    for name in _names(node.__class__, "_saved_"):
         with contextlib.suppress(RuntimeError):
             raws = getattr(node, f"_raw{name}", None)
             if not unpacks and _may_run_a_hook(raws):
@@ -87,17 +87,16 @@ def saved_tensors(node: Node, *, unpacks: bool = True) -> dict[str, Tensor]:
 
 
 @functools.lru_cache
-def _saved_names(node_class: type) -> list[str]:
-    return [name for name in dir(node_class) if name.startswith("_saved_")]
+def _names(node_class: type, prefix: str) -> list[str]:
+    return [name for name in dir(node_class) if name.startswith(prefix)]
 
 
 def _raw_saved(node: Node) -> dict[str, Any]:
     """The single tensors that a built-in node saved with no hook to unpack them."""
     if function_of(node):
         return {}
-    names = [name for name in dir(node) if name.startswith("_raw_saved_")]
     raws = {}
-    for name in names:
+    for name in _names(node.__class__, "_raw_saved_"):
         with contextlib.suppress(RuntimeError):  # a list of them that has been freed
             raws[name.removeprefix("_raw")] = getattr(node, name)
     return {name: raw for name, raw in raws.items() if not (isinstance(raw, tuple) or _may_run_a_hook(raw))}

@@ -251,9 +251,7 @@ def fast_paths_kept(mode: TorchFunctionMode) -> Iterator[None]:
     original = torch.overrides.has_torch_function
 
     def without_mode(args: Any) -> bool:
-        if _get_current_function_mode_stack()[-1:] != [mode]:
-            return bool(original(args))
-        with _pop_mode_temporarily():
+        with SetAside(mode):
             return bool(original(args))
 
     with Patches() as patches:

@@ -50,8 +50,7 @@ class Tape:
             self.read()
         results = tuple(map(self._ledger.fact, targets))
         op = Op(name, op_names.spelled(name), site, next(self._ledger.serials), Phase(), (), results, writes=True)
-        for target in targets:
-            self._ledger.writes.put(torch_private.storage_key(target), op)
+        self._ledger.writes.put_all(map(torch_private.storage_key, targets), op)
         return op.serial
 
     def _is_cheap_to_read(self, tensor: Tensor) -> bool:
