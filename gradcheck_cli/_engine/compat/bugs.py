@@ -53,6 +53,11 @@ def raise_pending() -> None:
         raise _pending[0]
 
 
+def forget(kind: type[Exception]) -> None:
+    """Drop the errors of a kind that passed through our own code, but were no fault of it."""
+    _pending[:] = [error for error in _pending if not isinstance(error, kind)]
+
+
 @contextlib.contextmanager
 def surfacing() -> Iterator[None]:
     """Wrap a whole case or script, so that it ends with our first error whatever became of that on the way."""

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
+from ..compat import bugs
 from ..compat.patching import Patches
 
 LONGEST = 20.0  # seconds of the processor, after which an edit is taken to have made a loop endless
@@ -35,6 +36,7 @@ def contained(seconds: float = LONGEST) -> Iterator[None]:
             yield
     finally:
         _is_contained.reset(token)
+        bugs.forget(Stopped)  # an edit may be stopped inside our code, as when that looks up a kernel's line
 
 
 @functools.cache

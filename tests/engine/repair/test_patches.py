@@ -11,6 +11,7 @@ from torch.autograd import Function
 
 import gradcheck_cli
 from gradcheck_cli._engine.call.repeatable import OutOfTime
+from gradcheck_cli._engine.compat import bugs
 from gradcheck_cli._engine.repair import containment, search
 from gradcheck_cli._report.patches import changed_rows
 from tests.support.gallery import examine, leaf, op
@@ -362,3 +363,10 @@ def test_an_edit_that_breaks_a_tensor_subclass_is_only_a_bad_edit():
 
     tagged = torch.linspace(1, 2, 3).as_subclass(Tagged).detach().as_subclass(Tagged).requires_grad_()
     assert "+" in finding_of(op(torch.sin, lambda grad, x: -grad * x.cos()), tagged).diff
+
+
+def test_an_edit_that_is_stopped_inside_our_own_code_leaves_no_error_behind(tmp_path):
+    with bugs.surfacing():
+        with pytest.raises(containment.Stopped), containment.contained(), bugs.OWN_CODE:
+            (tmp_path / "written").touch()
+        bugs.raise_pending()
