@@ -6,16 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..util.pages import contiguous_copy
 from ..util.tensors import is_dense
 from .repeatable import RepeatableCall
 
 Relayout = Callable[[Tensor], Tensor]
 ALIGNED_OFFSET = 16  # elements
-
-
-def contiguous(tensor: Tensor) -> Tensor:
-    return contiguous_copy(tensor)
 
 
 def _transposed(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._model.records import Finding
-from ..call.layouts import INPUT_LAYOUTS, UPSTREAM_LAYOUTS, contiguous, relaid, scattered
+from ..call.layouts import INPUT_LAYOUTS, UPSTREAM_LAYOUTS, relaid, scattered
 from ..call.remedies import with_contiguous_upstream
 from ..call.repeatable import Evaluation, Raised, RepeatableCall
 from ..call.targets import Target
@@ -20,6 +20,7 @@ from ..numeric.closeness import compare
 from ..numeric.decision import Budget
 from ..numeric.noise import gross_difference
 from ..util.call_sites import made_contiguous
+from ..util.pages import contiguous_copy
 from ..util.pieces import is_large
 from ..util.precision import loose_tolerance
 from ..util.tensors import is_dense
@@ -34,7 +35,7 @@ def layout(target: Target, context: Context) -> CheckResult:
         return Skipped("there is no hand-written backward")
     if context.budget is Budget.QUICK and _agrees_when_strided(run):
         return Passed()
-    base, upstream = relaid(run.subject, _plainly_laid), list(map(contiguous, run.upstream))
+    base, upstream = relaid(run.subject, _plainly_laid), list(map(contiguous_copy, run.upstream))
     try:
         baseline = base.evaluate(upstream)
     except Raised:
@@ -53,7 +54,7 @@ def layout(target: Target, context: Context) -> CheckResult:
 def _plainly_laid(value: Tensor) -> Tensor:
     """Each call copies its values anyway, so a large one that is contiguous already needs no other copy."""
     is_plain = is_large([value]) and value.stride() == torch.empty(value.shape, device="meta").stride()
-    return value if is_plain and not value.storage_offset() else contiguous(value)
+    return value if is_plain and not value.storage_offset() else contiguous_copy(value)
 
 
 def _settled_by_the_caller(target: Target, context: Context) -> set[int]:
@@ -144,7 +145,7 @@ def _compare(
         difference = gross_difference(
             target.run,
             relaid(subject, Tensor.contiguous),
-            list(map(contiguous, upstream)),
+            list(map(contiguous_copy, upstream)),
             subject.evaluate(upstream),
             expected,
         )

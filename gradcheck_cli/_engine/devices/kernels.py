@@ -1,6 +1,7 @@
 """What is recorded of the launches of Triton and CUDA kernels and of calls of C++, and the conditions for them."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -158,6 +159,7 @@ class KernelLog:
 
 _logs = [KernelLog()]
 _launches = 0
+cuda_launches: Counter[str] = Counter()  # by the kernel's name, whether or not a log watches
 
 
 def count_launch() -> None:
@@ -166,7 +168,7 @@ def count_launch() -> None:
 
 
 def launch_count() -> int:
-    """Return the number of kernels that this process has launched on the simulated device."""
+    """Return the number of Triton kernels that this process has launched on the simulated device."""
     return _launches
 
 

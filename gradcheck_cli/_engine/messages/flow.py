@@ -1,6 +1,7 @@
 """Wording layers that cannot learn: their gradient vanishes or explodes, or their units or their updates are lost."""
 
 import enum
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -81,7 +82,9 @@ def running_away(gradient: float, loss: float, since: int, update: Update | None
 def wrecked(layer: Layer, gradient: float, update: Update, *, overflows: bool) -> Finding:
     effect = "whose square overflows float32, and it does not move"
     if not overflows:
-        effect = f"which changes its weights by {update.relative:.1g} times their size"
+        size = update.relative or 0.0
+        amount = f"by {size:.1g} times their size" if math.isfinite(size) else "by more than their dtype can hold"
+        effect = f"which changes its weights {amount}"
     message = f"layer {layer.name} gets a gradient of {gradient:.1g}, {effect}"
     labels = [(layer.made_at or layer.used_at, "this is the layer"), (update.optimiser, "the optimiser is built here")]
     hint = "Start with smaller weights, scale the inputs and the targets, or clip the gradient."

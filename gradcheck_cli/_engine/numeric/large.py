@@ -13,10 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..call.layouts import contiguous
 from ..call.repeatable import Raised, RepeatableCall
 from ..call.traced_run import TracedRun
-from ..util.pages import fresh
+from ..util.pages import contiguous_copy, fresh
 from ..util.pieces import dot_and_norm, is_large, pieces, random_factors, sample_of, usual_size
 from ..util.precision import DIFFERENCING
 from ..util.tensors import is_finite, laid_out_like
@@ -144,7 +143,7 @@ class _Look:
 
     def outputs_around(self, direction: Direction) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
         """Return the outputs one step ahead, as copies that may be written to, and those one step behind."""
-        ahead = {i: contiguous(output) for i, output in self._outputs_at(direction, STEP).items()}
+        ahead = {i: contiguous_copy(output) for i, output in self._outputs_at(direction, STEP).items()}
         return ahead, self._outputs_at(direction, -STEP)
 
     def _outputs_at(self, direction: Direction, distance: float) -> dict[int, Tensor]:

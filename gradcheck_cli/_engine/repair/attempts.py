@@ -17,7 +17,7 @@ from ..util.source import Site
 from .containment import LONGEST, Stopped, contained
 from .edits import Edits
 from .files import Edit
-from .functions import count_calls, lines_run
+from .functions import Route, count_calls, route_of
 from .statements import Statement
 from .suspects import Suspect
 from .variations import other_options, other_shapes
@@ -90,7 +90,7 @@ class Attempts:
         """`goal_of` gives the same goal for other inputs. That must not depend on the code that is edited."""
         self.repair = Repair()
         self._question, self._goal, self._goal_of = question, goal, goal_of
-        self._lines = lines_run(goal.runs) if goal.runs() else set()
+        self._route = route_of(goal.runs) if goal.runs() else Route()
         elements, began = sum(tensor.numel() for tensor in question.subject.values), time.process_time()
         self._affordable = BUDGET / (count_calls(goal.is_met) + CALLS_TO_COMPILE + 2 * CALLS_PER_ELEMENT * elements)
         self._patience = max(LEAST_SECONDS, SLOWER * (time.process_time() - began))
@@ -133,19 +133,20 @@ class Attempts:
         return all(self.under(candidate, other.is_met) for other in others) and not self._goes_around(candidate)
 
     def _goes_around(self, candidate: Candidate) -> bool:
-        """Tell whether the edit only takes another path, and leaves out a line that ran before.
+        """Tell whether the edit only takes another path, and leaves out a line or a kernel that ran before.
 
         A library that it calls may well take another path for other arguments.
         """
-        now = self.under(candidate, functools.partial(lines_run, self._goal.runs)) or set()
+        now = self.under(candidate, functools.partial(route_of, self._goal.runs)) or Route()
+        if self._route.cuda_kernels - now.cuda_kernels:
+            return True
         statement, edit = candidate.statement, candidate.edit
         file, last = statement.function.file, statement.lines.stop - 1
         if file.text.count("\n", edit.start, edit.end) != edit.text.count("\n"):  # the lines below it have moved
             last = statement.function.node.end_lineno or last
         own = range(statement.lines.start, last + 1)
-        return any(
-            line not in own if path == file.path else owner_of(path) is Owner.USER for path, line in self._lines - now
-        )
+        left_out = self._route.lines - now.lines
+        return any(line not in own if path == file.path else owner_of(path) is Owner.USER for path, line in left_out)
 
     @functools.cached_property
     def _on_other_values(self) -> list[Goal]:

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -20,6 +20,7 @@ from torch import Tensor
 from ..._model.frames import is_machinery
 from ..call.repeatable import Raised, RepeatableCall
 from ..compat.patching import Patches
+from ..devices.kernels import cuda_launches
 from ..util.callbacks import profiled
 from ..util.heap import whole_heap
 from ..util.source import Site
@@ -113,9 +114,15 @@ def count_calls(work: Callable[[], object]) -> int:
     return events["call"] + events["c_call"]
 
 
-def lines_run(work: Callable[[], object]) -> set[tuple[str, int]]:
-    """Return the lines of the user's and of libraries that some work runs, each with its file."""
-    lines = set()
+class Route(NamedTuple):
+    """The way that some work takes through the code."""
+
+    lines: frozenset[tuple[str, int]] = frozenset()  # of the user's and of libraries, each with its file
+    cuda_kernels: frozenset[str] = frozenset()
+
+
+def route_of(work: Callable[[], object]) -> Route:
+    lines, launches = set(), cuda_launches.copy()
 
     def on_line(frame: FrameType, *_: object) -> Any:
         lines.add((frame.f_code.co_filename, frame.f_lineno))
@@ -127,7 +134,7 @@ def lines_run(work: Callable[[], object]) -> set[tuple[str, int]]:
         work()
     finally:
         sys.settrace(earlier)
-    return lines
+    return Route(frozenset(lines), frozenset(cuda_launches - launches))
 
 
 def _note(ran: dict[CodeType, dict[str, Kind]], frame: FrameType, event: str, _: object) -> None:

@@ -169,7 +169,7 @@ class CallsPlugin:
             terminalreporter.write_line(NOTHING_CHECKED, yellow=True)
         if _fails(report):
             terminalreporter.write_sep("=", "gradcheck fails this run, whatever the tests say", red=True, bold=True)
-            if blocking := [result for result in report.results if result.verdict != "pass"]:
+            if blocking := [result for result in report.results if result.verdict not in ("pass", "skipped")]:
                 terminalreporter.stats["not passed by gradcheck"] = blocking  # which pytest's last line counts
 
 

@@ -114,6 +114,13 @@ def test_the_bundled_examples(project, example, device, faults):
 
 
 @pytest.mark.thorough
+def test_an_edit_that_only_chooses_another_kernel_is_no_patch(project, patches):
+    cases = project.run("run", "psroi-cuda-faults", "-k", "undivided", "--device", "sim", "--format", "json").cases
+    (finding,) = cases["case_undivided"]["findings"]
+    assert marks(finding)[0] == "undivided" and "patch" not in finding["evidence"]
+
+
+@pytest.mark.thorough
 def test_inline_sources_are_charged_to_the_python_file(project):
     cases = project.run("run", str(NATIVE / "inline_cases.py"), "--device", "sim", "--format", "json").cases
     (finding,) = cases.pop("case_wrong")["findings"]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...._model.records import Severity
 from ...call.assumptions import Basis, restricted, unassuming
 from ...call.hold import ConstantInput, ConstantOp, held
-from ...call.layouts import contiguous, relaid
+from ...call.layouts import relaid
 from ...call.rewrites import inlined
 from ...call.targets import Target
 from ...explain.advice import explain_precision
@@ -24,6 +24,7 @@ from ...numeric.oracle import find_oracle
 from ...numeric.probe import is_flat
 from ...numeric.tolerances import OWN_ERROR
 from ...numeric.widening import PrecisionGap, relative_error
+from ...util.pages import contiguous_copy
 from ...util.precision import dtype_name
 from ..assuming import Assumed, judge_assuming
 from ..protocol import Check, CheckResult, Context, Fault, Found, Inconclusive, Passed, Proviso
@@ -54,7 +55,7 @@ def check_unexcused(target: Target, context: Context) -> CheckResult:
 
     def measure(within: Target) -> Measurement:
         subject = held(within.run.subject, context.holds, target.identity)
-        return judge(within, relaid(subject, contiguous) if is_relaid else subject, context.rng, context.budget)
+        return judge(within, relaid(subject, contiguous_copy) if is_relaid else subject, context.rng, context.budget)
 
     assumed = judge_assuming(target, context, measure)
     measurement, judgement = assumed.judged, assumed.judged.judgement

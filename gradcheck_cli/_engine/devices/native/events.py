@@ -52,6 +52,8 @@ class Report:
 
     def enter(self, events: Sequence[Event]) -> Exception | None:
         """Write the events into the log. Returns the error with which the call ends, if it does."""
+        if self._record:
+            kernels.cuda_launches[self._record.name.decode(errors="replace")] += 1
         if not events and not self._log.watches:
             return None
         touched = (touch.site for event in events for touch in (event.touch, event.other))
