@@ -1,6 +1,7 @@
 """The engine: everything that imports torch and calls the user's code. Others use only what `__all__` lists.
 
 Each way in first confirms that the installed torch still works as the checks assume, and raises `Unsupported` if not.
+What `run` does not need is imported by the way in that does, since a small run is mostly imports.
 """
 
 import contextlib
@@ -9,7 +10,7 @@ import os
 import platform
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NoReturn, ParamSpec
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -20,7 +21,7 @@ from .compat.patching import Patches
 from .compat.versions import TORCH, TRITON
 
 with explaining_failed_imports():
-    from . import compare, devices, search, training
+    from . import devices, search
     from .compat.torch_private import installed_hooks_and_modes
     from .devices import kernels, native
     from .hooks import canary, intercept
@@ -28,11 +29,12 @@ with explaining_failed_imports():
     from .ranks import meeting
     from .ranks.link import Link
     from .sources.case import beside_threads
-    from .sources.case import ranks as case_on_ranks
-    from .sources.tests.calls import CallsInTests
-    from .training import stop_watching
     from .util.signatures import signature_of
     from .util.trees import map_tensors
+
+if TYPE_CHECKING:
+    from .sources.tests.calls import CallsInTests
+    from .training import NewObserver
 
 __all__ = [
     "Link",
@@ -53,8 +55,6 @@ __all__ = [
     "watch_child",
     "watching",
 ]
-
-P = ParamSpec("P")
 
 _WATCHING = (Feature.TRAINING, Feature.RANKS)  # a script may join other ranks at any time
 _for_good = contextlib.ExitStack()
@@ -106,28 +106,26 @@ def _begin(*features: Feature) -> Callable[[Outcome], Outcome]:
     return with_notes
 
 
-def _way_in(work: Callable[P, Outcome], *features: Feature) -> Callable[P, Outcome]:
-    """Put `_begin` around a function that gives an outcome."""
-
-    @functools.wraps(work)
-    def run(*args: P.args, **kwargs: P.kwargs) -> Outcome:
-        with_notes = _begin(*features)
-        return with_notes(work(*args, **kwargs))
-
-    return run
-
-
 def examine(build: Callable[[], Any], name: str | None, settings: Settings, monitor: Monitor) -> Outcome:
     """Build a case and check it, in this process."""
     return _begin()(search.examine(build, name, settings, monitor))
 
 
 examine_in_program = functools.partial(beside_threads.examine_in_a_program, examine)
-examine_on_rank = _way_in(case_on_ranks.examine_on_rank, Feature.RANKS)
 
 
-def _observer(settings: Settings) -> training.NewObserver | None:
-    return functools.partial(compare.SideRecorder, settings.side) if settings.side else None
+def examine_on_rank(build: Callable[[], Any], name: str, settings: Settings, monitor: Monitor, link: Link) -> Outcome:
+    """Build a case and check it, together with the other ranks."""
+    with_notes = _begin(Feature.RANKS)
+    from .sources.case import ranks
+
+    return with_notes(ranks.examine_on_rank(build, name, settings, monitor, link))
+
+
+def _observer(settings: Settings) -> "NewObserver | None":
+    from .compare import SideRecorder
+
+    return functools.partial(SideRecorder, settings.side) if settings.side else None
 
 
 def watch(
@@ -139,7 +137,10 @@ def watch(
     leave: Callable[[Outcome], NoReturn] | None = None,
 ) -> Outcome:
     """Run a script under the rules, or as one side of a comparison."""
-    return _begin(*_WATCHING)(training.watch(path, args, settings, monitor, module, leave, _observer(settings)))
+    with_notes = _begin(*_WATCHING)
+    from . import training
+
+    return with_notes(training.watch(path, args, settings, monitor, module, leave, _observer(settings)))
 
 
 def watch_child(
@@ -152,6 +153,8 @@ def watch_child(
 ) -> tuple[Outcome, BaseException | None]:
     """Watch a process that a script has started."""
     with_notes = _begin(*_WATCHING)
+    from . import training
+
     outcome, error = training.watch_child(run, path, module, settings, monitor, leave, _observer(settings))
     return with_notes(outcome), error
 
@@ -160,11 +163,21 @@ def watch_child(
 def watching(settings: Settings, finished: Callable[[Outcome], None], *, seeds: bool) -> Iterator[None]:
     """Watch a block of the running program, and call `finished` with its outcome."""
     with_notes = _begin(*_WATCHING)
+    from . import training
+
     with training.watching(settings, lambda outcome: finished(with_notes(outcome)), seeds=seeds):
         yield
 
 
-def calls_in_tests(settings: Settings) -> CallsInTests:
+def stop_watching() -> NoReturn:
+    from . import training
+
+    training.stop_watching()
+
+
+def calls_in_tests(settings: Settings) -> "CallsInTests":
     """Return what checks the calls that a test session makes."""
     canary.require_support()
+    from .sources.tests.calls import CallsInTests
+
     return CallsInTests(settings, search.search_around)

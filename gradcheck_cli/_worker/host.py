@@ -38,6 +38,8 @@ def main() -> None:
         _be_the_worker(channel, heartbeat, dump, json.loads(settings))
         return
     _adopt_orphans()
+    if FORKS_SAFELY and not _import_engine(channel, []):  # the front may still be reading its options
+        os._exit(0)
     while message := channel.receive():
         if message["kind"] != "start":  # meant for a worker that died before reading it
             continue

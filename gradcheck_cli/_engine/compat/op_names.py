@@ -27,6 +27,7 @@ DETACHES = {
     "_values",
     "_make_subclass",
 }
+VIEWS = {"view", "view_as", "transpose", "permute", "t", "T", "mT", "squeeze", "unsqueeze", "expand", "expand_as"}
 UNLINKS = {"detach_", "requires_grad_"}  # in place, but they leave the values alone
 # These build a tensor from plain numbers, and so from the mere values of any tensors that they are given.
 CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "from_numpy", "full", "linspace", "logspace", "arange"}

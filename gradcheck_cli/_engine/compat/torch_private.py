@@ -25,8 +25,9 @@ from .torch_messages import is_out_of_memory as is_out_of_memory
 from .torch_nodes import Node
 
 _C: Any = torch._C
-# These three are called for each skimmed op, and so have no function around them.
-Untraced: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
+# These four are called for each op, and so have no function around them.
+untraced: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction  # hides a block from modes
+count_modes: Callable[[], int] = _C._len_torch_function_stack
 is_view: Callable[[Tensor], bool] = Tensor._is_view
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))  # those that every module has
@@ -153,11 +154,6 @@ def swapped(first: Tensor, second: Tensor) -> Iterator[bool]:
     finally:
         torch.clear_autocast_cache()  # it holds weights weakly
         _C._swap_tensor_impl(first, second)
-
-
-def untraced() -> contextlib.AbstractContextManager[None]:
-    """Hide the ops of a block from every TorchFunctionMode."""
-    return Untraced()
 
 
 def is_untraced() -> bool:

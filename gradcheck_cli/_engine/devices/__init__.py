@@ -1,5 +1,7 @@
 """One `Backend` for each kind of device. The rest of the engine asks it, and never tests a device's type."""
 
+import functools
+
 import torch
 
 from ..._model.settings import UsageError
@@ -41,7 +43,13 @@ def resolve(name: str) -> torch.device:
 
 
 def backend_of(device: torch.device) -> Backend:
-    return BACKENDS.get(device.type, _OTHER)
+    return BACKENDS.get(_type_of(device), _OTHER)
+
+
+@functools.cache
+def _type_of(device: torch.device) -> str:
+    """torch builds this string anew each time, and the trace asks for it with each op."""
+    return device.type
 
 
 def synchronise() -> None:

@@ -87,7 +87,7 @@ class Lineage(NamedTuple):
     choices: tuple[Cut, ...] = ()  # every such op that its value depends on, even if it requires grad by another path
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)  # never changed, but a frozen one takes three times as long to make
 class TensorInfo:
     """What is known of a tensor at one moment. A write to the tensor makes a new one."""
 
@@ -172,7 +172,7 @@ class Phase(NamedTuple):
     owner: Call | None = None  # the hand-written call whose forward or backward that is
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)  # never changed, like a TensorInfo
 class Op:
     """One op, as the user's code called it."""
 

@@ -14,7 +14,7 @@ from ..compat.op_names import CONSTRUCTORS, DIVISIONS, MIXING
 from ..devices import backend_of
 from ..hooks.distributed import local_shard
 from ..util.source import Site
-from ..util.tensors import is_dense, is_finite, is_inexact, is_readable
+from ..util.tensors import INEXACT, is_dense, is_finite, is_inexact, is_readable
 from .deferred import AsyncFiniteCheck
 from .facts import OPTIMISER_STEP, NonFiniteOrigin, Op, Operand, Recent, TensorInfo, site_of
 
@@ -28,7 +28,8 @@ def is_bad(tensor: Tensor | None) -> bool:
     """Whether a tensor holds a NaN or an Inf. One whose values cannot be read does not."""
     if tensor is None or not is_inexact(tensor):
         return False
-    tensor = local_shard(tensor)
+    if type(tensor) is not Tensor:
+        tensor = local_shard(tensor)
     if tensor.layout == torch.sparse_coo:
         tensor = tensor.detach().coalesce().values()
     return is_readable(tensor) and not is_finite(tensor)
@@ -41,7 +42,7 @@ def all_finite(tensors: Sequence[Tensor | None]) -> bool:
 
 def bad_among(tensors: Sequence[Tensor | None]) -> list[Tensor]:
     """Return those that hold a NaN or an Inf. If none does, it waits for a device only once."""
-    suspects = [tensor for tensor in tensors if tensor is not None and is_inexact(tensor)]
+    suspects = [tensor for tensor in tensors if tensor is not None and tensor.dtype in INEXACT]
     # Several devices, or a sparse or nested tensor, take the slow way. So does a norm that overflows.
     with contextlib.suppress(RuntimeError, ValueError):
         if set(map(type, suspects)) == {Tensor}:

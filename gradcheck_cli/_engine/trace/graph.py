@@ -1,7 +1,7 @@
 """Watching one backward pass: which node is running, which forward line it belongs to, and where a NaN begins."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -94,6 +94,7 @@ class BackwardPass:
         self.inner: list[BackwardPass] = []  # those that its Functions ran, at any depth
         self.unseen_inside: list[UnseenFunction] = []  # of the passes that its Functions ran
         self.incoming: dict[Node, NonFiniteOrigin] = {}  # of each non-finite upstream gradient
+        self.hear_gradients: Callable[[Node, Sequence[Tensor | None]], None] | None = None  # that each node sends
         self._ran: list[NodeNote] = []
         self._handles: list[Any] = []
         self._walk([root.grad_fn for root in roots if root.grad_fn is not None])
@@ -171,6 +172,8 @@ class BackwardPass:
             note.sample = None
 
     def after_node(self, node: Node, gradients: Sequence[Tensor | None], upstream: Sequence[Tensor | None]) -> None:
+        if self.hear_gradients:
+            self.hear_gradients(node, gradients)
         if torch.is_grad_enabled() and (op := self.op(node)) and not op.call:
             for made in (node_of(gradient) for gradient in gradients if gradient is not None):
                 if made is not None and not torch_nodes.function_of(made):

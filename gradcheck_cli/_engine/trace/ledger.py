@@ -40,7 +40,7 @@ class Effect:
 
 
 def _among(tensor: Tensor, others: Sequence[Tensor]) -> bool:
-    return any(tensor is other for other in others)
+    return id(tensor) in map(id, others)
 
 
 class Ledger:

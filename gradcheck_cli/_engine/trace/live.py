@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._model.settings import Monitor
 from ..compat import op_names, torch_private
 from ..compat.bugs import OWN_CODE
-from ..compat.torch_private import Untraced, is_jit_tracing, is_view
+from ..compat.torch_private import count_modes, is_jit_tracing, is_view
 from ..devices import backend_of
 from ..hooks import intercept
 from ..util import source
@@ -93,7 +93,11 @@ class LiveTracer(Tracer):
         except Exception as error:
             self._skimmed_op_raised(name, func, args, kwargs or {}, error)
             raise
-        if result is not None and not (args and result is args[0]):
+        if result is None or (args and result is args[0]) or name in op_names.VIEWS:
+            return result
+        if type(result) is not Tensor or count_modes():
+            self._skim_all(name, args, kwargs, result, None)
+        elif not is_view(result):  # nothing else can hear what is asked of this tensor
             self._skim(name, args, kwargs, result, None)
         return result
 
@@ -116,26 +120,27 @@ class LiveTracer(Tracer):
             self._skimmed_op_raised(name, func, args, kwargs, error)
             raise
         if targets or not (args and result is args[0]):
-            self._skim(name, args, kwargs, targets or result, serial)
+            self._skim_all(name, args, kwargs, targets or result, serial)
         return result
 
-    def _skim(self, name: str, args: Any, kwargs: Any, results: Any, write: int | None) -> None:
-        """Put an op that has run on the tape. `write` is its serial if it has written to its `results` in place."""
-        is_new = write is None
-        if is_new and is_jit_tracing():
+    def _skim_all(self, name: str, args: Any, kwargs: Any, results: Any, write: int | None) -> None:
+        """Skim each result but the views, which have no values of their own and save none."""
+        with OWN_CODE, torch_private.untraced():
+            for tensor in results if isinstance(results, tuple) else (results,):
+                if isinstance(tensor, Tensor) and (write is not None or not is_view(tensor)):
+                    self._skim(name, args, kwargs, tensor, write)
+
+    def _skim(self, name: str, args: Any, kwargs: Any, result: Tensor, write: int | None) -> None:
+        """Put a result of an op on the tape. `write` is the op's serial if it has written to it in place."""
+        if write is None and is_jit_tracing():
             return
-        serial = next(self._serials) if write is None else write
         try:
-            with Untraced():
-                for tensor in results if isinstance(results, tuple) else (results,):
-                    # A view has no values of its own, and saves none.
-                    if isinstance(tensor, Tensor) and not (is_new and is_view(tensor)):
-                        site, size = source.nearest_line(), tensor.numel()
-                        if (name, site, size) not in self.pace.known:
-                            self._meet(name, site, tensor)
-                        node = tensor.grad_fn if is_new else node_of(tensor)
-                        if self._tape.add((name, site, serial, args, kwargs, tensor, node), size):
-                            self._release()
+            site, size = source.nearest_line(), result.numel()
+            if (name, site, size) not in self.pace.known:
+                self._meet(name, site, result)
+            serial, node = (next(self._serials), result.grad_fn) if write is None else (write, node_of(result))
+            if self._tape.add((name, site, serial, args, kwargs, result, node), size):
+                self._release()
         except Exception:
             with OWN_CODE:
                 raise
@@ -163,7 +168,8 @@ class LiveTracer(Tracer):
         if self._is_off():
             self._tape.clear()
         else:
-            self._tape.release()
+            with torch_private.untraced():
+                self._tape.release()
 
     def _meet(self, name: str, site: Site | None, result: Tensor) -> None:
         """Only what trains is news."""

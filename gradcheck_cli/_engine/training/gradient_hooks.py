@@ -32,9 +32,28 @@ _GLANCES = {"norm", "vector_norm", "_foreach_norm", "mean", "std", "max", "min",
 _WRITING = {"add_", "sub_", "copy_", "addmm_", "addcmul_", "index_add_", "scatter_add_", "__setitem__"}
 
 
+class _Paused(torch_private.SetAside):
+    """Pauses the trace, since what torch itself does with the gradients is no use of them by the program."""
+
+    def __init__(self, watcher: EventEmitter) -> None:
+        super().__init__(watcher)
+        self._watcher, self._applies = watcher, not watcher.paused and watcher.in_own_thread()
+
+    def __enter__(self) -> None:
+        if self._applies:
+            self._watcher.paused = True
+            super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        if self._applies:
+            super().__exit__()
+            self._watcher.paused = False
+
+
 class GradientHooks:
     def __init__(self, watcher: EventEmitter) -> None:
         self._watcher, self._gradients, self._errors = watcher, watcher.gradients, watcher.own_errors
+        self._untraced = functools.partial(_Paused, watcher)
         self.around_unscale = with_hooks(self._errors, before=self._before_unscale, inside=self._untraced)
 
     @contextlib.contextmanager
@@ -57,20 +76,6 @@ class GradientHooks:
                 patches.wrap(module, "clip_grad_value_", by_value)
                 patches.wrap(module, "clip_grad_norm_", by_norm)
             yield
-
-    @contextlib.contextmanager
-    def _untraced(self) -> Iterator[None]:
-        """Pause the trace, since what torch itself does with the gradients is no use of them by the program."""
-        watcher = self._watcher
-        if watcher.paused or not watcher.in_own_thread():
-            yield
-            return
-        watcher.paused = True
-        try:
-            with torch_private.SetAside(watcher):
-                yield
-        finally:
-            watcher.paused = False
 
     def _zeroed(self, owner: Optimizer | torch.nn.Module, *args: Any, **kwargs: Any) -> None:
         if self._watcher.follows_gradients:

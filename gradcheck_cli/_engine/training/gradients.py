@@ -240,15 +240,25 @@ def sizes(tensors: Sequence[Tensor | None], order: int = 1) -> list[float | None
     Of a sharded one it is that of this rank's part. A device is waited for once.
     """
     found: list[float | None] = [0.0 if tensor is None else None for tensor in tensors]
-    by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
+    norms: dict[int, Tensor] = {}
     for index, whole in enumerate(tensors):
         if whole is None or is_foreign(tensor := local_shard(whole)):
             continue  # to read it may be a collective op
         values = tensor.detach().coalesce().values() if tensor.layout == torch.sparse_coo else tensor.detach()
         if is_readable(values) and values.element_size() > 1 and not is_freed(values):
             wide = torch.promote_types(values.dtype, torch.float32)
-            by_device[values.device][index] = torch.linalg.vector_norm(values, order, dtype=wide)
-    for norms in by_device.values():
-        for index, size in zip(norms, torch.stack(list(norms.values())).tolist(), strict=True):
-            found[index] = size
+            norms[index] = torch.linalg.vector_norm(values, order, dtype=wide)
+    for index, size in zip(norms, numbers(list(norms.values())), strict=True):
+        found[index] = size
     return found
+
+
+def numbers(scalars: Sequence[Tensor]) -> list[float]:
+    """Return the values of tensors with no dimensions. Each device is waited for once."""
+    places: dict[torch.device, list[int]] = defaultdict(list)
+    for index, scalar in enumerate(scalars):
+        places[scalar.device].append(index)
+    found: dict[int, float] = {}
+    for indices in places.values():
+        found.update(zip(indices, torch.stack([scalars[i] for i in indices]).tolist(), strict=True))
+    return [found[index] for index in range(len(scalars))]

@@ -38,8 +38,12 @@ class OwnErrors:
         """Wrap a hook so that its ops are not traced, and it returns None in place of raising."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            with self, torch_private.untraced():
-                return hook(*args, **kwargs)
+            try:
+                with torch_private.untraced():
+                    return hook(*args, **kwargs)
+            except Exception:
+                with self:  # only now, since several hooks run in each step
+                    raise
 
         return call
 

@@ -12,7 +12,7 @@ ANY_LEAF = 1  # the bit of everything that requires grad and is in no optimiser
 
 
 def parameters_of(optimiser: Optimizer) -> tuple[Tensor, ...]:
-    return tuple(parameter for group in optimiser.param_groups for parameter in group["params"])
+    return tuple(itertools.chain.from_iterable([group["params"] for group in optimiser.param_groups]))
 
 
 class Parameters:

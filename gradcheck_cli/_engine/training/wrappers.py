@@ -1,6 +1,5 @@
 """Putting our hooks around torch's functions."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,7 @@ def with_hooks(
     first: Hook | None = None,
     before: Hook | None = None,
     after: Hook | None = None,
-    inside: Scope = contextlib.nullcontext,
+    inside: Scope | None = None,
 ) -> Callable[[Hook], Hook]:
     """Make a wrapper for `Patches.wrap` that calls `before` and `after` with the function's own arguments.
 
@@ -31,8 +30,11 @@ def with_hooks(
                 args = (first(args[0]), *args[1:])
             if before:
                 before(*args, **kwargs)
-            with inside():
+            if inside is None:
                 result = original(*args, **kwargs)
+            else:
+                with inside():
+                    result = original(*args, **kwargs)
             if after:
                 after(*args, **kwargs)
             return result

@@ -14,6 +14,9 @@ from .pages import LEAST_BYTES, contiguous_copy
 from .precision import SAMPLE_SIZE, Array, dtype_name
 
 MAX_OFFSET = 16  # a copy of a slice keeps this much of its offset, enough to trip code that ignores offsets
+INEXACT = {
+    one for one in vars(torch).values() if type(one) is torch.dtype and (one.is_floating_point or one.is_complex)
+}
 
 
 def is_inexact(tensor: Tensor) -> bool:

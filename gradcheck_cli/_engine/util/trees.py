@@ -14,6 +14,8 @@ from torch import Tensor
 
 MAX_NESTING = 100
 MAX_MIXED_ITEMS = 64  # a longer list that begins with a number is taken to hold no tensor
+_SEQUENCES = (list, tuple)
+_FLAT = {int, float, bool, slice, type(None), type(...), Tensor, torch.nn.Parameter}
 
 
 class TooDeep(ValueError):
@@ -86,24 +88,27 @@ def tensors_in(args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> 
     for value in args:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple) and not _holds_numbers(value):
-            try:
-                found += [leaf for _, leaf in named_leaves(value) if isinstance(leaf, Tensor)]
-            except TooDeep:  # the op will refuse it, or has no use for the tensors in it
-                continue
+        elif isinstance(value, _SEQUENCES):
+            found += _tensors_among(value)
     return found
+
+
+def _tensors_among(items: list[Any] | tuple[Any, ...]) -> list[Tensor]:
+    """Most are a shape, an index or a list of tensors, and need no walk. A long list is judged by its first item."""
+    if type(items) in (list, tuple, torch.Size):
+        if len(items) > MAX_MIXED_ITEMS and isinstance(items[0], int | float):
+            return []
+        if _FLAT.issuperset(map(type, items)):
+            return [item for item in items if isinstance(item, Tensor)]
+    try:
+        return [leaf for _, leaf in named_leaves(items) if isinstance(leaf, Tensor)]
+    except TooDeep:  # the op will refuse it, or has no use for the tensors in it
+        return []
 
 
 def tensors_inside(values: Sequence[Any]) -> list[Tensor]:
     """Return the tensors in the containers among these values, dicts included."""
     return tensors_in([[value] for value in values if not isinstance(value, Tensor)])
-
-
-def _holds_numbers(items: list[Any] | tuple[Any, ...]) -> bool:
-    """Tell whether a sequence is a shape or other plain numbers. A long one is judged by its first item."""
-    if type(items) not in (list, tuple, torch.Size):
-        return False
-    return all(isinstance(item, int | float) for item in (items[:1] if len(items) > MAX_MIXED_ITEMS else items))
 
 
 def map_tensors(tree: Any, change: Callable[[Tensor], Any], *, cycles: bool = True) -> Any:

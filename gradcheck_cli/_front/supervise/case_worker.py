@@ -13,12 +13,11 @@ from . import crashes
 from .attempts import FIRST, Attempt
 from .case_ranks import CaseRanks
 from .group import RANK_VARIABLES
+from .hosts import CASE_VARIABLES
 from .process import InternalError, Interrupted, Worker, WorkerLost
 
 LEFTOVER_SHARE = 0.25  # of the memory cap: what earlier cases may leave behind before the worker is replaced
 
-# A fixed hash seed keeps the order of sets, and so the report, the same from run to run.
-VARIABLES = {"PYTHONHASHSEED": "0"}
 # Parallel workers keep torch's thread count, which fixes its rounding, so their idle threads must not spin.
 PARALLEL_VARIABLES = {"OMP_WAIT_POLICY": "PASSIVE"}
 
@@ -42,9 +41,9 @@ class CaseWorker:
 
     def __init__(self, options: Options, stop: threading.Event, *, parallel: bool = False) -> None:
         limits = options.case_limits()
-        variables = VARIABLES | PARALLEL_VARIABLES if parallel else VARIABLES
+        variables = CASE_VARIABLES | PARALLEL_VARIABLES if parallel else CASE_VARIABLES
         self.worker = Worker(options.settings(limits.timeout), limits, stop, variables=variables)
-        rank_variables = VARIABLES | RANK_VARIABLES
+        rank_variables = CASE_VARIABLES | RANK_VARIABLES
         self._ranks = CaseRanks(
             self.worker, lambda: Worker(options.settings(limits.timeout), limits, stop, variables=rank_variables)
         )

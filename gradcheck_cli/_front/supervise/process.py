@@ -4,9 +4,6 @@ import math
 import os
 import selectors
 import signal
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -16,28 +13,18 @@ from typing import Literal
 
 import psutil
 
-from ..._model.frames import PACKAGE
 from ..._model.options import Limits
 from ..._model.settings import Settings, UsageError
 from ..._wire import processes, stacks
 from ..._wire.channel import Channel, Heartbeat
 from ..._wire.messages import Message
 from .capture import Capture
+from .hosts import Host, SharedFiles, take_early
 
 TICK = 0.05  # seconds between looks at the worker; at memory speed it can gain some 100 MB in one
 DESCENDANT_TICKS = 20  # listing a worker's descendants reads every process on the machine, so it is done less often
 GRACE = 2.0  # seconds for a worker to write its stacks, or to run its exit handlers
 LONGEST_TICK = 1.0  # a longer gap means that the front itself was suspended, which is no silence of the worker's
-
-# The package's folder is on the path only for this import: in a checkout it also holds `ops` and `cases`.
-BOOTSTRAP = """\
-import sys
-sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]
-import gradcheck_cli
-del sys.path[0]
-from gradcheck_cli._worker.host import main
-main()
-"""
 
 
 class Interrupted(Exception):
@@ -90,47 +77,33 @@ class Worker:
             {**(variables or {}), **os.environ, **(own_variables or {})},
             stdout,
         )
-        self._host: subprocess.Popen[bytes] | None = None
+        self._host: Host | None = None
         self._process: psutil.Process | None = None
         self._preload: list[str] = []
         self._baseline = self._descendant_memory = 0
-        self._dump = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-        self._shared = tempfile.TemporaryFile()  # noqa: SIM115
-        self.heartbeat = Heartbeat(self._shared.fileno())
+        early = take_early(self._variables) if stdout is None else None
+        self._files = early.files if early else SharedFiles()
+        self.heartbeat = Heartbeat(self._files.heartbeat.fileno())
+        if early:
+            self._connect(early)
 
     @property
     def alive(self) -> bool:
         return self._process is not None
 
-    def _launch(self) -> None:
-        """Start the host, unless it is running."""
-        if self._host is not None:
-            return
-        (commands, to_worker), (from_worker, events) = os.pipe(), os.pipe()
-        passed = (commands, events, self._shared.fileno(), self._dump.fileno())
-        captured = self._stdout is None
-        self._host = subprocess.Popen(
-            [sys.executable, "-u", "-c", BOOTSTRAP, os.path.dirname(PACKAGE), *map(str, passed)],
-            stdin=subprocess.DEVNULL if captured else None,
-            stdout=subprocess.PIPE if captured else self._stdout,
-            stderr=subprocess.STDOUT if captured else None,
-            env=self._variables,
-            pass_fds=passed,
-            start_new_session=True,  # signals from the terminal reach the front alone, which decides what follows
-        )
-        os.close(commands)
-        os.close(events)
-        self._channel = Channel(from_worker, to_worker)
+    def _connect(self, host: Host) -> None:
+        self._host, self._channel = host, Channel(host.incoming, host.outgoing)
         self._selector = selectors.DefaultSelector()
-        self._selector.register(from_worker, selectors.EVENT_READ)
-        if self._host.stdout:
-            os.set_blocking(self._host.stdout.fileno(), False)
-            self._selector.register(self._host.stdout, selectors.EVENT_READ)
+        self._selector.register(host.incoming, selectors.EVENT_READ)
+        if output := host.process.stdout:
+            os.set_blocking(output.fileno(), False)
+            self._selector.register(output, selectors.EVENT_READ)
 
     def start(self) -> None:
         """Replace the worker with one that has run none of the user's code."""
         self.retire()
-        self._launch()
+        if self._host is None:
+            self._connect(Host(self._files, self._variables, self._stdout))
         self.heartbeat.announce("start")
         self.has_searched = False
         try:
@@ -149,7 +122,7 @@ class Worker:
         return self.answer(limits or self.limits)
 
     def send(self, kind: str, **fields: object) -> None:
-        self._dump.truncate(0)
+        self._files.stacks.truncate(0)
         self.variant = None
         self._descendant_memory = 0
         with suppress(BrokenPipeError):  # the host's death is noticed while waiting for the answer
@@ -212,13 +185,13 @@ class Worker:
                 self.has_searched = True
         if inbox:
             return inbox.popleft()
-        if closed or self._host.poll() is not None:
+        if closed or self._host.process.poll() is not None:
             return {"kind": "ended", "status": self._end_host()}
         return None
 
     def _drain(self) -> None:
-        if self._host and self._host.stdout:
-            self.output.drain(self._host.stdout.fileno())
+        if self._host and self._host.process.stdout:
+            self.output.drain(self._host.process.stdout.fileno())
 
     def memory(self) -> int:
         """The bytes that the worker and its descendants have taken since it started.
@@ -236,13 +209,13 @@ class Worker:
         self._descendant_memory = 0
         if self._host is None:
             return
-        for member in processes.descendants(self._host.pid):
+        for member in processes.descendants(self._host.process.pid):
             with suppress(psutil.Error):
                 if member != self._process:
                     self._descendant_memory += member.memory_full_info().uss
 
     def _stack(self) -> list[stacks.Frame]:
-        return stacks.parse(os.pread(self._dump.fileno(), 1 << 20, 0).decode(errors="replace"))
+        return stacks.parse(os.pread(self._files.stacks.fileno(), 1 << 20, 0).decode(errors="replace"))
 
     def _end_with_stack(self) -> list[stacks.Frame]:
         self.before_stacks()
@@ -285,15 +258,10 @@ class Worker:
         self._drain()
         self.signal(signal.SIGKILL)
         self._process = None
-        if self._host.poll() is None:
-            processes.kill_descendants(self._host.pid)
-        self._host.kill()
-        status = self._host.wait()
+        if self._host.process.poll() is None:
+            processes.kill_descendants(self._host.process.pid)
         self._selector.close()
-        os.close(self._channel.incoming)
-        os.close(self._channel.outgoing)
-        if self._host.stdout:
-            self._host.stdout.close()
+        status = self._host.end()
         self._host = None
         return status
 
@@ -309,5 +277,4 @@ class Worker:
         self.abandon()
         for companion in self.companions:
             companion.close()
-        self._dump.close()
-        self._shared.close()
+        self._files.close()

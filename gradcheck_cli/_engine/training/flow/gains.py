@@ -1,7 +1,5 @@
 """By how much each node of a backward pass shrinks or enlarges the gradient."""
 
-import contextlib
-import functools
 import itertools
 import math
 from collections import defaultdict
@@ -13,11 +11,10 @@ from torch import Tensor
 
 from ...compat import node_names, torch_private
 from ...compat.torch_nodes import LEAF_NODE, Node, node_kind
-from ...devices import is_foreign
 from ...trace.graph import BackwardPass
 from ...trace.layers import Layer, Route, Stage
 from ...util.tensors import is_readable
-from ..gradients import sizes
+from ..gradients import numbers
 from ..own_errors import OwnErrors
 
 MAX_NODES = 50_000
@@ -39,16 +36,15 @@ class Gains:
     """Listens to one pass. `finish` waits for the device once, and after it the other methods may be used."""
 
     def __init__(self, graph: BackwardPass, errors: OwnErrors, stage_of: Callable[[Node], Stage]) -> None:
-        self._graph, self._stage_of, self._hooks = graph, stage_of, contextlib.ExitStack()
+        self._graph, self._stage_of = graph, stage_of
         self._sent: list[_Sent] = []
         self._sizes: dict[Node, float] = {}  # of the largest gradient that came to each node
         self._senders: dict[Node, Node] = {}  # of that one
         self.underflow: tuple[Stage, float] | None = None
-        for node in graph.notes if len(graph.notes) <= MAX_NODES else ():
-            if type(node) is not LEAF_NODE:
-                self._hooks.enter_context(node.register_hook(errors.guarded(functools.partial(self._after, node))))
+        if len(graph.notes) <= MAX_NODES:
+            graph.hear_gradients = errors.guarded(self._after)
 
-    def _after(self, node: Node, gradients: Sequence[Tensor | None], upstream: object) -> None:
+    def _after(self, node: Node, gradients: Sequence[Tensor | None]) -> None:
         for (child, _), gradient in zip(node.next_functions, gradients, strict=False):
             if child is None or gradient is None or type(child) is LEAF_NODE or not _is_plain(gradient):
                 continue
@@ -56,13 +52,13 @@ class Gains:
             self._sent.append(_Sent(node, child, norm, gradient.numel(), gradient.dtype))
 
     def close(self) -> None:
-        self._hooks.close()
+        self._graph.hear_gradients = None
 
     def finish(self) -> None:
         self.close()
         typical: dict[Node, float] = {}
-        for sent, size in zip(self._sent, sizes([sent.norm for sent in self._sent]), strict=True):
-            if size is None or not math.isfinite(size):
+        for sent, size in zip(self._sent, numbers([sent.norm for sent in self._sent]), strict=True):
+            if not math.isfinite(size):
                 continue
             element = size / math.sqrt(sent.elements)
             if size >= self._sizes.get(sent.child, 0.0):
@@ -96,7 +92,7 @@ class Gains:
 
 
 def _is_plain(gradient: Tensor) -> bool:
-    is_plain = is_readable(gradient) and not is_foreign(gradient) and not torch_private.is_wrapper(gradient)
+    is_plain = is_readable(gradient) and not torch_private.is_wrapper(gradient)
     return is_plain and gradient.element_size() > 1 and gradient.numel() > 0
 
 

@@ -53,7 +53,7 @@ class NonFiniteRule(Rule):
         self._is_checked = False  # the gradients that the next step takes have been looked at
         self._in_grad: NonFiniteOrigin | None = None  # where a NaN or Inf began in the latest call of `grad`
         self._factors: list[Tensor] = []  # of the loss of the running pass, or of its upstream gradient
-        self._route = 0  # by which the program came to that pass, if it has any
+        self._route = 0  # by which the program came to that pass, where an overflow makes that matter
         self._min_own_scale = MIN_OWN_SCALE
         self._overflow: _Overflow | None = None  # the latest
         self._unanswered: list[_Overflow] = []  # those that only a lower scale would show to be overflows
@@ -67,10 +67,11 @@ class NonFiniteRule(Rule):
         elif isinstance(event, BeforeBackward):
             self._is_checked, self._in_grad = False, None
             self._factors = constant_factors(event.call.roots) + upstream_factors(event.upstream)
-            self._route = source.route() if self._factors else 0
             if event.call.accumulates and event.scaler is None and not self._current_overflow():
                 yield from self._in_losses(event.call.roots)
         elif isinstance(event, AfterBackward):
+            may_matter = self._unanswered or event.nonfinite or not event.call.accumulates
+            self._route = source.route() if self._factors and may_matter else 0
             self._drop_answered()
             yield from self._after_backward(event) if event.call.accumulates else self._after_grad(event)
         elif isinstance(event, GradientsTaken):

@@ -1,8 +1,5 @@
-"""The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
+"""The commands and their options. Each command imports what it needs when it runs, so that `--help` is quick."""
 
-import os
-import signal
-import sys
 from typing import Annotated, Any
 
 import typer
@@ -42,7 +39,7 @@ class GroupedHelp(TyperCommand):
 
 
 def _codes(incomplete: str) -> list[str]:
-    from ._model.codes import CODES
+    from .._model.codes import CODES
 
     return [code for code in CODES if code.startswith(incomplete)]
 
@@ -94,7 +91,7 @@ Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Leave nothing ou
 
 def _version(asked: bool) -> None:
     if asked:
-        from ._front.commands.reporting import version
+        from .._front.commands.reporting import version
 
         typer.echo(f"gradcheck-cli {version()}")
         raise typer.Exit
@@ -175,7 +172,7 @@ def run(
 
     Defaults come from [tool.gradcheck-cli] in pyproject.toml.
     """
-    from ._front.commands import run as command
+    from .._front.commands import run as command
 
     flags = dict(targets=targets, device=device, dtype=dtype, order=order, seed=seed, keyword=keyword)  # noqa: C408
     flags |= {"search": search, "search_budget": search_budget, "save": save, "build": build}
@@ -214,7 +211,7 @@ def diagnose(
 
     It runs as under `python SCRIPT ARG...`. Options go before SCRIPT; what follows it is the script's own.
     """
-    from ._front.commands import diagnose as command
+    from .._front.commands import diagnose as command
 
     flags: dict[str, object] = {"steps": steps, "ranks": ranks, "save": save, "device": device, "seed": seed}
     flags |= {"timeout": timeout, "max_memory": max_memory, "build": build}
@@ -253,7 +250,7 @@ def compare(
     gradcheck-cli compare --record cpu.run "train.py --device cpu"
     gradcheck-cli compare cpu.run "FUSED=1 python -m package.train"
     """
-    from ._front.commands import compare as command
+    from .._front.commands import compare as command
 
     flags = {"steps": steps, "device": device, "seed": seed, "timeout": timeout, "max_memory": max_memory}
     reports = {"format": format, "output": output, "ignore": ignore, "strict": strict}
@@ -263,8 +260,8 @@ def compare(
 @app.command("list")
 def list_(targets: Targets = None, keyword: Keyword = None) -> None:
     """Show the bundled targets, or the cases that targets hold."""
-    from ._front.commands.explain import list_bundled
-    from ._front.commands.run import list_cases
+    from .._front.commands.explain import list_bundled
+    from .._front.commands.run import list_cases
 
     if targets:
         raise typer.Exit(list_cases(targets, keyword))
@@ -281,30 +278,6 @@ def explain(
     ] = None,
 ) -> None:
     """Say what a finding means, with a faulty and a mended example."""
-    from ._front.commands import explain as command
+    from .._front.commands import explain as command
 
     command.explain(code)
-
-
-def main() -> None:
-    if os.name != "posix":
-        print("error: the command needs Linux or macOS; on Windows use WSL, or check() from Python", file=sys.stderr)
-        sys.exit(2)
-    _reopen_closed_streams()
-    try:
-        app(prog_name="gradcheck-cli")
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
-    except Exception as error:
-        from ._front.commands.errors import print_failure
-
-        sys.exit(print_failure(error))
-
-
-def _reopen_closed_streams() -> None:
-    """Under `>&-` the next pipe would take the place of stdout."""
-    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
-        if getattr(sys, name) is None:
-            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
-            os.set_inheritable(descriptor, True)
-            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
