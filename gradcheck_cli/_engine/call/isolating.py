@@ -13,6 +13,7 @@ import torch
 from ..compat import torch_functions
 from ..trace.facts import Call, Sample, TensorInfo
 from ..trace.finite import is_bad
+from ..trace.recorder import Recorder
 from ..trace.schedule import CallKind, Schedule, kind_of
 from ..util.randomness import probe_generator
 from ..util.tensors import differing, is_dense
@@ -44,18 +45,24 @@ def call_subject(sample: Sample, meter: Meter, *, live: bool = False) -> Repeata
 
 
 def isolate(
-    sample: Sample, subject: RepeatableCall, rng: np.random.Generator, is_buffer: IsBuffer
+    sample: Sample,
+    subject: RepeatableCall,
+    rng: np.random.Generator,
+    is_buffer: IsBuffer,
+    *,
+    for_a_glance: bool = False,
 ) -> Target | Unrepeatable:
     """Repeat the call by itself. Its backward may raise only if the program has not yet shown that it can run."""
+    trace = functools.partial(Recorder, copies=False, in_backward=not for_a_glance)
     if not subject.inputs or not all(is_dense(value) and value.element_size() > 1 for value in subject.inputs):
         return Unrepeatable.RAISES
     unused = frozenset(i for i, given in enumerate(sample.upstream) if given is None)
     is_usable, zeroed = _look_at_upstream(sample)
-    run = observe(replace(subject, left_out=unused), rng, upstream=sample.upstream if is_usable else None)
+    run = observe(replace(subject, left_out=unused), rng, trace(), sample.upstream if is_usable else None)
     if run.raised and (sample.upstream or not run.raised.in_backward):
         return Unrepeatable.RAISES
     if not sample.upstream and (unused := _needless_outputs(run)):
-        run = observe(replace(subject, left_out=unused), rng)
+        run = observe(replace(subject, left_out=unused), rng, trace())
     if (changes := _unexpected_changes(sample, run, is_buffer)) is None:
         return Unrepeatable.IN_STAGES
     usage = replace(usage_of(sample, run.subject), unused=unused, zeroed=zeroed)

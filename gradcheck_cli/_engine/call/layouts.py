@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..util.pages import padded, zeros_for
 from ..util.tensors import is_dense
 from .repeatable import RepeatableCall
 
@@ -23,7 +24,7 @@ def _strided(tensor: Tensor) -> Tensor:
 
     The gaps hold zeros, which are valid as indices too.
     """
-    return tensor.new_zeros((*tensor.shape, 2))[..., 0].copy_(tensor.detach()).detach()
+    return zeros_for(tensor, (*tensor.shape, 2))[..., 0].copy_(tensor.detach()).detach()
 
 
 def _sliced(tensor: Tensor) -> Tensor:
@@ -31,8 +32,7 @@ def _sliced(tensor: Tensor) -> Tensor:
 
     Kernels may rely on the alignment of what torch allocates, so the offset keeps to it.
     """
-    padded = torch.cat([tensor.new_zeros(ALIGNED_OFFSET), tensor.reshape(-1)])
-    return padded[ALIGNED_OFFSET:].view(tensor.shape).detach()
+    return padded(tensor.reshape(-1), ALIGNED_OFFSET)[ALIGNED_OFFSET:].view(tensor.shape).detach()
 
 
 def scattered(tensor: Tensor) -> Tensor:

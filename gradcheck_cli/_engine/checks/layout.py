@@ -37,7 +37,7 @@ def layout(target: Target, context: Context) -> CheckResult:
         return Passed()
     base, upstream = relaid(run.subject, _plainly_laid), list(map(contiguous_copy, run.upstream))
     try:
-        baseline = base.evaluate(upstream)
+        baseline = run.evaluation if _is_as_given(run) else base.evaluate(upstream)
     except Raised:
         return Skipped("it runs only on the layout that it was given")
     if finding := next(_for_upstream(target, context, base, upstream, baseline), None):
@@ -51,10 +51,19 @@ def layout(target: Target, context: Context) -> CheckResult:
     return Found.of(findings[0]) if findings else Passed()
 
 
+def _is_plainly_laid(value: Tensor) -> bool:
+    return value.stride() == torch.empty(value.shape, device="meta").stride() and not value.storage_offset()
+
+
 def _plainly_laid(value: Tensor) -> Tensor:
     """Each call copies its values anyway, so a large one that is contiguous already needs no other copy."""
-    is_plain = is_large([value]) and value.stride() == torch.empty(value.shape, device="meta").stride()
-    return value if is_plain and not value.storage_offset() else contiguous_copy(value)
+    return value if is_large([value]) and _is_plainly_laid(value) else contiguous_copy(value)
+
+
+def _is_as_given(run: TracedRun) -> bool:
+    """Tell whether a large run has had only plain layouts, and so need not be made again."""
+    tensors = [tensor for tensor in (*run.subject.values, *run.upstream) if tensor.numel() > 1]
+    return is_large(tensors) and all(is_dense(tensor) and _is_plainly_laid(tensor) for tensor in tensors)
 
 
 def _settled_by_the_caller(target: Target, context: Context) -> set[int]:
@@ -142,13 +151,11 @@ def _compare(
     target: Target, subject: RepeatableCall, upstream: list[Tensor], expected: Evaluation, given: str, *, of_input: bool
 ) -> Iterator[Finding]:
     try:
-        difference = gross_difference(
-            target.run,
-            relaid(subject, Tensor.contiguous),
-            list(map(contiguous_copy, upstream)),
-            subject.evaluate(upstream),
-            expected,
-        )
+        actual = subject.evaluate(upstream)
+        if compare(target.run, actual, expected, loose_tolerance(target.run.lowest_precision)) is None:
+            return  # before the copies that it takes to measure the noise
+        plain = relaid(subject, Tensor.contiguous)
+        difference = gross_difference(target.run, plain, list(map(contiguous_copy, upstream)), actual, expected)
     except Raised as raised:
         yield layout_raises(target, given, raised, of_input=of_input)
     else:

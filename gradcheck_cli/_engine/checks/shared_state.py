@@ -38,11 +38,11 @@ def _second_backward(target: Target, context: Context) -> Finding | None:
     with run.subject.entered() as invocation:
         try:
             outputs = invocation.forward()
-            for _ in range(2):
+            for keep in (duplicate, plain):  # the second pass may write to what the first returned
                 for leaf in invocation.leaves:
                     leaf.grad = None
                 gradients = invocation.backward(outputs, list(map(duplicate, upstream)))
-                passes.append(Evaluation(run.evaluation.outputs, [g if g is None else g.clone() for g in gradients]))
+                passes.append(Evaluation(run.evaluation.outputs, [g if g is None else keep(g) for g in gradients]))
         except Raised:
             return None
     if not (difference := compare(run, passes[1], passes[0], loose_tolerance(run.lowest_precision))):
@@ -57,7 +57,7 @@ def _others(subject: RepeatableCall, passed: list[Tensor], outputs: list[Tensor]
     returned = set(map(torch_private.storage_key, outputs))
 
     def other(value: Tensor) -> Tensor:
-        return duplicate((value.flatten().roll(1).view(value.shape) if shuffle else value) * 0.75)
+        return (value.flatten().roll(1).view(value.shape).mul_(0.75) if shuffle else value * 0.75).detach()
 
     def argument(slot: Slot, value: Tensor, live: Tensor) -> Tensor:
         if slot.kind != "argument" or slot.stands_for is not None:

@@ -18,8 +18,9 @@ from ..call.traced_run import TracedRun
 from ..util.pages import contiguous_copy, fresh
 from ..util.pieces import dot_and_norm, is_large, pieces, random_factors, sample_of, usual_size
 from ..util.precision import DIFFERENCING
-from ..util.tensors import is_finite, laid_out_like
+from ..util.tensors import is_finite
 from .judgements import Agreement
+from .points import Direction, Points
 from .probe import MAX_WEIGHT, StepSizes
 from .survey import MAX_ROUNDS, SHARP_ENOUGH
 from .vector import MAX_OUTPUTS_APART
@@ -31,7 +32,6 @@ BENT = 1e-3
 FEW_BENT = 1e-3  # the share of the outputs that one probe may leave to the others
 
 Kind = Literal["aligned", "random", "relative"]
-Direction = dict[int, Tensor]  # by input. In float32, since it only has to be the same in forward and in the sum
 
 
 class _NotPlain(Exception):
@@ -53,13 +53,17 @@ def agreement(
     floor, kept = max(floor, _PRECISION.floor), [i for i in range(len(centre)) if i not in subject.left_out]
     if not 0 < len(kept) <= MAX_OUTPUTS_APART:
         return None
+    points = Points.of(subject, run.subject.inputs)
     try:
-        found = _Look(subject, centre, rng, floor).survey(run.upstream, run.evaluation.gradients)
+        found = _Look(subject, points, centre, rng, floor).survey(run.upstream, run.evaluation.gradients)
         for alone in kept if len(kept) > 1 else ():
             apart = replace(subject, left_out=frozenset(range(len(centre))) - {alone})
-            found += _Look(apart, centre, rng, floor).survey(run.upstream, apart.evaluate(run.upstream).gradients)
+            lead = apart.evaluate(run.upstream, points.at({}, 0.0)).gradients
+            found += _Look(apart, points, centre, rng, floor).survey(run.upstream, lead)
     except (_NotPlain, Raised):
         return None
+    finally:
+        points.give_back()
     return Agreement(max(found), (), replace(StepSizes.of(_PRECISION), floor=floor), exact=True) if found else None
 
 
@@ -72,7 +76,7 @@ def slope_beside_gradient(
     """
     # The inputs are widened as they are moved, so no copy of them is kept in float64.
     wide = subject.with_inputs([value.new_empty(0) for value in subject.inputs]).upcast_inputs(torch.float64)
-    look, gradients = _Look(wide, run.evaluation.outputs, rng, 0.0, subject.inputs), run.evaluation.gradients
+    look, gradients = _Look(wide, Points(subject.inputs), run.evaluation.outputs, rng, 0.0), run.evaluation.gradients
     direction = look.direction(range(len(gradients)), "aligned", gradients)
     terms = {i: dot_and_norm(gradient, direction[i]) for i, gradient in enumerate(gradients) if gradient is not None}
     shares = [length for _, length in terms.values()]
@@ -91,15 +95,9 @@ def slope_beside_gradient(
 
 class _Look:
     def __init__(
-        self,
-        subject: RepeatableCall,
-        centre: Sequence[Tensor],
-        rng: np.random.Generator,
-        floor: float,
-        inputs: Sequence[Tensor] | None = None,
+        self, subject: RepeatableCall, points: Points, centre: Sequence[Tensor], rng: np.random.Generator, floor: float
     ) -> None:
-        self._subject, self._centre, self._rng, self._floor = subject, centre, rng, floor
-        self._inputs = inputs or subject.inputs
+        self._subject, self._points, self._centre, self._rng, self._floor = subject, points, centre, rng, floor
         self._unseen: dict[int, set[int]] = {}  # of each output, the elements that every probe has found bent
 
     def survey(self, upstream: Sequence[Tensor], lead: Sequence[Tensor | None]) -> list[float]:
@@ -130,7 +128,7 @@ class _Look:
         """Draw one as `VectorFunction.direction` does."""
         direction = {}
         for i in chosen:
-            value, signs = self._inputs[i], lead[i] if kind == "aligned" else None
+            value, signs = self._points.inputs[i], lead[i] if kind == "aligned" else None
             usual = max(usual_size(value) or 1.0, least)
             direction[i] = fresh(value.shape, torch.float32, value.device)
             for piece, own, along in pieces(direction[i], value, value if signs is None else signs):
@@ -148,8 +146,7 @@ class _Look:
 
     def _outputs_at(self, direction: Direction, distance: float) -> dict[int, Tensor]:
         """Return the outputs that count, at a moved point."""
-        moved = [_moved(value, direction.get(i), distance) for i, value in enumerate(self._inputs)]
-        outputs = self._subject.evaluate(None, moved).outputs
+        outputs = self._subject.evaluate(None, self._points.at(direction, distance)).outputs
         if [output.shape for output in outputs] != [output.shape for output in self._centre]:
             raise _NotPlain
         return {i: output.double() for i, output in enumerate(outputs) if i not in self._subject.left_out}
@@ -164,7 +161,8 @@ class _Look:
     def _probe(self, direction: Direction, upstream: Sequence[Tensor | None] = ()) -> dict[int, float]:
         """Compare backward with the slope, and return the relative error in each input's share that would show."""
         numeric, weighted = self._weighted_slope(direction, upstream)
-        with self._subject.entered() as invocation:  # `evaluate` would keep copies of the outputs and of `weighted`
+        # `evaluate` would keep copies of the outputs and of `weighted`.
+        with self._subject.entered(self._points.at({}, 0.0)) as invocation:
             gradients = invocation.backward(invocation.forward(), weighted)
         terms = {i: dot_and_norm(own, step) for i, step in direction.items() if (own := gradients[i]) is not None}
         analytic = sum(total for total, _ in terms.values())
@@ -199,14 +197,3 @@ class _Look:
                     raise _NotPlain
             self._unseen[i] = bent & self._unseen.get(i, bent)
         return numeric, weighted
-
-
-def _moved(value: Tensor, direction: Tensor | None, distance: float) -> Tensor:
-    """Return a moved copy of an input, in float64."""
-    moved = fresh(value.shape, torch.float64, value.device)
-    if direction is None:
-        moved.copy_(value)
-    else:
-        for piece, own, step in pieces(moved, value, direction):
-            piece.copy_(own).add_(step, alpha=distance)
-    return moved if value.is_contiguous() else laid_out_like(value, moved, torch.float64)

@@ -140,6 +140,11 @@ def _check_subject(job: Job, sample: Sample, subject: RepeatableCall) -> tuple[C
         return info.key in job.buffers
 
     seed = job.settings.seed
+    if sample.may_glance:
+        glanced = isolate(sample, subject, probe_generator(seed, "isolate"), is_buffer, for_a_glance=True)
+        if isinstance(glanced, Target) and _agrees_at_a_glance(job, sample, glanced):
+            return CheckedCall(is_glance=True), False
+        del glanced  # and its gradients
     if job.has_other_ranks:
         target = isolate_alone(sample, subject, seed, is_buffer)
     else:
@@ -157,18 +162,8 @@ def _check_subject(job: Job, sample: Sample, subject: RepeatableCall) -> tuple[C
 
 
 def _check_target(job: Job, sample: Sample, target: Target) -> tuple[CheckedCall, bool]:
-    settings, run, checked = job.settings, target.run, CheckedCall()
-    context = Context(
-        target,
-        Calls(target, settings.seed),
-        settings.seed,
-        order=settings.order,
-        assume=settings.assume,
-        excuse=functools.partial(_excuse, job.excuses, sample, checked),
-        source=job.source,
-    )
-    if sample.may_glance and _agrees_at_a_glance(context, job.waive):
-        return CheckedCall(is_glance=True), False
+    run, checked = target.run, CheckedCall()
+    context = _context_of(job, sample, target, checked)
     before = run.subject.meter.calls
     report = run_checks(CHECKS, context, job.waive)
     elements = sum(tensor.numel() for tensor in (*run.subject.inputs, *run.evaluation.outputs))
@@ -182,9 +177,24 @@ def _check_target(job: Job, sample: Sample, target: Target) -> tuple[CheckedCall
     return checked, report.is_sound and not report.findings and not report.has_assumed
 
 
-def _agrees_at_a_glance(context: Context, waive: Waive) -> bool:
+def _context_of(job: Job, sample: Sample, target: Target, checked: CheckedCall) -> Context:
+    """`checked` is told of the excuses that are used."""
+    settings = job.settings
+    return Context(
+        target,
+        Calls(target, settings.seed),
+        settings.seed,
+        order=settings.order,
+        assume=settings.assume,
+        excuse=functools.partial(_excuse, job.excuses, sample, checked),
+        source=job.source,
+    )
+
+
+def _agrees_at_a_glance(job: Job, sample: Sample, target: Target) -> bool:
     specs = [spec for spec in CHECKS if spec.name in ("mutation", "gradient")]
-    report = run_checks(specs, replace(context, budget=Budget.QUICK), waive, explains=False)
+    context = replace(_context_of(job, sample, target, CheckedCall()), budget=Budget.QUICK)
+    report = run_checks(specs, context, job.waive, explains=False)
     return report.is_sound and not report.findings
 
 

@@ -172,6 +172,7 @@ class BackwardPass:
             note.sample = None
 
     def after_node(self, node: Node, gradients: Sequence[Tensor | None], upstream: Sequence[Tensor | None]) -> None:
+        self.returned = self.returned and ()  # torch would have to copy a gradient that we still held
         if self.hear_gradients:
             self.hear_gradients(node, gradients)
         if torch.is_grad_enabled() and (op := self.op(node)) and not op.call:

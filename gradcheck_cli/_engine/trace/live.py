@@ -1,7 +1,7 @@
 """The trace of a running program, which hands samples of its hand-written calls to a listener."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._model.settings import Monitor
 from ..compat import op_names, torch_private
 from ..compat.bugs import OWN_CODE
+from ..compat.torch_nodes import Node
 from ..compat.torch_private import count_modes, is_jit_tracing, is_view
 from ..devices import backend_of
 from ..hooks import intercept
@@ -20,9 +21,9 @@ from ..util.tensors import is_inexact
 from ..util.trees import tensors_in
 from .facts import Call, Cut, Failure, NonFiniteOrigin, Op, Sample
 from .finite import is_bad
-from .graph import BackwardPass, node_of
+from .graph import BackwardPass, node_of, op_of
 from .indices import INDEXING
-from .pace import TraceSchedule
+from .pace import MAX_INNER_OPS, TraceSchedule
 from .skimmed_pass import SkimmedPass
 from .tape import UNSKIMMED, Tape, targets_of
 from .tracer import Tracer, frees_graph, roots_of
@@ -73,6 +74,8 @@ class LiveTracer(Tracer):
         self._plain: dict[Any, str | None] = {}  # the names of the functions that need no care; None if passive
         self._unskimmed = set(UNSKIMMED)
         self._passes = 0  # that accumulated
+        self._inner_passes = 0  # that accumulated inside a Function's backward
+        self._solvers: set[Hashable] = set()  # the Functions whose backward is skimmed, having been traced once
 
     @property
     def steps(self) -> int:
@@ -113,7 +116,7 @@ class LiveTracer(Tracer):
             return super().__torch_function__(func, types, args, kwargs)
         with OWN_CODE, torch_private.untraced():
             targets = tuple(targets_of(name, args, kwargs))
-            serial = self._tape.before_write(name, source.nearest_line(), targets) if targets else None
+            serial = self._tape.before_write(name, source.nearest_line(), targets, args) if targets else None
         try:
             result = func(*args, **kwargs)
         except Exception as error:
@@ -207,6 +210,22 @@ class LiveTracer(Tracer):
             for result in results:
                 if (op.name, site, result.numel()) not in self.pace.known:
                     self._meet(op.name, site, result)
+        elif op.name in op_names.UNINITIALISED and results:
+            self._tape.note_blank(results[0])
+
+    def function_backward(self, proceed: Callable[[], Any], node: Node) -> Any:
+        """Trace a long backward once. One that accumulates gradients itself, as a checkpoint does, is the model's."""
+        op = None if self.pace.skims or torch.is_grad_enabled() else op_of(node)
+        if op is None or op.call is None:
+            return super().function_backward(proceed, node)
+        if op.call.callee.identity in self._solvers:
+            with self.pace.skimming():
+                return super().function_backward(proceed, node)
+        ops, passes = self.pace.inner_ops, self._inner_passes
+        returned = super().function_backward(proceed, node)
+        if self.pace.inner_ops - ops > MAX_INNER_OPS and self._inner_passes == passes:
+            self._solvers.add(op.call.callee.identity)
+        return returned
 
     def before_backward(self, call: BackwardCall) -> None:
         """An outermost pass is about to run."""
@@ -244,6 +263,7 @@ class LiveTracer(Tracer):
                 if self.listener:
                     undo.enter_context(self.listener.during(graph))
             result = self.run_backward(func, args, kwargs)
+        self._inner_passes += not outermost and call.accumulates
         if not outermost and self.passes and call.accumulates and self.pace.is_whole:
             self.passes[0].inner.append(graph)
         if outermost:

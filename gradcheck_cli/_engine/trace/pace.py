@@ -1,6 +1,7 @@
 """Which rounds of a running program are traced in full. A round ends with a backward pass, and most are skimmed."""
 
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Hashable, Iterator
 
 FIRST_STEPS = 32
 LATER_STEPS = 4  # in each later stretch: enough to see what one step leaves to the next
@@ -39,6 +40,15 @@ class TraceSchedule:
         elif self.skims and self._shape_rounds <= SHAPE_SHARE * self._rounds:
             self._shape_rounds += LATER_STEPS
             self.wake()
+
+    @contextlib.contextmanager
+    def skimming(self) -> Iterator[None]:
+        """Skim a part of a traced round."""
+        self.skims = True
+        try:
+            yield
+        finally:
+            self.skims = False
 
     def next_round(self, steps: int) -> None:
         """Begin a round after `steps` optimiser steps, and decide whether to skim it."""

@@ -1,5 +1,6 @@
 """A trace that keeps every op of one call."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -22,9 +23,13 @@ MAX_SAMPLES = 256  # up to here every kind of call is sampled, and not only thos
 
 
 class Recorder(Tracer):
-    def __init__(self, *, keep_values: bool = False, samples: bool = True) -> None:
+    def __init__(
+        self, *, keep_values: bool = False, samples: bool = True, copies: bool = True, in_backward: bool = True
+    ) -> None:
+        """Without `copies`, a sample says only that its call ran. Without `in_backward`, only forward is traced."""
         super().__init__()
-        self._keep_values, self._takes_samples = keep_values, samples
+        self._keep_values, self._takes_samples, self._copies = keep_values, samples, copies
+        self._traces_backward = in_backward
         self._clear()
         self.ledger.values_matter = False  # until `begin`
 
@@ -50,6 +55,9 @@ class Recorder(Tracer):
         self.ledger.values_matter = self.ledger.poison = True
         self.ledger.writes.clear()
         self.failure, self.samples = None, []
+
+    def hearing_backward(self) -> contextlib.AbstractContextManager[None]:
+        return super().hearing_backward() if self._traces_backward else contextlib.nullcontext()
 
     def before_op(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.numbers += [value for value in (*args, *kwargs.values()) if isinstance(value, float)]
@@ -88,7 +96,7 @@ class Recorder(Tracer):
         if not schedule.is_due(kind_of(call, args, kwargs), generous=self._sampled < MAX_SAMPLES):
             return None
         self._sampled += 1
-        return take_sample(call, args, kwargs, tracked)
+        return take_sample(call, args, kwargs, tracked) if self._copies else Sample(call, (), {}, ())
 
 
 def _overwrites(name: str, args: Sequence[Any]) -> bool:

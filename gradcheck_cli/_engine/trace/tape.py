@@ -21,7 +21,7 @@ from .ledger import Ledger
 UNSKIMMED = {"backward", "grad", "set_data", "Parameter", "__deepcopy__", *op_names.UNINITIALISED}
 # The tape keeps tensors alive. Past either of these, it checks that they are finite and lets them go.
 MAX_ELEMENTS = 2**22
-MAX_ENTRIES = 1024
+MAX_ENTRIES = 8192
 
 # One result of an op: the op's name, line, serial and arguments, then the result and its node. It is no NamedTuple
 # since to make one of those would double what an op costs.
@@ -33,6 +33,8 @@ class Tape:
         self._ledger = ledger
         self._entries: list[Entry] = []
         self._elements = 0
+        self._blanks: dict[int, Tensor] = {}  # from `empty`, by storage, while only finite values are assigned to them
+        self._would_wait = ledger.taints.deferred.would_wait
         ledger.taints.catch_up = self.read
 
     def add(self, entry: Entry, elements: int) -> bool:
@@ -41,23 +43,40 @@ class Tape:
         self._elements += elements
         return self._elements > MAX_ELEMENTS or len(self._entries) > MAX_ENTRIES
 
-    def before_write(self, name: str, site: Site | None, targets: Sequence[Tensor]) -> int:
+    def note_blank(self, tensor: Tensor) -> None:
+        """Hear of a tensor from `empty`. It is kept, so that no other gets its storage's key."""
+        if self._elements + tensor.numel() <= MAX_ELEMENTS and len(self._blanks) < MAX_ENTRIES:
+            self._blanks[torch_private.storage_key(tensor)] = tensor.detach()
+            self._elements += tensor.numel()
+
+    def before_write(self, name: str, site: Site | None, targets: Sequence[Tensor], args: Sequence[Any]) -> int:
         """Record that an op is about to write to `targets`, and return its serial.
 
         The tape is read first if they hold a NaN, since that is not this op's doing.
         """
-        if any(map(is_bad, filter(self._is_cheap_to_read, targets))):
+        if not (self._blanks and self._fills_a_blank(name, targets, args)) and any(map(self._is_seen_bad, targets)):
             self.read()
         results = tuple(map(self._ledger.fact, targets))
         op = Op(name, op_names.spelled(name), site, next(self._ledger.serials), Phase(), (), results, writes=True)
         self._ledger.writes.put_all(map(torch_private.storage_key, targets), op)
         return op.serial
 
-    def _is_cheap_to_read(self, tensor: Tensor) -> bool:
-        return not self._ledger.taints.deferred.would_wait(tensor)
+    def _fills_a_blank(self, name: str, targets: Sequence[Tensor], args: Sequence[Any]) -> bool:
+        """Tell whether any NaN in the target is one that `empty` left, before this write and after it."""
+        keys, value = list(map(torch_private.storage_key, targets)), args[-1] if args else None
+        is_copied = name in ("__setitem__", "copy_") and isinstance(value, Tensor) and value.dtype == targets[0].dtype
+        if is_copied and keys[0] in self._blanks and not self._would_wait(args[-1]) and not is_bad(value):
+            return True
+        for key in keys:
+            self._blanks.pop(key, None)
+        return False
+
+    def _is_seen_bad(self, tensor: Tensor) -> bool:
+        return not self._would_wait(tensor) and is_bad(tensor)
 
     def clear(self) -> list[Entry]:
         entries, self._entries, self._elements = self._entries, [], 0
+        self._blanks.clear()
         return entries
 
     def release(self) -> None:

@@ -19,8 +19,27 @@ def fresh(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     return tensor
 
 
+def _is_large_and_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout == torch.strided and tensor.nbytes >= LEAST_BYTES
+
+
 def contiguous_copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     dtype = dtype or tensor.dtype
-    if type(tensor) is Tensor and tensor.layout == torch.strided and tensor.nbytes >= LEAST_BYTES:
+    if _is_large_and_plain(tensor):
         return fresh(tensor.shape, dtype, tensor.device).copy_(tensor)
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def zeros_for(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Do what `new_zeros` does, for a shape that is at least as large as the tensor's."""
+    return fresh(shape, tensor.dtype, tensor.device).zero_() if _is_large_and_plain(tensor) else tensor.new_zeros(shape)
+
+
+def padded(flat: Tensor, before: int, after: int = 0) -> Tensor:
+    """Return a copy of a flat tensor, with that many zeros in front and behind."""
+    if not before and not after:
+        return contiguous_copy(flat)
+    parts = [flat.new_zeros(before), flat, flat.new_zeros(after)]
+    if _is_large_and_plain(flat) and not flat.requires_grad:
+        return torch.cat(parts, out=fresh([before + len(flat) + after], flat.dtype, flat.device))
+    return torch.cat(parts)

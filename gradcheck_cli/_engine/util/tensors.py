@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..compat.torch_private import as_subclass, is_transformed, is_wrapper, untraced
-from .pages import LEAST_BYTES, contiguous_copy
+from .pages import LEAST_BYTES, contiguous_copy, padded
 from .precision import SAMPLE_SIZE, Array, dtype_name
 
 MAX_OFFSET = 16  # a copy of a slice keeps this much of its offset, enough to trip code that ignores offsets
@@ -70,11 +70,9 @@ def duplicate(tensor: Tensor) -> Tensor:
         return tensor.clone()
     if tensor.is_contiguous() and not tensor.storage_offset() and tensor.nbytes < LEAST_BYTES:
         return tensor.clone()
-    span = contiguous_copy(tensor.as_strided((_extent(tensor),), (1,)))
-    if len(span) < tensor.numel():  # a kernel that ignores the strides of an expanded tensor must not crash the probe
-        span = torch.cat([span, span.new_zeros(tensor.numel() - len(span))])
-    if offset := min(tensor.storage_offset(), MAX_OFFSET):
-        span = torch.cat([span.new_zeros(offset), span])
+    # A kernel that ignores the strides of an expanded tensor must not crash the probe.
+    offset, extent = min(int(tensor.storage_offset()), MAX_OFFSET), _extent(tensor)
+    span = padded(tensor.as_strided((extent,), (1,)), offset, max(tensor.numel() - extent, 0))
     return span.as_strided(tensor.shape, tensor.stride(), offset).detach()
 
 

@@ -116,23 +116,26 @@ def map_tensors(tree: Any, change: Callable[[Tensor], Any], *, cycles: bool = Tr
 
     Without `cycles`, a container that holds itself raises TooDeep.
     """
-    done: dict[int, tuple[Any, Any]] = {}
+    return _mapped(tree, change, {}, cycles, 0)
 
-    def visit(part: Any, depth: int) -> Any:
-        if isinstance(part, Tensor):
-            return change(part)
-        if id(part) in done:
-            return done[id(part)][1]
-        if not (below := children(part)):
-            return part
-        if depth == MAX_NESTING:
-            raise TooDeep
-        if cycles:
-            done[id(part)] = part, part
-        done[id(part)] = part, _rebuilt(part, below, [visit(child.value, depth + 1) for child in below])
+
+def _mapped(
+    part: Any, change: Callable[[Tensor], Any], done: dict[int, tuple[Any, Any]], cycles: bool, depth: int
+) -> Any:
+    """As a closure, this would be a cycle that keeps the tensors alive until Python next looks for garbage."""
+    if isinstance(part, Tensor):
+        return change(part)
+    if id(part) in done:
         return done[id(part)][1]
-
-    return visit(tree, 0)
+    if not (below := children(part)):
+        return part
+    if depth == MAX_NESTING:
+        raise TooDeep
+    if cycles:
+        done[id(part)] = part, part
+    values = [_mapped(child.value, change, done, cycles, depth + 1) for child in below]
+    done[id(part)] = part, _rebuilt(part, below, values)
+    return done[id(part)][1]
 
 
 def replaced(tree: Any, keys: Sequence[Any], value: Any) -> Any:

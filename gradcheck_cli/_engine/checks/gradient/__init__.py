@@ -11,6 +11,7 @@ from ...call.traced_run import TracedRun, observe
 from ...explain.advice import try_without_cuts
 from ...messages.graph import disconnected
 from ...numeric.decision import Budget
+from ...trace.recorder import Recorder
 from ...util.precision import SIXTEEN_BITS
 from ..protocol import CheckResult, Context, Fault, Found, Inconclusive, Passed
 from .alone import check_call, check_unexcused, unless_excused, wrong_calls
@@ -44,6 +45,8 @@ def _here(target: Target, context: Context) -> CheckResult:
 
 def _faults_at(whole: Target, context: Context, subject: RepeatableCall) -> list[Fault] | None:
     """Judge the calls and the whole at another point: at a glance, and in full whatever that does not pass."""
+    if whole.call and whole.run.lowest_precision not in SIXTEEN_BITS and _agrees_at_a_glance(whole, context, subject):
+        return []
     run = observe(subject, context.rng("first run"))
     if run.raised or (whole.run.is_finite and not run.is_finite):
         return None
@@ -59,6 +62,16 @@ def _faults_at(whole: Target, context: Context, subject: RepeatableCall) -> list
     if context.has_failed or isinstance(_here(moved, quick), Passed):
         return []
     return _errors(result) if isinstance(result := _here(moved, later), Found) else []
+
+
+def _agrees_at_a_glance(call: Target, context: Context, subject: RepeatableCall) -> bool:
+    """Leave backward untraced, which for a solver is most of the work. Its trace could only widen the tolerance."""
+    run = observe(subject, context.rng("first run"), Recorder(copies=False, in_backward=False))
+    if run.raised or not run.is_finite:
+        return False
+    run.trace.loops.follows_values = call.run.trace.loops.follows_values
+    moved = replace(call, run=run)
+    return isinstance(_here(moved, replace(context.about(moved), budget=Budget.QUICK)), Passed)
 
 
 def _errors(found: Found) -> list[Fault]:

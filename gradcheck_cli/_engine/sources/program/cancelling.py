@@ -23,11 +23,10 @@ from ...compat.torch_nodes import Node
 from ...numeric.tolerances import VISIBLE
 from ...trace.facts import Sample
 from ...trace.graph import BackwardPass
-from ...util.pieces import are_close, is_large
 from ...util.precision import TOLERANCE, epsilon
 from ...util.randomness import probe_generator
 from ...util.tensors import is_readable
-from .derivatives import Gradients, NoDerivative, sampled_upstream, through_builtin, true_derivative
+from .derivatives import Gradients, NoDerivative, TrueDerivative, sampled_upstream, through_builtin, true_derivative
 
 MAX_SOURCES = 32  # in one gradient; each costs a call of every node that it passes
 
@@ -59,6 +58,7 @@ class Cancellations:
         self._meter, self._rng = meter, probe_generator(seed, "cancelling")
         self._sources: dict[tuple[Sample, str], _ErrorSource] = {}
         self._proven: set[Hashable] = set()  # the places where an error has been seen to cancel
+        self._without_derivative: set[Hashable] = set()
         self._pending: dict[Node, _Carried] = {}
 
     @property
@@ -117,21 +117,32 @@ class Cancellations:
 
     def _through_call(self, node: Node, sample: Sample, carried: _Carried, real: Gradients, outputs: int) -> None:
         upstreams = [sampled_upstream(sample, outputs), *_arrived(carried, outputs)]
-        derivative = true_derivative(sample, node, upstreams, self._meter)
+        derivative = self._true_derivative(sample, node, upstreams, real)
         true, *passed_on = derivative.gradients
         self._pass_on(node, carried, passed_on)
         for edge, index in enumerate(inputs := derivative.inputs):
-            if index is None or index in inputs[:edge] or node.next_functions[edge][0] is None:
+            if index is None or index in inputs[:edge] or edge in derivative.right or not node.next_functions[edge][0]:
                 continue
             returned = [g.to_dense() for g, i in zip(real, inputs, strict=True) if i == index and g is not None]
-            if len(returned) == 1 and _is_large_and_right(returned[0], true[edge], derivative.lowest_precision):
-                continue
             if (some := next((g for g in (true[edge], *returned) if g is not None), None)) is not None:
                 zeros = torch.zeros_like(some)
                 gradients = zeros if true[edge] is None else true[edge], sum(returned, zeros)
                 self._start(
                     sample, derivative.names[index], derivative.lowest_precision, node.next_functions[edge], *gradients
                 )
+
+    def _true_derivative(
+        self, sample: Sample, node: Node, upstreams: Sequence[Gradients], real: Gradients
+    ) -> TrueDerivative:
+        """A costly call that had none, as a solver has not, is not asked again when only its values are new."""
+        place = sample.call.callee.identity, sample.call.site
+        if sample.may_glance and place in self._without_derivative:
+            raise NoDerivative
+        try:
+            return true_derivative(sample, node, upstreams, self._meter, real)
+        except NoDerivative:
+            self._without_derivative.add(place)
+            raise
 
     def _start(
         self, sample: Sample, name: str, dtype: torch.dtype, edge: tuple[Node, int], true: Any, given: Tensor
@@ -203,8 +214,3 @@ def _norm(*tensors: Tensor | None) -> float:
 def _underflow(tensor: Tensor) -> float:
     """The norm of what a tensor like this can lose by rounding to zero."""
     return float(torch.finfo(tensor.dtype).smallest_normal * epsilon(tensor.dtype) * tensor.numel() ** 0.5)
-
-
-def _is_large_and_right(given: Tensor, true: Tensor | None, dtype: torch.dtype) -> bool:
-    """Tell whether a gradient has no error to follow, where following would take several more of its size."""
-    return true is not None and is_large([given]) and are_close(given, true, TOLERANCE[dtype])
