@@ -208,6 +208,15 @@ def test_the_front_never_imports_torch(project):
     assert finished.report["environment"]["pooling_kernels"] in ("native", "portable")
 
 
+def test_a_run_that_is_refused_leaves_no_process(project):
+    program = (
+        "import psutil, sys\nfrom gradcheck_cli._cli import main\n"
+        "try:\n    main()\nfinally:\n    print(psutil.Process().children())"
+    )
+    finished = project.run("run", "psroi", "--no-such-option", command=(sys.executable, "-c", program))
+    assert (finished.status, finished.stdout) == (2, "[]\n")
+
+
 def on_a_terminal(project, *words, **variables):
     screen, device = pty.openpty()
     process = project.start(*words, stdout=device, stderr=device, env=project.variables | {"TERM": "xterm"} | variables)

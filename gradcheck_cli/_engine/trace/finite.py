@@ -176,6 +176,7 @@ class Taints:
 
     def __init__(self, writes: Recent) -> None:
         self._origins, self._writes = Recent(), writes
+        self._on_finite_parts = Recent()  # the serials of writes to the finite part of a storage that has an origin
         self.deferred = AsyncFiniteCheck(is_bad)
         self.catch_up: Callable[[], None] = lambda: None  # reads the ops that have run and were not yet looked at
 
@@ -205,6 +206,12 @@ class Taints:
         else:
             self._origins.put(key, origin)
 
+    def before_write(self, serial: int, target: Tensor) -> None:
+        """Hear of an op that is about to write in place. A buffer from `empty` may be filled where it writes."""
+        is_marked = torch_private.storage_key(target) in self._origins
+        if is_marked and not self.deferred.would_wait(target) and not is_bad(target):
+            self._on_finite_parts.put(serial, True)
+
     def forward(
         self, op: Op, result: Tensor, info: TensorInfo, operands: Sequence[Tensor], scalars: Sequence[Any]
     ) -> None:
@@ -212,7 +219,8 @@ class Taints:
         self.catch_up()
         pairs = list(zip(operands, op.operands, strict=True))
         # An in-place op's result is among its operands, and was bad before only if it already has an origin.
-        bad = [(t, about) for t, about in pairs if (t is not result or about.key in self._origins) and is_bad(t)]
+        was_bad = info.key in self._origins and op.serial not in self._on_finite_parts
+        bad = [(t, about) for t, about in pairs if (t is not result or was_bad) and is_bad(t)]
         known = [self._origins[about.key] for _, about in bad if about.key in self._origins]
         untraced = [(t, about) for t, about in bad if about.key not in self._origins]
         inherited = min(known, key=lambda origin: _PRIORITY[origin.kind], default=None)

@@ -54,12 +54,15 @@ class Tape:
 
         The tape is read first if they hold a NaN, since that is not this op's doing.
         """
-        if not (self._blanks and self._fills_a_blank(name, targets, args)) and any(map(self._is_seen_bad, targets)):
-            self.read()
+        serial = next(self._ledger.serials)
+        if not (self._blanks and self._fills_a_blank(name, targets, args)):
+            if any(map(self._is_seen_bad, targets)):
+                self.read()
+            self._ledger.taints.before_write(serial, targets[0])
         results = tuple(map(self._ledger.fact, targets))
-        op = Op(name, op_names.spelled(name), site, next(self._ledger.serials), Phase(), (), results, writes=True)
+        op = Op(name, op_names.spelled(name), site, serial, Phase(), (), results, writes=True)
         self._ledger.writes.put_all(map(torch_private.storage_key, targets), op)
-        return op.serial
+        return serial
 
     def _fills_a_blank(self, name: str, targets: Sequence[Tensor], args: Sequence[Any]) -> bool:
         """Tell whether any NaN in the target is one that `empty` left, before this write and after it."""

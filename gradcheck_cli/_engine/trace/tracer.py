@@ -162,6 +162,8 @@ class Tracer(TorchFunctionMode):
                 self._start_call(running, callee, args, kwargs, cls)
         if op.in_function and self._running and any(attached):
             self._note_captured(running)
+        if operands and op.operands[0].provenance.blank and op_names.writes_in_place(name):
+            self.ledger.taints.before_write(op.serial, operands[0])
         self.before_op(running.op, args, kwargs)
         return running
 

@@ -1,11 +1,17 @@
 """Calls that are large enough for the look with two samples, which must not pass what the full measurement fails."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import gradcheck_cli
+from gradcheck_cli._engine.call.repeatable import Meter, RepeatableCall
 from gradcheck_cli._engine.numeric import large
+from gradcheck_cli._engine.numeric.points import Points
 from gradcheck_cli._engine.sources import sampler
 from tests.support.gallery import assert_clean, examine, leaf, op
 
@@ -109,3 +115,37 @@ def test_a_fault_that_comes_with_later_values_shows_after_a_costly_check(monkeyp
             capped(weight).sum().neg().backward()
             optimiser.step()
     assert [finding.code for finding in watched.result.findings] == ["wrong-gradient"] * is_faulty
+
+
+def test_points_leave_the_wide_inputs_as_they_were():
+    x = leaf(*SHAPE, dtype=torch.float32)
+    wide = RepeatableCall.of(torch.sin, (x,), {}, Meter()).upcast_inputs(torch.float64)
+    points = Points.of(wide, [x.detach()])
+    (moved,) = points.at({0: torch.ones(SHAPE)}, 0.5)
+    assert moved.equal(x.detach().double() + 0.5) and moved.data_ptr() == wide.inputs[0].data_ptr()
+    points.give_back()
+    assert wide.inputs[0].equal(x.detach().double())
+    assert not Points.of(wide, [x.detach() + 1]).borrowed
+
+
+def test_a_call_leaves_no_copy_for_the_collector_to_find():
+    copies = []
+    subject = RepeatableCall.of(lambda x: x.sin(), (leaf(3),), {}, Meter())
+    gc.disable()
+    try:
+        with subject.entered() as invocation:
+            copies.append(weakref.ref(other := leaf(3)))
+            invocation.forward([other])
+        del invocation, other
+        assert copies[0]() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("is_normalised", [True, False])
+def test_the_error_of_a_large_call_is_followed_to_where_it_cancels(is_normalised):
+    energy = op(lambda x: x.square().sum(1) + x[:, 0], lambda grad, x: F.pad(grad[:, None], (0, SHAPE[1] - 1)))
+    x = leaf(*SHAPE)
+    with gradcheck_cli.watch() as watched:
+        energy(F.normalize(x) if is_normalised else x / 2).mean().backward()
+    assert watched.result.verdict == ("pass" if is_normalised else "fail")

@@ -374,3 +374,15 @@ def test_module_hook_that_changes_the_gradient(bug):
     layer = nn.Linear(3, 3)
     layer.register_full_backward_hook(hook)
     return layer, (leaf(2, 3),)
+
+
+@fault("non-finite")
+def test_a_division_in_the_filled_part_of_a_buffer(bug):
+    def fill(x):
+        buffer = torch.empty_like(x)
+        buffer[:, :2] = x[:, :2]
+        buffer[:, :2].div_(0.0 if bug else 2.0)  # <-
+        buffer[:, 2:] = x[:, 2:]
+        return buffer
+
+    return fill, (leaf(3, 4),)

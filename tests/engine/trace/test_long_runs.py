@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradcheck_cli._engine.trace import pace, tape
+from gradcheck_cli._engine.trace import live, pace, tape
 from gradcheck_cli._engine.trace.pace import TraceSchedule
 from tests.programs.training import late_faults
 from tests.programs.training.common import batches, classifier, update
@@ -24,6 +24,8 @@ LATE_NANS = {
     late_faults.nan_in_the_data: "div makes",
     late_faults.nan_from_a_write: "assignment",
     late_faults.nan_from_the_first_of_two_writes: "div_",
+    late_faults.nan_copied_into_a_buffer: "sqrt makes NaN",
+    late_faults.nan_made_in_a_buffer: "div_",
     late_faults.nan_in_backward: "backward of sqrt",
     late_faults.nan_inside_a_composite_op: "backward of pow",
     late_faults.nan_masked_out_of_the_loss: "sqrt makes NaN",
@@ -92,6 +94,37 @@ def test_a_line_that_first_runs_late_wakes_the_trace(diagnose):
 
     assert_at_mark(diagnose.faulty(program), "graph-cut")
     assert_clean(diagnose.mended(program))
+
+
+@pytest.mark.parametrize("accumulates", [False, True], ids=["a solver", "a checkpoint"])
+def test_a_long_backward_is_traced_once_and_its_nan_still_gets_its_line(diagnose, monkeypatch, accumulates):
+    skims, skimming = [], TraceSchedule.skimming
+    monkeypatch.setattr(live, "MAX_INNER_OPS", 8)
+    monkeypatch.setattr(TraceSchedule, "skimming", lambda self: skims.append(self) or skimming(self))
+
+    class Halved(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, unit):
+            ctx.unit = unit
+            return x / 2**5
+
+        @staticmethod
+        def backward(ctx, grad):
+            for _ in range(5):
+                grad = grad * torch.full_like(grad, ctx.unit / 4).sqrt()  # <-
+            if accumulates:
+                with torch.enable_grad():
+                    torch.ones(1, requires_grad=True).sum().backward()
+            return grad, None
+
+    def program(bug):
+        model, opt = classifier()
+        for step, (x, y) in enumerate(batches(4)):
+            update(opt, F.cross_entropy(Halved.apply(model(x), -1.0 if bug and step == 2 else 1.0), y))
+
+    assert_at_mark(diagnose.faulty(program), "non-finite")
+    assert_clean(diagnose.mended(program))
+    assert bool(skims) != accumulates
 
 
 @pytest.fixture

@@ -48,6 +48,26 @@ def nan_from_the_first_of_two_writes():
         update(opt, F.cross_entropy(model(x), y))
 
 
+def nan_copied_into_a_buffer():
+    model, opt = classifier()
+    for x, y, late in batches_with_a_late_one():
+        buffer = torch.empty_like(x)
+        buffer[:, 0] = x[:, 0]
+        buffer[:, 1] = (x[:, 1].exp() * (1 - 2 * late)).sqrt()  # <-
+        buffer[:, 2:] = x[:, 2:]
+        update(opt, F.cross_entropy(model(buffer), y))
+
+
+def nan_made_in_a_buffer():
+    model, opt = classifier()
+    for x, y, late in batches_with_a_late_one():
+        buffer = torch.empty_like(x)
+        buffer[:, :2] = x[:, :2]
+        buffer[:, :2].div_(1 - late)  # <-
+        buffer[:, 2:] = x[:, 2:]
+        update(opt, F.cross_entropy(model(buffer), y))
+
+
 def nan_in_backward():
     model, opt = classifier()
     for x, _, late in batches_with_a_late_one():
