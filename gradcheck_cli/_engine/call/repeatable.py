@@ -57,6 +57,7 @@ class Meter:
     avoid: Collection[int] = ()  # the calls that made the device fail in an earlier process
     patch_work: float = 0.0  # what the searches for a patch have spent, in budgets of one
     seeks_patches: bool = True
+    whole_has_no_patch: bool = False  # a search through all of the case's Functions together has found none
 
     @property
     def is_late(self) -> bool:

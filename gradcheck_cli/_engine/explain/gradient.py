@@ -90,6 +90,7 @@ def _with_a_remedy(
     edited = try_edits(finding, target, context, subject, lines) if target.call or lines else finding
     if not edited.diff and not lines and (whole := _composed(target, context)):
         edited = patched if (patched := try_edits(finding, context.whole, context, whole)).diff else edited
+        whole.meter.whole_has_no_patch = not patched.diff
     if edited.diff:
         return edited
     if context.has_drawn(target, "layout-dependent"):
@@ -104,7 +105,8 @@ def _with_a_remedy(
 def _composed(target: Target, context: Trials) -> RepeatableCall | None:
     """Return the whole case if it has several Functions. They may be right only together, as for Lie groups."""
     run = context.whole.run
-    if target is context.whole or len({call.callee.identity for call in run.calls}) < 2:
+    functions = {call.callee.identity for call in run.calls}
+    if target is context.whole or len(functions) < 2 or run.subject.meter.whole_has_no_patch:
         return None
     return run.subject.upcast_inputs(torch.float64) if run.subject.has_float64 else run.subject
 

@@ -105,6 +105,10 @@ class Attempts:
                 its = edits[statement].with_more_code() if adds_code else edits[statement].without_more_code()
                 self.try_statement(Candidate(statement, edit, adds_code) for edit in dict.fromkeys(its))
 
+    def scale(self, factor: float) -> None:
+        """Make the whole budget smaller, and so what is left of it for the case's other searches."""
+        self._affordable, self._budget = factor * self._affordable, factor * self._budget
+
     def allow(self, runs: int) -> None:
         """Make room for that many more, whatever is left of the budget."""
         self._budget = max(self._budget, self._tried + runs)

@@ -62,7 +62,8 @@ class Expectation:
             return set(self.slopes)
 
         def is_off(direction: Array, slopes: Slopes) -> bool:
-            return probe_with(self.function, direction, self.upstream, gradient, slopes, self.floor).mismatch
+            probe = probe_with(self.function, direction, self.upstream, gradient, slopes, self.floor)
+            return probe.mismatch or not np.isfinite(probe.threshold)  # a huge gradient overflows its own bound
 
         return {index for index, pairs in self.slopes.items() if any(is_off(*pair) for pair in pairs)}
 

@@ -20,6 +20,7 @@ from .statements import Statement, statements_of
 from .suspects import Suspect, solved_suspects
 
 MAX_SUSPECTS = 3
+LIBRARY_SHARE = 0.125  # of the budget, where all the code is an installed package's, which its user does not edit
 MAX_TERMS = 200  # runs for the terms that were solved for
 
 
@@ -52,6 +53,9 @@ class _Search:
         borrowed = Borrowed.of(functions)
         statements = (statement for one in functions for statement in statements_of(one))
         edits = {statement: Edits(statement, borrowed) for statement in statements if self._may_edit(statement)}
+        is_the_users = any(owner_of(one.site.file) is Owner.USER for one in edits)
+        if not is_the_users:
+            attempts.scale(LIBRARY_SHARE)
         ranks = {statement: self._rank(statement, its) for statement, its in edits.items()}
         likely = [one for one in edits if ranks[one] is not None]
         likely.sort(key=lambda one: (owner_of(one.site.file) is not Owner.USER, ranks[one], one.only_hands_on))
@@ -60,7 +64,7 @@ class _Search:
         attempts.repair.suspects = exact if len(exact) <= MAX_SUSPECTS else []
         attempts.try_edits(likely, edits)
         if not attempts.repair.is_found:
-            self._try_solving(likely, borrowed)
+            self._try_solving(likely, borrowed, seeks_terms=is_the_users)
         attempts.try_edits([one for one in edits if ranks[one] is None], edits)
 
     def _may_edit(self, statement: Statement) -> bool:
@@ -83,13 +87,13 @@ class _Search:
         }
         return (len(self._wrong - reached), 2 * len(reached - self._wrong)) if reached & self._wrong else None
 
-    def _try_solving(self, statements: Sequence[Statement], borrowed: Borrowed) -> None:
+    def _try_solving(self, statements: Sequence[Statement], borrowed: Borrowed, *, seeks_terms: bool) -> None:
         """Try the terms and factors that would close the gap, and solve for the suspects' values."""
         attempts = self._attempts
         linearised = attempts.guarded(lambda: linearise(self._expectation, statements, self._question.rng))
         if linearised is None:
             return
-        terms = attempts.guarded(lambda: missing_terms(linearised, borrowed)) or []
+        terms = (attempts.guarded(lambda: missing_terms(linearised, borrowed)) if seeks_terms else None) or []
         attempts.allow(MAX_TERMS)
         for statement in dict.fromkeys(statement for statement, _ in terms):
             attempts.try_statement(Candidate(statement, edit, True) for other, edit in terms if other is statement)

@@ -10,9 +10,10 @@ import torch
 from torch.autograd import Function
 
 import gradcheck_cli
-from gradcheck_cli._engine.call.repeatable import OutOfTime
+from gradcheck_cli._engine.call.repeatable import Meter, OutOfTime, RepeatableCall
 from gradcheck_cli._engine.compat import bugs
 from gradcheck_cli._engine.repair import containment, search
+from gradcheck_cli._engine.repair.expectation import Expectation
 from gradcheck_cli._report.patches import changed_rows
 from tests.support.gallery import examine, leaf, op
 
@@ -370,3 +371,30 @@ def test_an_edit_that_is_stopped_inside_our_own_code_leaves_no_error_behind(tmp_
         with pytest.raises(containment.Stopped), containment.contained(), bugs.OWN_CODE:
             (tmp_path / "written").touch()
         bugs.raise_pending()
+
+
+def test_a_gradient_that_overflows_meets_no_expectation():
+    subject = RepeatableCall.of(torch.sin, (leaf(4, dtype=torch.float64),), {}, Meter())
+    expectation = Expectation.of(subject, torch.float64, np.random.default_rng(0))
+    with np.errstate(all="ignore"):
+        assert expectation.is_met() and expectation.wrong_inputs(np.full(4, 1e300)) == {0}
+
+
+def test_an_installed_package_gets_a_short_search_that_still_finds_a_simple_edit(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "published_square.py").write_text(
+        "import torch\n"
+        "class Square(torch.autograd.Function):\n"
+        "    @staticmethod\n"
+        "    def forward(ctx, x):\n"
+        "        ctx.save_for_backward(x)\n"
+        "        return x * x\n"
+        "    @staticmethod\n"
+        "    def backward(ctx, grad):\n"
+        "        return grad / (2 * ctx.saved_tensors[0])\n"
+    )
+    monkeypatch.syspath_prepend(folder)
+    square = importlib.import_module("published_square").Square.apply
+    assert mended_line(square, leaf(5)) == "return grad * (2 * ctx.saved_tensors[0])"
+    monkeypatch.setattr(search, "LIBRARY_SHARE", 1e-6)
+    assert not finding_of(square, leaf(5)).diff
