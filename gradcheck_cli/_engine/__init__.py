@@ -22,7 +22,7 @@ from .compat.versions import TORCH, TRITON
 
 with explaining_failed_imports():
     from . import devices, search
-    from .compat.torch_private import installed_hooks_and_modes
+    from .compat.torch_modes import installed_hooks_and_modes
     from .devices import kernels, native
     from .hooks import canary, intercept
     from .messages.errors import load_failure

@@ -16,7 +16,7 @@ from typing import Any
 import numpy
 import torch
 
-from .._engine.compat.torch_private import installed_hooks_and_modes
+from .._engine.compat.torch_modes import installed_hooks_and_modes
 from .._model.frames import Owner, owner_of
 
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]

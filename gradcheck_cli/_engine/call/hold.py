@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compat import op_names, torch_functions, torch_private
+from ..compat import op_names, torch_functions, torch_modes, torch_private
 from ..compat.bugs import OWN_CODE
 from ..hooks import intercept
 from ..trace.calls import callee_of
@@ -79,7 +79,7 @@ class Hold(PlainMode):
             value = of_class(tensor, duplicate(self._recorded[key]))
             return cloned(value.requires_grad_()) if stays_in_graph else value
 
-        with OWN_CODE, torch_private.untraced():
+        with OWN_CODE, torch_modes.untraced():
             return map_tensors((args, kwargs), hold)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

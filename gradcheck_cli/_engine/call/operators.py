@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compat import torch_private
+from ..compat import torch_private, torch_transforms
 from ..compat.bugs import OWN_CODE
 from ..hooks import operators
 from ..hooks.operators import Declared, Operator
@@ -115,7 +115,7 @@ class _OperatorLog:
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    return is_dense(tensor) and not torch_private.is_transformed(tensor)
+    return is_dense(tensor) and not torch_transforms.is_transformed(tensor)
 
 
 def _signature(layouts: Any) -> tuple[Any, ...]:

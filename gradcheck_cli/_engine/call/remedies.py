@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..compat import op_names, torch_functions, torch_nodes, torch_private
+from ..compat import op_names, torch_checkpoints, torch_functions, torch_modes, torch_nodes
 from ..trace.facts import Call
 from ..trace.graph import node_of
 from ..trace.recorder import Recorder
@@ -23,7 +23,7 @@ from .repeatable import RepeatableCall
 def with_contiguous_upstream(subject: RepeatableCall, call: Call) -> RepeatableCall:
     def edit(apply: Callable[..., Any], cls: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         result = apply(*args, **kwargs)
-        with torch_private.untraced():
+        with torch_modes.untraced():
             for node in set(filter(None, map(node_of, tensors_in([result])))):
                 node.register_prehook(lambda upstream: tuple(None if t is None else t.contiguous() for t in upstream))
         return result
@@ -102,5 +102,5 @@ def without_tensor_hooks(subject: RepeatableCall) -> RepeatableCall:
 
 def recording_recomputation(subject: RepeatableCall, trace: Recorder) -> RepeatableCall:
     """Return the subject with `trace` recording what a checkpoint does when it runs its function again."""
-    scope = functools.partial(torch_private.recomputing_within, trace.active)
+    scope = functools.partial(torch_checkpoints.recomputing_within, trace.active)
     return replace(subject, backward_scopes=(*subject.backward_scopes, scope))

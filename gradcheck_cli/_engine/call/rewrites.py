@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import op_names, torch_functions, torch_private
+from ..compat import op_names, torch_functions, torch_modes, torch_private
 from ..trace.facts import Cut
 from ..util import source
 from ..util.source import Site
@@ -79,12 +79,12 @@ def _inline(mended: bool, apply: Callable[..., Any], cls: Any, args: tuple[Any, 
             scopes.enter_context(torch.autograd.graph.saved_tensors_hooks(_copy, lambda tensor: tensor))
             scopes.enter_context(Uncut())
         result = body(*args, **kwargs)
-    with torch_private.untraced():
+    with torch_modes.untraced():
         return map_tensors(result, lambda t: t.detach() if any(t is other for other in context.constant) else t)
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    with torch_private.untraced():
+    with torch_modes.untraced():
         return tensor.detach().clone()
 
 

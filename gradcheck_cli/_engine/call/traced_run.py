@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compat import op_names, torch_messages, torch_private
+from ..compat import op_names, torch_messages, torch_modes, torch_private
 from ..devices.kernels import KernelLog
 from ..hooks import intercept
 from ..trace.facts import UPSTREAM_BIT, Call, Lineage, NonFiniteOrigin, Op, Provenance, TensorInfo
@@ -272,5 +272,5 @@ def _changes(run: TracedRun, invocation: Invocation, *, in_backward: bool) -> It
 @contextlib.contextmanager
 def as_if_outermost() -> Iterator[None]:
     """Let a Function of ours repeat a call of the user's, with no trace of the pass that it is itself a part of."""
-    with intercept.suspended(), torch_private.modes_set_aside(Recorder), torch_private.outside_the_running_pass():
+    with intercept.suspended(), torch_modes.modes_set_aside(Recorder), torch_private.outside_the_running_pass():
         yield

@@ -1,14 +1,11 @@
 """Functions around the private parts of torch that the checks use. Each name has an entry in `capabilities`.
 
-Those for the graph are in `torch_nodes`, and those for Functions and custom ops in `torch_functions`. Those for custom
-ops' rules, the compiler and collectives are in `hooks/`, and the simulated device has its own.
+The files beside this one have those for the graph, Functions and custom ops, modes, transforms and checkpoints. Those
+for custom ops' rules, the compiler and collectives are in `hooks/`, and the simulated device has its own.
 """
 
 import contextlib
 import functools
-import sys
-import traceback
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -16,18 +13,15 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
-from torch._functorch import pyfunctorch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode_temporarily
 
-from .patching import Patches, wrapped
+from .patching import wrapped
 from .torch_messages import is_device_error as is_device_error
 from .torch_messages import is_out_of_memory as is_out_of_memory
+from .torch_modes import untraced
 from .torch_nodes import Node
 
 _C: Any = torch._C
-# These four are called for each op, and so have no function around them.
-untraced: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction  # hides a block from modes
-count_modes: Callable[[], int] = _C._len_torch_function_stack
+# These two are called for each op, and so have no function around them.
 is_view: Callable[[Tensor], bool] = Tensor._is_view
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))  # those that every module has
@@ -120,10 +114,6 @@ def is_compiled_region() -> bool:
     return _C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
-def in_transform() -> bool:
-    return bool(_C._are_functorch_transforms_active())
-
-
 def in_forward_mode() -> bool:
     """Whether a level of dual tensors is open. torch allows only one at a time."""
     return bool(torch.autograd.forward_ad._current_level >= 0)
@@ -154,38 +144,6 @@ def swapped(first: Tensor, second: Tensor) -> Iterator[bool]:
     finally:
         torch.clear_autocast_cache()  # it holds weights weakly
         _C._swap_tensor_impl(first, second)
-
-
-def is_untraced() -> bool:
-    return not _C._is_torch_function_mode_enabled()
-
-
-def is_active(mode: TorchFunctionMode) -> bool:
-    return any(mode is other for other in _get_current_function_mode_stack())
-
-
-class SetAside:
-    """Takes a mode off the stack, if it is on top, so that the ops of a block no longer pay for it."""
-
-    def __init__(self, mode: TorchFunctionMode) -> None:
-        self._mode, self._was_on_top = mode, False
-
-    def __enter__(self) -> None:
-        depth = _C._len_torch_function_stack()
-        self._was_on_top = depth > 0 and _C._get_function_stack_at(depth - 1) is self._mode
-        if self._was_on_top:
-            _C._pop_torch_function_stack()
-
-    def __exit__(self, *error: object) -> None:
-        if self._was_on_top:
-            _C._push_on_torch_function_stack(self._mode)
-
-
-def installed_hooks_and_modes() -> tuple[int, ...]:
-    """Count the modes that are on, and the hooks of each sort that are registered for all modules."""
-    tables = [value for name, value in vars(torch.nn.modules.module).items() if name.startswith("_global_")]
-    hooks = [len(table) for table in tables if isinstance(table, dict)]
-    return _C._len_torch_function_stack(), _C._len_torch_dispatch_stack(), *hooks
 
 
 def autocast_depth() -> int:
@@ -230,64 +188,6 @@ def in_autograd_engine() -> bool:
 
 
 @contextlib.contextmanager
-def modes_set_aside(kind: type) -> Iterator[None]:
-    """Take the modes of that kind off the top of the stack."""
-    with contextlib.ExitStack() as undo:
-        while any(isinstance(mode, kind) for mode in _get_current_function_mode_stack()[-1:]):
-            undo.enter_context(_pop_mode_temporarily())
-        yield
-
-
-@contextlib.contextmanager
-def fast_paths_kept(mode: TorchFunctionMode) -> Iterator[None]:
-    """Hide the mode from `has_torch_function`.
-
-    Transformer layers leave their fused inference path under any mode, and then fill padded positions otherwise.
-    """
-    original = torch.overrides.has_torch_function
-
-    def without_mode(args: Any) -> bool:
-        with SetAside(mode):
-            return bool(original(args))
-
-    with Patches() as patches:
-        patches.replace(torch.overrides, "has_torch_function", without_mode)
-        yield
-
-
-def is_transformed(tensor: Tensor) -> bool:
-    """Whether the tensor is a wrapper of `torch.func` or of batched gradients, whose values cannot be read."""
-    return bool(_C._functorch.is_functorch_wrapped_tensor(tensor) or _C._functorch.is_legacy_batchedtensor(tensor))
-
-
-def tracked_levels(tensor: Tensor) -> list[Tensor]:
-    """Return the tensor as each level of autograd sees it that follows it, through the transforms that wrap it."""
-    levels = [tensor] if tensor.requires_grad else []
-    if _C._functorch.is_functorch_wrapped_tensor(tensor):
-        return levels + tracked_levels(_C._functorch.get_unwrapped(tensor))
-    return levels
-
-
-def is_tracked(tensor: Tensor) -> bool:
-    return tensor.requires_grad or bool(tracked_levels(tensor))
-
-
-def one_sample(tensor: Tensor, place: float) -> Tensor | None:
-    """Return a transform's tensor as a plain one: under vmap, the sample that far along. None if there is none."""
-    if not _C._functorch.is_functorch_wrapped_tensor(tensor):
-        return tensor
-    inner = one_sample(_C._functorch.get_unwrapped(tensor), place)
-    if inner is None or not _C._functorch.is_batchedtensor(tensor):
-        return inner
-    axis = _C._functorch.maybe_get_bdim(tensor)
-    return inner.select(axis, int(place * inner.shape[axis])) if inner.shape[axis] else None
-
-
-def outside_transforms() -> contextlib.AbstractContextManager[object]:
-    return pyfunctorch.temporarily_clear_interpreter_stack()
-
-
-@contextlib.contextmanager
 def poisoned_memory() -> Iterator[None]:
     """Fill uninitialised tensors with NaN, in C++ too. The public switch would import the compiler."""
     enabled, lenient = _C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()
@@ -317,19 +217,6 @@ def as_subclass(cls: type, value: Tensor) -> Tensor:
     """Return the value as an instance of `cls`. Unlike the method of that name, this gives a leaf and no view."""
     made: Tensor = MAKE_SUBCLASS(cls, value)
     return made
-
-
-def recomputing_within(
-    scope: Callable[[], contextlib.AbstractContextManager[Any]],
-) -> contextlib.AbstractContextManager[Any]:
-    """Enter `scope` around each recomputation of a checkpoint that is not reentrant."""
-
-    @contextlib.contextmanager
-    def hook(original: Any, *args: Any) -> Iterator[None]:
-        with original(*args), scope():
-            yield
-
-    return wrapped(torch.utils.checkpoint, "_recomputation_hook", lambda original: functools.partial(hook, original))
 
 
 @contextlib.contextmanager
@@ -366,45 +253,6 @@ def uncompiled(function: Any) -> Any:
 def module_called_by(frame: FrameType) -> torch.nn.Module | None:
     """Return the module, if this is the frame from which one calls its forward."""
     return frame.f_locals["self"] if frame.f_code is torch.nn.Module._call_impl.__code__ else None
-
-
-@contextlib.contextmanager
-def hearing_checkpoints(hook: Callable[[object, int, Tensor], None]) -> Iterator[None]:
-    """Call `hook(checkpoint, run, tensor)` for each tensor that an op saves in a checkpoint that is not reentrant.
-
-    `run` is 0 in its first forward, and 1 when it computes the same tensors again.
-    """
-
-    def listening(run: int, original: Callable[..., None]) -> Callable[..., None]:
-        def initialise(hooks: Any, frame: Any, *args: Any) -> None:
-            original(hooks, frame, *args)
-            pack, reference = hooks.pack_hook, frame if run else weakref.ref(frame)
-
-            @functools.wraps(pack)
-            def pack_hook(tensor: Tensor) -> Any:
-                hook(reference(), run, tensor)
-                return pack(tensor)
-
-            hooks.pack_hook = pack_hook
-
-        return initialise
-
-    with Patches() as patches:
-        for run, name in enumerate(("_checkpoint_hook", "_recomputation_hook")):
-            patches.wrap(getattr(torch.utils.checkpoint, name), "__init__", functools.partial(listening, run))
-        yield
-
-
-def inside_checkpoint() -> bool:
-    return any(frame.f_globals is vars(torch.utils.checkpoint) for frame, _ in traceback.walk_stack(sys._getframe()))
-
-
-def unseen() -> contextlib.AbstractContextManager[object]:
-    """Hide the ops of a block from every mode."""
-    stack = contextlib.ExitStack()
-    for scope in (_C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch()):
-        stack.enter_context(scope)
-    return stack
 
 
 def has_own_memory(tensor: Tensor) -> bool:

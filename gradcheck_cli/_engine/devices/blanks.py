@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..compat import torch_private
+from ..compat import torch_modes
 from ..util import source
 from ..util.source import Site
 from .kernels import FILLER
@@ -41,7 +41,7 @@ def marking() -> Iterator[None]:
 def marked(host: Tensor, site: Site | None = None) -> Tensor:
     """Fill a newly allocated tensor with the pattern of unwritten memory, and remember the line that made it."""
     if _markers and host.dtype in PATTERNS:
-        with torch_private.untraced():
+        with torch_modes.untraced():
             _bits(storage := host.untyped_storage(), host.dtype).fill_(PATTERNS[host.dtype])
         _made[storage] = site or source.here()
     return host

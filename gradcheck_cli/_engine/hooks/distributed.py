@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..compat.capabilities import Feature, require
 from ..compat.patching import wrapped
-from ..compat.torch_private import untraced
+from ..compat.torch_modes import untraced
 from ..util import source
 from ..util.source import Site
 from ..util.trees import tensors_in

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from ..compat import torch_functions, torch_nodes, torch_private
+from ..compat import torch_functions, torch_modes, torch_nodes, torch_private
 from ..compat.bugs import OWN_CODE
 from ..compat.patching import Patches
 from ..util import source
@@ -85,7 +85,7 @@ def _backward(apply: Callable[..., Any], node: torch_nodes.Node, upstream: tuple
                 backward = torch_functions.user_backward(torch_nodes.function_of(node))
                 modes.enter_context(source.noting_return(backward))
                 for mode in ambient:
-                    if not torch_private.is_active(mode):
+                    if not torch_modes.is_active(mode):
                         modes.enter_context(mode)
             return apply(node, *upstream)
 
@@ -125,8 +125,8 @@ def _visible(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(original)
     def announce(*args: Any, **kwargs: Any) -> Any:
-        mode = _listeners[-1][0] if _listeners and not torch_private.is_untraced() else None
-        if isinstance(mode, TorchFunctionMode) and torch_private.is_active(mode):
+        mode = _listeners[-1][0] if _listeners and not torch_modes.is_untraced() else None
+        if isinstance(mode, TorchFunctionMode) and torch_modes.is_active(mode):
             return handle_torch_function(shown, (), *args, **kwargs)
         return original(*args, **kwargs)
 
@@ -136,7 +136,7 @@ def _visible(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _through_modes(*args: Any, **kwargs: Any) -> Any:
     """Stand in for a `torch.autograd.backward` that modes do not see. A reentrant checkpoint calls it."""
-    if torch_private.is_untraced():
+    if torch_modes.is_untraced():
         return torch_private.BACKWARD(*args, **kwargs)
     given = inspect.signature(torch_private.BACKWARD).bind(*args, **kwargs).arguments
     return handle_torch_function(torch_private.BACKWARD, (), given.pop("tensors"), **given)

@@ -16,7 +16,7 @@ from typing import IO, Any, NoReturn, TypeVar
 import torch
 
 from ..._model.settings import Monitor
-from ..compat import torch_private
+from ..compat import torch_modes, torch_private, torch_transforms
 from ..compat.patching import Patches
 from ..hooks import intercept
 from ..util import heap
@@ -67,7 +67,7 @@ def _attempt(work: Work[T], monitor: Monitor, seconds: float) -> T:
         finally:
             with contextlib.suppress(ChildProcessError):  # the program has its children reaped for it
                 os.waitpid(child, 0)
-    with _forking, torch_private.untraced():
+    with _forking, torch_modes.untraced():
         for name in message.imported:
             importlib.import_module(name)
     result: T = message.content
@@ -141,8 +141,8 @@ def _try_the_locks() -> None:
     RandomState().restore()
     with (
         intercept.suspended(),
-        torch_private.untraced(),
-        torch_private.outside_transforms(),
+        torch_modes.untraced(),
+        torch_transforms.outside_transforms(),
         torch_private.outside_the_running_pass(),
         torch.inference_mode(False),
         torch.enable_grad(),

@@ -26,7 +26,7 @@ import cloudpickle
 import torch
 
 from ..._model.frames import Owner, owner_of
-from ..compat import torch_functions, torch_private
+from ..compat import torch_functions, torch_modes, torch_private
 from ..compat.torch_messages import text_of
 from ..devices import backend_of, native
 from ..hooks import operator_copies
@@ -41,7 +41,7 @@ MAX_ELEMENTS = 2**28  # of the tensors that one call reaches. More is a data set
 def dumps(value: object) -> bytes:
     buffer = io.BytesIO()
     try:
-        with _users_modules_by_value(), torch_private.untraced():
+        with _users_modules_by_value(), torch_modes.untraced():
             pickler = _CodePickler(buffer)
             pickler.dump(((native.Loaded(), operator_copies.registered_by_the_user()), value))
             while modules := pickler.newly_imported():  # one pickler, so that they share their objects with the value

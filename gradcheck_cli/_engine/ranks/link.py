@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._model.records import CheckStatus, Finding, Location, Picture
-from ..compat import torch_private
+from ..compat import torch_modes
 from ..util.precision import dtype_name
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ def encode(message: object) -> bytes:
             return {"$tensor": (dtype_name(value.dtype), value.shape, len(blocks[-1]))}
         return {"$record": type(value).__name__, **vars(value)} if dataclasses.is_dataclass(value) else value.item()
 
-    with torch_private.untraced():
+    with torch_modes.untraced():
         return b"".join([json.dumps(message, default=plain).encode(), b"\n", *blocks])
 
 
@@ -55,7 +55,7 @@ def decode(data: bytes) -> Any:
         fields = {key: _tuples(value) for key, value in fields.items()}
         return _RECORDS[fields.pop("$record")](**fields) if "$record" in fields else fields
 
-    with torch_private.untraced():
+    with torch_modes.untraced():
         return _tuples(json.loads(text, object_hook=rebuilt))
 
 

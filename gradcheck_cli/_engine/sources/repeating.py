@@ -18,7 +18,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from .. import devices
 from ..call.isolating import call_subject
 from ..call.repeatable import Meter, RepeatableCall
-from ..compat import torch_private
+from ..compat import torch_private, torch_transforms
 from ..hooks import compiling, intercept
 from ..trace.facts import Sample
 from ..util.tensors import is_dense
@@ -35,7 +35,7 @@ def repeating(sample: Sample, meter: Meter) -> Iterator[RepeatableCall]:
         logging.disable()
         for scope in (
             np.errstate(all="ignore"),
-            torch_private.outside_transforms(),
+            torch_transforms.outside_transforms(),
             torch_private.outside_the_running_pass(),
             compiling.eagerly(),
             _mocks_undisturbed(),

@@ -17,7 +17,7 @@ from ..._model.functions import SECOND_BACKWARD, FunctionRecord, OutputUse, comb
 from ..._model.records import CheckStatus
 from ..._model.settings import Monitor, Settings
 from ..._model.statuses import Among, merge
-from ..compat import torch_private
+from ..compat import torch_modes, torch_private
 from ..compat.bugs import OWN_CODE
 from ..devices import fits_in_memory, is_foreign
 from ..hooks.distributed import world_size
@@ -203,7 +203,7 @@ class _Announcing(Monitor):
 def _are_equal(first: Sequence[Tensor | None] | None, second: Sequence[Tensor | None] | None) -> bool:
     if first is None or second is None or len(first) != len(second):
         return False
-    with torch_private.untraced():
+    with torch_modes.untraced():
         return all(
             a is b or (a is not None and b is not None and a.equal(b)) for a, b in zip(first, second, strict=True)
         )
@@ -227,7 +227,7 @@ def _note_pass(log: FunctionLog, passes: Iterator[int], upstream: Sequence[Tenso
 
 def _note_use(log: FunctionLog, mode: str, numbers: Mapping[int, int], upstream: Sequence[Tensor | None]) -> None:
     use = log.uses.get(mode, OutputUse(mode))
-    with OWN_CODE, torch_private.untraced(), torch.no_grad():
+    with OWN_CODE, torch_modes.untraced(), torch.no_grad():
         given = {i: gradient for i, number in numbers.items() if (gradient := upstream[number]) is not None}
         nonzero = {i for i, gradient in given.items() if i in use.nonzero or not _is_known_zero(gradient)}
     log.uses[mode] = OutputUse(mode, tuple({*use.sent, *given}), tuple({*use.nonzero, *nonzero}))

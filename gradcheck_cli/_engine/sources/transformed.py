@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..checks.protocol import Waive
-from ..compat import torch_private
+from ..compat import torch_modes, torch_transforms
 from ..messages import functions as words
 from ..trace.calls import unwrapped_sample
 from ..trace.facts import Call, Sample
@@ -29,7 +29,7 @@ def check_transformed(
         return
     for sample in _samples(call, args, kwargs, probe_generator(sampler.seed(log), "samples").random()):
         settings = replace(sampler.settings, order=max(sampler.settings.order, 1 + sample.twice))
-        with torch_private.outside_transforms():
+        with torch_transforms.outside_transforms():
             checked = sampler.check(log, Job(sample, settings, "tests", waive))
         yield checked
         if log.is_closed:
@@ -44,7 +44,7 @@ def _samples(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], offset:
         if (sample := unwrapped_sample(call, args, kwargs, (number + offset) / MAX_SAMPLES)) is None:
             return
         tensors = tensors_in(sample.args, sample.kwargs)
-        with torch_private.untraced(), torch_private.outside_transforms():
+        with torch_modes.untraced(), torch_transforms.outside_transforms():
             is_new = not any(all(a.equal(b) for a, b in zip(tensors, other, strict=True)) for other in seen)
         if is_new:
             yield sample

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import node_names, torch_functions, torch_nodes, torch_private
+from ..compat import node_names, torch_functions, torch_modes, torch_nodes, torch_private, torch_transforms
 from ..devices import backend_of, is_foreign, shown
 from ..util import source
 from ..util.tensors import duplicate, is_readable, of_class
@@ -63,16 +63,16 @@ def unwrapped_sample(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any],
     """
     plain: dict[int, Tensor] = {}
     computed = set()
-    with torch_private.untraced(), torch_private.outside_transforms():
+    with torch_modes.untraced(), torch_transforms.outside_transforms():
         for number, tensor in enumerate(tensors_in(args, kwargs)):
-            if (one := torch_private.one_sample(tensor, place)) is None:
+            if (one := torch_transforms.one_sample(tensor, place)) is None:
                 return None
-            if any(map(_is_computed, torch_private.tracked_levels(tensor))):
+            if any(map(_is_computed, torch_transforms.tracked_levels(tensor))):
                 computed.add(number)
-            plain[id(tensor)] = one.detach().requires_grad_(torch_private.is_tracked(tensor))
+            plain[id(tensor)] = one.detach().requires_grad_(torch_transforms.is_tracked(tensor))
         own_args, own_kwargs = map_tensors((tuple(args), dict(kwargs)), lambda tensor: plain[id(tensor)])
         sample = take_sample(call, own_args, own_kwargs, list(plain.values()))
-    twice = any(len(torch_private.tracked_levels(tensor)) > 1 for tensor in tensors_in(args, kwargs))
+    twice = any(len(torch_transforms.tracked_levels(tensor)) > 1 for tensor in tensors_in(args, kwargs))
     # Their graph lies inside the transform, where no gradient can be sent through it.
     return replace(
         sample, leaves=(), symmetry=dict.fromkeys(sample.symmetry), computed=frozenset(computed), twice=twice

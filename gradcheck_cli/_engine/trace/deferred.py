@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..compat import torch_private
+from ..compat import torch_modes, torch_transforms
 from ..devices import backend_of
 from ..hooks.distributed import local_shard
 from ..util.tensors import is_dense, is_inexact
@@ -29,7 +29,7 @@ class AsyncFiniteCheck:
 
     def ask(self, tensor: Tensor, then: Then) -> None:
         """Call `then` with whether the tensor has a NaN or an Inf, now or when its batch is read."""
-        waits = self.would_wait(tensor) and tensor.element_size() > 1 and not torch_private.is_transformed(tensor)
+        waits = self.would_wait(tensor) and tensor.element_size() > 1 and not torch_transforms.is_transformed(tensor)
         if not waits and not self._waiting:
             then(self._is_bad(tensor))
             return
@@ -43,7 +43,7 @@ class AsyncFiniteCheck:
             return
         waiting, self._waiting = self._waiting, []
         flags = [flag for _, flag, _ in waiting if flag is not None]
-        with torch_private.untraced():
+        with torch_modes.untraced():
             finite = iter(torch.stack([flag.to(flags[0].device) for flag in flags]).tolist() if flags else ())
             for tensor, flag, then in waiting:
                 # A write in place may have mended it since, and then there is nothing left to show.

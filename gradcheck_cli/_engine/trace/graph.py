@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compat import op_names, torch_functions, torch_nodes, torch_private
+from ..compat import op_names, torch_functions, torch_modes, torch_nodes, torch_transforms
 from ..compat.bugs import OWN_CODE
 from ..compat.torch_nodes import Node
 from ..util.source import Site
@@ -151,7 +151,7 @@ class BackwardPass:
 
     @staticmethod
     def _guarded(hook: Any, *args: Any) -> None:
-        with OWN_CODE, torch_private.untraced():
+        with OWN_CODE, torch_modes.untraced():
             hook(*args)
 
     def before_node(self, node: Node, upstream: Sequence[Tensor | None]) -> None:
@@ -166,7 +166,7 @@ class BackwardPass:
         if (sample := note.sample) is None or note_of(node) is not note:
             return
         given = [None if n is None or n >= len(upstream) else upstream[n] for n in sample.call.output_numbers]
-        if not any(tensor is not None and torch_private.is_transformed(tensor) for tensor in given):
+        if not any(tensor is not None and torch_transforms.is_transformed(tensor) for tensor in given):
             copies = tuple(None if tensor is None else duplicate(tensor) for tensor in given)
             self.sampled[node] = replace(sample, upstream=copies, twice=torch.is_grad_enabled())
             note.sample = None

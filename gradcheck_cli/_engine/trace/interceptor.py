@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import op_names, torch_functions, torch_private
+from ..compat import op_names, torch_functions, torch_transforms
 from ..hooks import aliases, intercept
 from ..util.trees import tensors_in
 from .calls import callee_of
@@ -29,7 +29,7 @@ class PendingCall:
 
     @property
     def is_differentiated(self) -> bool:
-        return torch.is_grad_enabled() and any(map(torch_private.is_tracked, self.tracked))
+        return torch.is_grad_enabled() and any(map(torch_transforms.is_tracked, self.tracked))
 
 
 class CallInterceptor(intercept.PassThrough):

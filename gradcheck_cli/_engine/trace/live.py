@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ..._model.settings import Monitor
-from ..compat import op_names, torch_private
+from ..compat import op_names, torch_modes
 from ..compat.bugs import OWN_CODE
+from ..compat.torch_modes import count_modes
 from ..compat.torch_nodes import Node
-from ..compat.torch_private import count_modes, is_jit_tracing, is_view
+from ..compat.torch_private import is_jit_tracing, is_view
 from ..devices import backend_of
 from ..hooks import intercept
 from ..util import source
@@ -108,13 +109,13 @@ class LiveTracer(Tracer):
         name = op_names.name_of(func)
         is_skimmed = name is not None and name not in self._unskimmed and "::" not in name
         if func in self.overheard:
-            with OWN_CODE, torch_private.untraced():
+            with OWN_CODE, torch_modes.untraced():
                 self.overheard[func](*args, **kwargs)
         elif (name is None or (is_skimmed and not op_names.writes_in_place(name))) and len(self._plain) < MAX_PLAIN:
             self._plain[func] = name
         if name is None or not is_skimmed or not self.pace.skims or self._is_off():
             return super().__torch_function__(func, types, args, kwargs)
-        with OWN_CODE, torch_private.untraced():
+        with OWN_CODE, torch_modes.untraced():
             targets = tuple(targets_of(name, args, kwargs))
             serial = self._tape.before_write(name, source.nearest_line(), targets, args) if targets else None
         try:
@@ -128,7 +129,7 @@ class LiveTracer(Tracer):
 
     def _skim_all(self, name: str, args: Any, kwargs: Any, results: Any, write: int | None) -> None:
         """Skim each result but the views, which have no values of their own and save none."""
-        with OWN_CODE, torch_private.untraced():
+        with OWN_CODE, torch_modes.untraced():
             for tensor in results if isinstance(results, tuple) else (results,):
                 if isinstance(tensor, Tensor) and (write is not None or not is_view(tensor)):
                     self._skim(name, args, kwargs, tensor, write)
@@ -149,7 +150,7 @@ class LiveTracer(Tracer):
                 raise
 
     def _skimmed_op_raised(self, name: str, func: Any, args: Any, kwargs: Any, error: Exception) -> None:
-        with OWN_CODE, torch_private.untraced():
+        with OWN_CODE, torch_modes.untraced():
             self._tape.read()
             self.failure = Failure(self.new_op(name, tensors_in(args, kwargs)), func, args, kwargs, error)
             self.op_raised(self.failure)
@@ -159,7 +160,7 @@ class LiveTracer(Tracer):
             return super()._trace(name, func, args, kwargs, cls)
         except Exception as error:
             if self.failure is not None and self.failure.error is error:
-                with OWN_CODE, torch_private.untraced():
+                with OWN_CODE, torch_modes.untraced():
                     self.op_raised(self.failure)
             raise
 
@@ -171,7 +172,7 @@ class LiveTracer(Tracer):
         if self._is_off():
             self._tape.clear()
         else:
-            with torch_private.untraced():
+            with torch_modes.untraced():
                 self._tape.release()
 
     def _meet(self, name: str, site: Site | None, result: Tensor) -> None:
@@ -187,7 +188,7 @@ class LiveTracer(Tracer):
     def active(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             undo.callback(intercept.install())
-            undo.enter_context(torch_private.fast_paths_kept(self))
+            undo.enter_context(torch_modes.fast_paths_kept(self))
             undo.enter_context(super().active())
             yield
 
@@ -275,5 +276,5 @@ class LiveTracer(Tracer):
 def _first_nonfinite(graph: BackwardPass) -> tuple[Tensor, NonFiniteOrigin] | None:
     """A parameter if there is one: the leaves that a checkpoint makes mean nothing to the user."""
     found = sorted(graph.nonfinite_leaves, key=lambda pair: not isinstance(pair[0], torch.nn.Parameter))
-    with torch_private.untraced():
+    with torch_modes.untraced():
         return next(((leaf, origin) for leaf, origin in found if is_bad(leaf.grad)), None)

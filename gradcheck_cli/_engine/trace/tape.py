@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..compat import op_names, torch_private
+from ..compat import op_names, torch_modes, torch_private
 from ..compat.torch_nodes import Node
 from ..util.source import Site
 from ..util.trees import tensors_in
@@ -102,7 +102,7 @@ class Tape:
 
     def read(self) -> None:
         """Tell the ledger where each tensor was made, and where each NaN began."""
-        with torch_private.untraced():
+        with torch_modes.untraced():
             self._read_all(self.clear())
 
     def _read_all(self, entries: Sequence[Entry]) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..compat import op_names, torch_functions, torch_nodes, torch_private
+from ..compat import op_names, torch_functions, torch_modes, torch_nodes, torch_private, torch_transforms
 from ..compat.bugs import OWN_CODE
 from ..devices import backend_of, synchronise
 from ..hooks import intercept
@@ -124,7 +124,7 @@ class Tracer(TorchFunctionMode):
         return self._trace(name, func, args, kwargs, None)
 
     def _trace(self, name: str, func: Any, args: Any, kwargs: Mapping[str, Any], cls: Any) -> Any:
-        with OWN_CODE, torch_private.untraced():
+        with OWN_CODE, torch_modes.untraced():
             running = self._start(name, func, args, kwargs, cls)
             refusal = self._check_index(running.op, args, kwargs) if name in INDEXING else None
         self._running.append(running)
@@ -140,7 +140,7 @@ class Tracer(TorchFunctionMode):
             raise
         finally:
             self._running.pop()
-        with OWN_CODE, torch_private.untraced():
+        with OWN_CODE, torch_modes.untraced():
             self._finish(running, result, args, kwargs)
         return result
 
@@ -169,14 +169,14 @@ class Tracer(TorchFunctionMode):
 
     def _start_call(self, running: _Running, callee: Callee, args: Any, kwargs: Mapping[str, Any], cls: Any) -> None:
         """Describe and sample a call with a hand-written derivative, if autograd records it."""
-        if not any(map(torch_private.is_tracked, running.tracked)) or not torch.is_grad_enabled():
+        if not any(map(torch_transforms.is_tracked, running.tracked)) or not torch.is_grad_enabled():
             return
         arguments = tuple(self.ledger.fact(arg) if isinstance(arg, Tensor) else None for arg in args)
         backward = cls and torch_functions.user_backward(cls)
         call = Call(callee, running.op.site, arguments, backward, autocast_on(running.operands[0].device))
         if any(tensor.requires_grad for tensor in running.tracked):
             running.op = replace(running.op, call=call)
-        if any(map(torch_private.is_transformed, running.operands)):
+        if any(map(torch_transforms.is_transformed, running.operands)):
             self.transformed_call(call, args, kwargs)
         else:
             running.sample = self.sample(call, args, kwargs, running.tracked)
@@ -239,7 +239,7 @@ class Tracer(TorchFunctionMode):
 
     def attribute_set(self, name: str, value: Any) -> None:
         if not self._is_off():
-            with OWN_CODE, torch_private.untraced():
+            with OWN_CODE, torch_modes.untraced():
                 for tensor in tensors_in([value]):
                     self.ledger.stored(tensor, name)
 
@@ -250,7 +250,7 @@ class Tracer(TorchFunctionMode):
             if self._running:
                 self._running[-1].backward = torch_functions.user_backward(cls)
             return apply(*args, **kwargs)
-        if not torch_private.is_active(self):  # it is part of another op
+        if not torch_modes.is_active(self):  # it is part of another op
             return apply(*args, **kwargs)
         return self._trace(FUNCTION if torch_functions.is_hand_written(cls) else cls.__name__, apply, args, kwargs, cls)
 
@@ -269,7 +269,7 @@ class Tracer(TorchFunctionMode):
         if self.passes and self.passes[-1].running is node:
             self.passes[-1].returned = returned if isinstance(returned, tuple) else (returned,)
         if call is not None:
-            with torch_private.untraced():
+            with torch_modes.untraced():
                 check_devices(call, returned, node.needs_input_grad)
         return returned
 
@@ -278,7 +278,7 @@ class Tracer(TorchFunctionMode):
         # A Function may run a backward pass of its own, as a checkpoint does.
         outer, depth = self.passes[-1] if self.in_backward and self.passes else None, len(self.passes)
         with contextlib.ExitStack() as hooks:
-            with OWN_CODE, torch_private.untraced():
+            with OWN_CODE, torch_modes.untraced():
                 inherited = outer.origin_of_upstream() if outer else None
                 watched = self.kind_of_pass(roots, self.ledger.taints, source.here(), frees=frees, inherited=inherited)
                 self.passes.append(hooks.enter_context(watched))
@@ -302,7 +302,7 @@ class Tracer(TorchFunctionMode):
                 self.failure = Failure(self.new_op("backward", roots), func, args, kwargs, error)
             raise
         if func is torch.autograd.grad:  # without create_graph, its results are cut from the graph
-            with OWN_CODE, torch_private.untraced():
+            with OWN_CODE, torch_modes.untraced():
                 versions = list(map(torch_private.version, roots))
                 self._finish(
                     _Running(self.new_op("grad", roots), roots, [True] * len(roots), versions, None), result, (), {}

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..compat import torch_functions, torch_private
+from ..compat import torch_functions, torch_transforms
 from ..hooks import operators
 from ..util.tensors import is_inexact, is_readable
 from ..util.trees import tensors_in
@@ -44,7 +44,7 @@ class TransformCalls:
         if taken >= MAX_KINDS or not (defines_jvp(callee) or defines_vmap(callee)):
             return
         operands = tensors_in(args, kwargs)
-        is_transformed = any(map(torch_private.is_transformed, operands))
+        is_transformed = any(map(torch_transforms.is_transformed, operands))
         if not operands or not (is_transformed or all(map(is_readable, operands))):
             return
         backward = callee.cls and torch_functions.user_backward(callee.cls)
@@ -60,7 +60,7 @@ class TransformCalls:
         # Nothing requires grad in backward, but to differentiate that pass is to move its upstream gradient too.
         for copy, info in zip(tensors_in(sample.args, sample.kwargs), op.operands, strict=True):
             if is_inexact(copy) and info.lineage.sources & UPSTREAM_BIT:
-                with torch_private.outside_transforms():
+                with torch_transforms.outside_transforms():
                     copy.requires_grad_()
         self.samples.append(sample)
 

@@ -6,7 +6,7 @@ import math
 
 from torch import Tensor
 
-from ..compat import torch_private
+from ..compat import torch_modes
 from .emitter import EventEmitter
 from .gradients import RunningPass, sizes
 
@@ -34,7 +34,7 @@ class Arrivals:
 
 
 def _arrived(running: RunningPass, parameter: int, gradient: Tensor | None) -> None:
-    with torch_private.untraced():
+    with torch_modes.untraced():
         (size,) = sizes([gradient])
     if size and math.isfinite(size):
         running.arrived[parameter] = size

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
-from ..compat import op_names, torch_private
+from ..compat import op_names, torch_checkpoints, torch_private
 from ..trace.facts import Op
 from ..trace.graph import node_of, op_of
 from ..util.precision import SIXTEEN_BITS
@@ -48,7 +48,7 @@ class CheckpointHooks:
         self.inner_pass = watcher.own_errors.guarded(self._inner_pass)
 
     def installed(self) -> contextlib.AbstractContextManager[None]:
-        return torch_private.hearing_checkpoints(self._watcher.own_errors.guarded(self._saving))
+        return torch_checkpoints.hearing_checkpoints(self._watcher.own_errors.guarded(self._saving))
 
     @property
     def _is_due(self) -> bool:
@@ -81,7 +81,7 @@ class CheckpointHooks:
         if not self._is_due or not op.results:
             return
         if op.name in op_names.RANDOM | op_names.DROPOUTS:
-            self._draw = op if torch_private.inside_checkpoint() else None
+            self._draw = op if torch_checkpoints.inside_checkpoint() else None
         elif op.name == CheckpointFunction.__name__ and (node := next(filter(None, map(node_of, results)), None)):
             cause = self._draw if self._draw and self._draw.serial > op.serial else op
             node.metadata[_KEY] = [_Saved(cause, spread_sample(one, KEPT)) for one in results if _can_compare(one)]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ..._model.settings import Monitor
-from ..compat import torch_private
+from ..compat import torch_modes, torch_private
 from ..trace.live import LiveTracer
 from ..util import source
 from . import events
@@ -45,7 +45,7 @@ class EventEmitter(LiveTracer):
     def emit(self, kind: Callable[..., events.Event], *fields: object) -> None:
         """Send an event of that class, with the current step and the user's line in front of its own fields."""
         site = source.nearest_line() if self.pace.skims and kind in events.EACH_ROUND else source.here()
-        with torch_private.untraced():
+        with torch_modes.untraced():
             self._on_event(kind(self.steps, site, *fields))
 
     def bit_for(self, leaf: Tensor) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer
 
-from ..compat import op_names, torch_private
+from ..compat import op_names, torch_modes, torch_private
 from ..compat.patching import Patches
 from ..hooks.distributed import local_shard
 from ..trace.facts import Op
@@ -32,7 +32,7 @@ _GLANCES = {"norm", "vector_norm", "_foreach_norm", "mean", "std", "max", "min",
 _WRITING = {"add_", "sub_", "copy_", "addmm_", "addcmul_", "index_add_", "scatter_add_", "__setitem__"}
 
 
-class _Paused(torch_private.SetAside):
+class _Paused(torch_modes.SetAside):
     """Pauses the trace, since what torch itself does with the gradients is no use of them by the program."""
 
     def __init__(self, watcher: EventEmitter) -> None:
@@ -71,7 +71,7 @@ class GradientHooks:
                 )
             by_value = with_hooks(self._errors, first=_listed, before=self._before_clip_by_value)
             # Around its two halves, this clip only reads each `.grad`, which is far quicker with no mode.
-            by_norm = with_hooks(self._errors, inside=functools.partial(torch_private.SetAside, self._watcher))
+            by_norm = with_hooks(self._errors, inside=functools.partial(torch_modes.SetAside, self._watcher))
             for module in (torch.nn.utils, torch.nn.utils.clip_grad):
                 patches.wrap(module, "clip_grad_value_", by_value)
                 patches.wrap(module, "clip_grad_norm_", by_norm)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._model.records import CheckStatus
-from ..compat import torch_private
+from ..compat import torch_modes
 from ..compat.bugs import has_earlier_cause
 from ..compat.versions import Unsupported
 from ..messages.scripts import own_error
@@ -39,7 +39,7 @@ class OwnErrors:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
-                with torch_private.untraced():
+                with torch_modes.untraced():
                     return hook(*args, **kwargs)
             except Exception:
                 with self:  # only now, since several hooks run in each step

@@ -16,7 +16,7 @@ from ..._model.statuses import Among, merge_by_name
 from ..._model.waivers import waive
 from ..._model.wording import count
 from ..checks.protocol import CheckResult, Fault, Found, Inconclusive, Passed, Skipped
-from ..compat import torch_private
+from ..compat import torch_modes
 from ..messages.training import dated
 from ..repro.scripts import Script
 from ..sources.program.calls import CallsInProgram
@@ -150,7 +150,7 @@ class RuleRunner:
             statuses.append(CheckStatus("runs", "skipped", "it did not finish"))
         self._calls.finish()
         if self._observer and self._script:
-            with self.watcher.own_errors, torch_private.untraced():
+            with self.watcher.own_errors, torch_modes.untraced():
                 self._observer.finish(self._script.path)
         notes = [] if self._observer else [f"{count(self.watcher.steps, 'step')} watched"]
         results = [(rule, self._finish(rule, ending)) for rule in self._rules if rule.applies]
@@ -167,7 +167,7 @@ class RuleRunner:
 
     def _finish(self, rule: Rule, ending: CheckStatus) -> CheckResult:
         """Ask a rule how it stands. A run that broke off proves nothing by what it lacks, and its ending says why."""
-        with torch_private.untraced():
+        with torch_modes.untraced():
             result = rule.result()
         if isinstance(result, Inconclusive) and ending.status != "pass":
             return Skipped("the script did not finish")

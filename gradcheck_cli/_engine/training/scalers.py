@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
-from ..compat import node_names, torch_nodes, torch_private
+from ..compat import node_names, torch_modes, torch_nodes, torch_private
 from ..compat.patching import Patches
 from ..trace.graph import node_of
 from ..trace.live import BackwardCall
@@ -77,7 +77,7 @@ class ScalerHooks:
         """Mark what `scale` has returned, and return it. An iterator stays lazy."""
         if isinstance(scaled, Iterator):
             return map(functools.partial(self._marked, scaler), scaled)
-        with self._errors, torch_private.untraced():
+        with self._errors, torch_modes.untraced():
             self.in_use = scaler
             for node in map(node_of, tensors_in([scaled])):
                 if node is None:

@@ -11,7 +11,7 @@ from ..._model.ranks import as_waiting
 from ..._model.records import CheckStatus, Finding, Outcome
 from ..._model.settings import Monitor, Settings
 from .. import devices
-from ..compat import torch_private
+from ..compat import torch_modes
 from ..compat.bugs import raise_pending, surfacing
 from ..compat.torch_messages import is_peer_error
 from ..hooks import compiling
@@ -66,7 +66,7 @@ class Session:
         if self.leave is not None:
             raise_pending()
             self.was_stopped = True
-            with torch_private.untraced():
+            with torch_modes.untraced():
                 self._conclude(ending)
             self.leave(self.outcome)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..compat import torch_private
+from ..compat import torch_modes, torch_private
 from ..compat.patching import Patches
 from ..sources.modules import live_instances
 from ..trace.facts import OPTIMISER_STEP, Lineage
@@ -135,7 +135,7 @@ class StepHooks:
         self._watcher.paused = True
         self._untraced.callback(setattr, self._watcher, "paused", False)
         if self._wrappers:
-            self._untraced.enter_context(torch_private.SetAside(self._watcher))
+            self._untraced.enter_context(torch_modes.SetAside(self._watcher))
 
     def _step_called(self, optimiser: Optimizer, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Put `_before_step` and `_after_step` between the program's step hooks and the step itself."""

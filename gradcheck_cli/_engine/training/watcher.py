@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._model.settings import Monitor
-from ..compat import torch_private
+from ..compat import torch_modes, torch_private
 from ..compat.patching import Patches
 from ..devices.kernels import KernelLog, keeping
 from ..trace.facts import Cut, Failure, NonFiniteOrigin, Op
@@ -161,7 +161,7 @@ class Watcher(EventEmitter):
 
     def before_backward(self, call: BackwardCall) -> None:
         self._step_hooks.new_gradients()
-        with self.own_errors, torch_private.untraced():
+        with self.own_errors, torch_modes.untraced():
             self._begin_pass(call)
 
     def _begin_pass(self, call: BackwardCall) -> None:
@@ -180,7 +180,7 @@ class Watcher(EventEmitter):
 
     def after_backward(self, call: BackwardCall, nonfinite: tuple[Tensor, NonFiniteOrigin] | None) -> None:
         running, self.current_pass = self.current_pass or RunningPass(None, None), None
-        with self.own_errors, torch_private.untraced():
+        with self.own_errors, torch_modes.untraced():
             self._end_pass(call, running, nonfinite)
         super().after_backward(call, nonfinite)
         if running.stepped:

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compat.torch_private import as_subclass, is_transformed, is_wrapper, untraced
+from ..compat.torch_modes import untraced
+from ..compat.torch_private import as_subclass, is_wrapper
+from ..compat.torch_transforms import is_transformed
 from .pages import LEAST_BYTES, contiguous_copy, padded
 from .precision import SAMPLE_SIZE, Array, dtype_name
 

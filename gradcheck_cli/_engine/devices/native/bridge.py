@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...compat import torch_private
+from ...compat import torch_modes, torch_private
 from ...compat.bugs import OWN_CODE
 from ...util import source
 from .. import blanks, kernels
@@ -40,7 +40,7 @@ def _callback(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(*args: Any) -> Any:
         try:
-            with OWN_CODE, torch_private.unseen():
+            with OWN_CODE, torch_modes.unseen():
                 return method(*args)
         except KeyboardInterrupt:
             _thread.interrupt_main()
@@ -147,7 +147,7 @@ def _host_of(tensor: Tensor) -> Tensor | None:
 
 def _note_unfilled(log: KernelLog, unfilled: deque[_Unfilled], writers: dict[int, tuple[KernelLaunch, str]]) -> None:
     """Add to a log that ends the tensors which still have elements that nothing has written."""
-    with torch_private.unseen():
+    with torch_modes.unseen():
         while unfilled and log.launches:
             storage, tensor, slot = unfilled.pop()
             if tensor.made not in log.blanks and len(left := blanks.left_in(storage, tensor.dtype)):

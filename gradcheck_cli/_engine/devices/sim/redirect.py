@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...compat import op_names, torch_private
+from ...compat import op_names, torch_modes
 from ...compat.patching import Patches
 from ...hooks import intercept
 from ...util import source
@@ -125,7 +125,7 @@ def _redirecting() -> Iterator[None]:
 
     torch switches a mode off while it handles a call, which may be a whole backward pass or a custom op.
     """
-    with contextlib.nullcontext() if torch_private.is_active(_mode) else _mode:
+    with contextlib.nullcontext() if torch_modes.is_active(_mode) else _mode:
         yield
 
 
@@ -133,7 +133,7 @@ def _redirecting() -> Iterator[None]:
 def cuda_to_sim() -> Iterator[None]:
     """Send all that a block asks of CUDA to the simulated device."""
     with Patches() as undo:
-        if not torch_private.is_active(_mode):
+        if not torch_modes.is_active(_mode):
             undo.enter_context(runtime.answering())
             undo.enter_context(ranks.over_gloo())
             undo.enter_context(native.building(is_sim=True))
@@ -141,7 +141,7 @@ def cuda_to_sim() -> Iterator[None]:
             undo.enter_context(hooks.carried_out(_redirecting))
             undo.wrap(torch, "load", _loading)
             undo.replace(SimTensor, "kernel_scope", staticmethod(_redirecting))
-            undo.replace(SimTensor, "is_redirected", staticmethod(lambda: torch_private.is_active(_mode)))
+            undo.replace(SimTensor, "is_redirected", staticmethod(lambda: torch_modes.is_active(_mode)))
             undo.enter_context(_mode)
             intercept.ambient.append(_mode)
             undo.callback(intercept.ambient.remove, _mode)

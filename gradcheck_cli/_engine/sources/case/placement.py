@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ...call.repeatable import RepeatableCall
-from ...compat import op_names, torch_private
+from ...compat import op_names, torch_modes
 from ...hooks import intercept
 from ...util.tensors import is_inexact
 
@@ -32,7 +32,7 @@ class _DomainGuard(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op_names.name_of(func) == "binary_cross_entropy":
-            with torch_private.untraced(), torch.no_grad():
+            with torch_modes.untraced(), torch.no_grad():
                 operands = (*args[:2], *(kwargs[name] for name in ("input", "target") if name in kwargs))
                 if not all(((operand >= 0) & (operand <= 1)).all() for operand in operands):
                     raise RuntimeError("all elements of input should be between 0 and 1")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...._model.records import Finding
 from ...call.repeatable import Meter
-from ...compat import torch_nodes, torch_private
+from ...compat import torch_modes, torch_nodes, torch_private
 from ...compat.bugs import OWN_CODE
 from ...compat.torch_nodes import Node
 from ...messages.steps import wrongly_written
@@ -84,7 +84,7 @@ class DelayedGradients:
     @contextlib.contextmanager
     def following(self, graph: BackwardPass) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            with OWN_CODE, torch_private.untraced():
+            with OWN_CODE, torch_modes.untraced():
                 for handle in self._hooks(graph):
                     undo.callback(handle.remove)
             yield
@@ -104,7 +104,7 @@ class DelayedGradients:
 
     def _accumulating(self, account: _Account, gradients: Gradients) -> None:
         if gradients[0] is not None:
-            with OWN_CODE, torch_private.untraced():
+            with OWN_CODE, torch_modes.untraced():
                 account.given = _plus(account.given, gradients[0])
 
     def _after_call(self, graph: BackwardPass, node: Node, returned: Gradients, upstream: Gradients) -> None:

@@ -19,7 +19,7 @@ from ...._model.frames import Owner, owner_of
 from ...._model.functions import FunctionRecord
 from ...._model.records import CheckStatus, Finding
 from ...._model.settings import Monitor, Settings
-from ...compat import torch_functions, torch_private
+from ...compat import torch_functions, torch_modes, torch_private, torch_transforms
 from ...compat.versions import TORCH
 from ...messages import functions as words
 from ...trace.calls import autocast_on, callee_of, kept_on_context, take_sample
@@ -85,7 +85,7 @@ class CallsInTests:
     def _take(self, pending: PendingCall) -> tuple[CallKind, Sample | None] | None:
         """Count the call, and copy what it receives if it is due. None if it is not one to look at."""
         log = self._sampler.log_of(pending.callee)
-        with torch_private.untraced():
+        with torch_modes.untraced():
             if not pending.is_differentiated or source.is_entered():  # there, `check` is at work on it
                 return None
             log.calls += 1
@@ -96,7 +96,7 @@ class CallsInTests:
                 return None
             unknown = (None,) * len(pending.args)
             call = Call(pending.callee, source.here(), unknown, autocast=autocast_on(pending.tracked[0].device))
-            if any(map(torch_private.is_transformed, tensors_in(pending.args, pending.kwargs))):
+            if any(map(torch_transforms.is_transformed, tensors_in(pending.args, pending.kwargs))):
                 self._check_transformed(log, call, pending)
                 return None
             if not self._sampler.is_due(log, kind := kind_of(call, pending.args, pending.kwargs), self.test):
@@ -115,7 +115,7 @@ class CallsInTests:
 
     def _after(self, pending: PendingCall, kind: CallKind, sample: Sample | None, returned: Any) -> None:
         log = self._sampler.log_of(pending.callee)
-        with torch_private.untraced():
+        with torch_modes.untraced():
             outputs = [tensor for tensor in tensors_in([returned]) if is_inexact(tensor)]
             self._sampler.follow(log, kind, outputs)
             if pending.callee.identity not in self._done_twice and (
@@ -151,7 +151,7 @@ class CallsInTests:
 
     def _do(self, log: FunctionLog, job: Job) -> None:
         identity = job.sample.call.callee.identity
-        with torch_private.outside_transforms():
+        with torch_transforms.outside_transforms():
             checked = self._sampler.check(log, job)
         self._sampler.record(log, replace(checked, findings=self._dated(log, checked.findings)))
         if outcome := checked.searched:

@@ -14,7 +14,7 @@ import triton.language as tl
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ....compat import torch_private
+from ....compat import torch_modes
 from ....util import source
 from ... import kernels
 from ...kernels import KernelLaunch, KernelLog, Rejected, Rejection, Tuning
@@ -58,7 +58,7 @@ def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> "
     sizes = tuple(map(operator.index, grid(dict(arguments)) if callable(grid) else grid))
     BUILDER.options.debug = bool(options.get("debug", kernel.debug) or triton.knobs.runtime.debug)
     BUILDER.options.num_warps = options.get("num_warps", 4)
-    with torch_private.untraced(), np.errstate(all="ignore"):
+    with torch_modes.untraced(), np.errstate(all="ignore"):
         launch = _record(kernel, launched.given, options, kernel_log)
         if not 0 < len(sizes) <= 3 or any(not 0 <= n <= most for n, most in zip(sizes, MAX_GRID, strict=False)):
             reason = f"its grid is {sizes}, and the most is {MAX_GRID}"
@@ -80,7 +80,7 @@ class Launched:
 
     @functools.cached_property
     def _compiled(self) -> Any:
-        with torch_private.untraced():
+        with torch_modes.untraced():
             return compiler.compiled(self.kernel, {**self.given, **self.options})
 
     def __getattr__(self, name: str) -> Any:
