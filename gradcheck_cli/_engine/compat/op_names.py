@@ -79,6 +79,7 @@ SYMMETRIC_NODES = ("LinalgEighBackward", "LinalgCholeskyExBackward", "CholeskyBa
 RAW_MEMORY = {"as_strided", "data_ptr", "storage"}
 SUMS = {"add", "add_", "__radd__", "sub", "sub_", "__rsub__", "stack", "cat"}
 ADDITIONS = {"add", "add_", "__radd__", "sub", "sub_", "__rsub__", "rsub", "sum", "mean", "cumsum", "diff", "addcmul"}
+QUOTIENTS = {"div", "div_", "true_divide"}  # of their first argument by their second
 DIVISIONS = {"div", "div_", "rdiv", "true_divide", "reciprocal"}  # as labels
 MIXING = {
     *(

@@ -85,6 +85,8 @@ def _stable_form(op: str) -> str:
 
 def _hint(origin: NonFiniteOrigin, *, in_output: bool) -> str:
     operand, op = origin.operand, origin.op
+    if origin.evidence.get("divisor") == 0:
+        return "It divides by a plain number that is 0. If that is a count, skip the empty case, or use max(count, 1)."
     if operand is not None and _is_negative(origin):
         if not in_output:
             return _guard_too(origin, _clamp())

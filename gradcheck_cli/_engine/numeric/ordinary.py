@@ -18,6 +18,7 @@ from ..util.tensors import from_array, is_finite, laid_out_like, to_array
 # hides is about this large at the ordinary one, so it has to be many times what the dtype lets a check see.
 MOVE, MOVE_IN_ROUNDINGS = 2.0**-4, 32
 NEARLY_ZERO = 2.0**-6  # a constant below this is a gate that starts shut, and hides what is behind it as zero does
+GOALS_OF_ZERO = 1.0, 3.0  # far enough for an error of the fourth order to show, as that of x for tanh(x) is
 
 
 def move_for(dtype: torch.dtype) -> float:
@@ -74,4 +75,4 @@ def _moved_in_pieces(value: Tensor, rng: np.random.Generator, share: float) -> T
 def _range_of_goals(low: float, high: float) -> Sequence[float]:
     if low < high:
         return low, high
-    return sorted((0.0, 0.75 * high) if abs(high) > NEARLY_ZERO else np.copysign((0.25, 1.0), high))
+    return sorted((0.0, 0.75 * high) if abs(high) > NEARLY_ZERO else np.copysign(GOALS_OF_ZERO, high))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..compat import torch_nodes, torch_private
-from ..compat.op_names import CONSTRUCTORS, DIVISIONS, MIXING
+from ..compat.op_names import ASSIGNING, CONSTRUCTORS, DIVISIONS, MIXING, QUOTIENTS
 from ..devices import backend_of
 from ..hooks.distributed import local_shard
 from ..util.source import Site
@@ -129,6 +129,15 @@ def _begun_by(op: Op, result: Tensor, operands: Sequence[Described], mask: Site 
     return NonFiniteOrigin("computed", op.label, op.site, value, evidence, mask, operand)
 
 
+def _overflow_in_writing(op: Op, buffer: Tensor, operands: Sequence[Described]) -> NonFiniteOrigin | None:
+    """The assignment as an origin, if it writes finite values that the buffer's dtype cannot hold."""
+    for value, info in operands:
+        is_cast = value.is_floating_point() and value.dtype != buffer.dtype and is_readable(value)
+        if is_cast and not is_bad(value) and is_bad(written := value.detach().to(buffer.dtype)):
+            return _begun_by(op, written, [(value, info)], None)
+    return None
+
+
 def _classified(
     origin: NonFiniteOrigin, op: Op, made: Described, untraced: Sequence[Described], *, is_given: bool
 ) -> NonFiniteOrigin:
@@ -224,12 +233,17 @@ class Taints:
         known = [self._origins[about.key] for _, about in bad if about.key in self._origins]
         untraced = [(t, about) for t, about in bad if about.key not in self._origins]
         inherited = min(known, key=lambda origin: _PRIORITY[origin.kind], default=None)
-        if inherited is not None and _accounts_for(inherited, result, is_alone=not untraced):
+        is_filled = inherited is not None and inherited.kind == "uninitialised" and op.name in ASSIGNING
+        if is_filled and (overflow := _overflow_in_writing(op, result, pairs)):
+            origin = overflow
+        elif inherited is not None and _accounts_for(inherited, result, is_alone=not untraced):
             origin = inherited
         elif stepped := self._left_by_a_step(untraced):
             origin = stepped
         else:
             origin = _begun_by(op, result, pairs, site_of(inherited))
+            if op.name in QUOTIENTS and any(type(divisor) in (int, float) and not divisor for divisor in scalars[1:2]):
+                origin = replace(origin, evidence={**origin.evidence, "divisor": 0}, operand=None)
             is_given = not bad and (_has_special_scalar(scalars) or op.name in CONSTRUCTORS)
             origin = _classified(origin, op, (result, info), untraced, is_given=is_given)
         self.mark(info.key, origin)

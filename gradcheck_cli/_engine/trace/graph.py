@@ -13,6 +13,7 @@ from ..compat.bugs import OWN_CODE
 from ..compat.torch_nodes import Node
 from ..util.source import Site
 from ..util.tensors import duplicate, is_dense
+from ..util.trees import tensors_in
 from .facts import Attribute, Cut, NonFiniteOrigin, Op, Phase, Sample, site_of
 from .finite import Taints, is_bad
 
@@ -114,6 +115,12 @@ class BackwardPass:
         """Where a non-finite upstream gradient of the running node began. A root has it from the pass outside."""
         self._taints.deferred.settle()
         return self.incoming.get(self.running) or self._inherited
+
+    def origin_of_results(self, upstream: Any) -> NonFiniteOrigin | None:
+        """Where a NaN or an Inf began that `grad` has returned: behind the `upstream` that it was given, or in it."""
+        if (given := next(filter(is_bad, tensors_in([upstream])), None)) is not None:
+            return self._taints.of(given)
+        return next(iter(self.incoming.values()), None)
 
     def _walk(self, pending: list[Node]) -> None:
         self.notes.update((node, note_of(node)) for node in pending)

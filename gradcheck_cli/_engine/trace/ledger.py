@@ -33,6 +33,7 @@ class Effect:
     arguments: tuple[Any, ...]
     value: Any  # as it was returned
     captured: int = 0  # the inputs that it used besides its operands, as a checkpoint does its module's parameters
+    origin: Callable[[], NonFiniteOrigin | None] | None = None  # of a NaN in its results, if that lies inside the op
 
     @property
     def results(self) -> list[Tensor]:
@@ -187,5 +188,7 @@ class Ledger:
         if not bad:
             if not changed or not torch_private.is_view(tensor):  # the rest of a view's storage may still be bad
                 self.taints.mark(info.key, None)
+        elif effect.origin and (origin := effect.origin()):
+            self.taints.mark(info.key, origin)
         elif op.call is None or self.taints.of(tensor) is None:
             self.taints.forward(op, tensor, info, effect.operands, effect.arguments)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._model.settings import Monitor
-from ..compat import op_names, torch_modes
+from ..compat import op_names, torch_modes, torch_private
 from ..compat.bugs import OWN_CODE
 from ..compat.torch_modes import count_modes
 from ..compat.torch_nodes import Node
@@ -131,7 +131,7 @@ class LiveTracer(Tracer):
         """Skim each result but the views, which have no values of their own and save none."""
         with OWN_CODE, torch_modes.untraced():
             for tensor in results if isinstance(results, tuple) else (results,):
-                if isinstance(tensor, Tensor) and (write is not None or not is_view(tensor)):
+                if isinstance(tensor, Tensor) and (write is not None or not _is_view_of(tensor, args, kwargs)):
                     self._skim(name, args, kwargs, tensor, write)
 
     def _skim(self, name: str, args: Any, kwargs: Any, result: Tensor, write: int | None) -> None:
@@ -278,3 +278,10 @@ def _first_nonfinite(graph: BackwardPass) -> tuple[Tensor, NonFiniteOrigin] | No
     found = sorted(graph.nonfinite_leaves, key=lambda pair: not isinstance(pair[0], torch.nn.Parameter))
     with torch_modes.untraced():
         return next(((leaf, origin) for leaf, origin in found if is_bad(leaf.grad)), None)
+
+
+def _is_view_of(result: Tensor, args: Any, kwargs: Any) -> bool:
+    """A subclass gives each result as a view, of a tensor that nobody else has."""
+    if type(result) is Tensor or not is_view(result):
+        return is_view(result)
+    return torch_private.storage_key(result) in map(torch_private.storage_key, tensors_in(args, kwargs))

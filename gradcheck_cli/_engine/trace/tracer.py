@@ -1,6 +1,7 @@
 """The op-level trace. It sees ops as the user's code calls them, and ties each to its line."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +20,7 @@ from ..util.tensors import is_inexact, is_readable
 from ..util.trees import tensors_in, tensors_inside
 from .calls import autocast_on, callee_of, check_devices, kept_on_context
 from .dependence import sources_of
-from .facts import FUNCTION, Call, Callee, Cut, CutCause, Failure, Op, Phase, Sample
+from .facts import FUNCTION, Call, Callee, Cut, CutCause, Failure, NonFiniteOrigin, Op, Phase, Sample
 from .graph import BackwardPass, note_of
 from .indices import INDEXING, BadIndex, find_bad_index
 from .ledger import Effect, Ledger
@@ -41,6 +42,7 @@ class _Running:
     tracked: Sequence[Tensor] = ()  # the operands that autograd connects it to
     first_made: float = math.inf  # the serial from which tensors are the work of a Function's forward
     captured: int = 0  # the inputs behind the other tensors of the graph that a Function's forward used
+    origin: Callable[[], NonFiniteOrigin | None] | None = None  # see `Effect`
 
 
 class Tracer(TorchFunctionMode):
@@ -214,7 +216,9 @@ class Tracer(TorchFunctionMode):
             call = replace(op.call, backward=backward, output_numbers=numbers, kept=kept_on_context(returned))
             op, sample = replace(op, call=call), sample and replace(sample, call=call)
         arguments = (*args, *kwargs.values())
-        effect = Effect(operands, running.attached, returned, written, arguments, result, running.captured)
+        effect = Effect(
+            operands, running.attached, returned, written, arguments, result, running.captured, running.origin
+        )
         try:
             cut = self._uncaptured(running, arguments) or self.ledger.dependence.cut(
                 op, operands, effect.results, running.attached, kwargs.get("hard", True)
@@ -304,9 +308,9 @@ class Tracer(TorchFunctionMode):
         if func is torch.autograd.grad:  # without create_graph, its results are cut from the graph
             with OWN_CODE, torch_modes.untraced():
                 versions = list(map(torch_private.version, roots))
-                self._finish(
-                    _Running(self.new_op("grad", roots), roots, [True] * len(roots), versions, None), result, (), {}
-                )
+                running = _Running(self.new_op("grad", roots), roots, [True] * len(roots), versions, None)
+                running.origin = functools.partial(self.passes[-1].origin_of_results, kwargs.get("grad_outputs"))
+                self._finish(running, result, (), {})
         return result
 
 

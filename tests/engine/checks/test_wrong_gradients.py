@@ -309,3 +309,11 @@ def test_norm_whose_squares_overflow_in_float16(bug):
         return (x * squares.mean(-1, keepdim=True).rsqrt()).to(x.dtype)
 
     return normalise, ((300 * torch.randn(4, 16)).half().requires_grad_(),)
+
+
+@fault("wrong-gradient")
+def test_an_error_of_the_fourth_order_at_zeros(bug):
+    def backward(grad, x):
+        return grad * (1 - (x if bug else x.tanh()) ** 2)  # <-
+
+    return op(torch.tanh, backward), (torch.zeros(4, 5, requires_grad=True),)

@@ -386,3 +386,19 @@ def test_a_division_in_the_filled_part_of_a_buffer(bug):
         return buffer
 
     return fill, (leaf(3, 4),)
+
+
+@fault("non-finite")
+def test_an_overflow_as_a_buffer_of_16_bits_is_filled(bug):
+    def fill(x):
+        buffer = torch.empty(x.shape, dtype=torch.float16)
+        for i in range(len(x)):
+            buffer[i] = x[i] * (1e9 if bug and i == 1 else 1.0)  # <-
+        return buffer
+
+    return (lambda x: fill(x.float())), (leaf(3, 4, dtype=torch.float16),)
+
+
+def test_a_division_by_a_plain_zero_is_not_called_an_overflow():
+    (finding,) = examine(lambda: (lambda x: x.sum() / len([]), (leaf(3),))).findings
+    assert finding.code == "non-finite" and "a plain number that is 0" in finding.hint

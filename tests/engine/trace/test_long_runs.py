@@ -26,6 +26,8 @@ LATE_NANS = {
     late_faults.nan_from_the_first_of_two_writes: "div_",
     late_faults.nan_copied_into_a_buffer: "sqrt makes NaN",
     late_faults.nan_made_in_a_buffer: "div_",
+    late_faults.nan_in_a_subclass: "div makes",
+    late_faults.nan_in_an_inner_call_of_grad: "backward of sqrt",
     late_faults.nan_in_backward: "backward of sqrt",
     late_faults.nan_inside_a_composite_op: "backward of pow",
     late_faults.nan_masked_out_of_the_loss: "sqrt makes NaN",

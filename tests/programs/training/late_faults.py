@@ -68,6 +68,39 @@ def nan_made_in_a_buffer():
         update(opt, F.cross_entropy(model(buffer), y))
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+def nan_in_a_subclass():
+    model, opt = classifier()
+    for x, _, late in batches_with_a_late_one():
+        out = model(x).as_subclass(Tagged) / (1 - late)  # <-
+        update(opt, (out.as_subclass(torch.Tensor) - 1).square().mean())
+
+
+class Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sqrt()
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            x = ctx.saved_tensors[0].detach().requires_grad_()
+            y = x.sqrt()  # <-
+            copy = x * 1
+        (first,) = torch.autograd.grad(y, x, grad)
+        return torch.autograd.grad(copy, x, first)
+
+
+def nan_in_an_inner_call_of_grad():
+    model, opt = classifier()
+    for x, _, late in batches_with_a_late_one():
+        update(opt, Recomputed.apply(model(x).exp() * (1 - late)).mean())
+
+
 def nan_in_backward():
     model, opt = classifier()
     for x, _, late in batches_with_a_late_one():

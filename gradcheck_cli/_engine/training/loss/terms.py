@@ -25,7 +25,7 @@ MAX_TERMS = 32  # of each kind. Beyond that, a sum counts as one term
 MAX_PARTS = 256  # that one line adds, as a loop over time steps does
 MAX_WEIGHT_NODES = 16  # in the graph of a learned weight
 MAX_AFFINE_OPS = 4  # between a value and its detached copy
-_PRODUCTS, _QUOTIENTS = {"mul", "mul_", "__rmul__"}, {"div", "div_", "true_divide"}
+_PRODUCTS = {"mul", "mul_", "__rmul__"}
 # These leave the value of a loss as it is.
 _COPIES = {"clone", "contiguous", "view", "reshape", "flatten", "unsqueeze", "double", "type_as", "cpu", "cuda"}
 _AFFINE_NODES = {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Mean", "Sum", *node_names.COPIES}
@@ -200,7 +200,7 @@ class TermTracker:
         return (replace(term, cuts=own, beside=beside),) if own else ()
 
     def _scaled(self, op: Op, operands: Sequence[_Operand], args: Sequence[Any]) -> _Sum:
-        if op.name not in _PRODUCTS | _QUOTIENTS:
+        if op.name not in _PRODUCTS | op_names.QUOTIENTS:
             first, size = operands[0], math.prod(operands[0].info.shape)
             if (op.name in _COPIES and size > 1) or not first.is_live:
                 return _Sum()
@@ -223,7 +223,7 @@ class TermTracker:
         weights, constants = ([one for one in operands if one.is_live is flag] for flag in (True, False))
         if len(constants) != 1 or math.prod(constants[0].info.shape) > 1 or not cuts_of(constants[0].info):
             return _Sum()
-        if not _is_bare(weights[0].node) or (op.name in _QUOTIENTS and operands[0] is weights[0]):
+        if not _is_bare(weights[0].node) or (op.name in op_names.QUOTIENTS and operands[0] is weights[0]):
             return _Sum()
         terms = self._constant(op, constants[0], [weights[0].info], operand_texts(2)[operands.index(constants[0])])
         return _Sum((), tuple(replace(term, has_learned_weight=True) for term in terms))
@@ -241,7 +241,7 @@ def _name(text: str | None, made_at: Site | None, added_at: Site | None) -> str:
 
 def _factor(op: Op, args: Sequence[Any], place: int) -> float | Tensor | None:
     """Return the one number by which an op multiplies its operand at that place among the tensors, if there is one."""
-    if len(args) != 2 or (place and op.name in _QUOTIENTS):
+    if len(args) != 2 or (place and op.name in op_names.QUOTIENTS):
         return None
     factor = args[0] if place or not isinstance(args[0], Tensor) else args[1]
     if isinstance(factor, Tensor):
@@ -250,7 +250,7 @@ def _factor(op: Op, args: Sequence[Any], place: int) -> float | Tensor | None:
         factor = factor.detach().reshape(()).clone()
     elif not isinstance(factor, int | float) or not factor:
         return 0.0 if factor == 0 else None
-    result: float | Tensor = 1 / factor if op.name in _QUOTIENTS else factor
+    result: float | Tensor = 1 / factor if op.name in op_names.QUOTIENTS else factor
     return result
 
 
