@@ -13,6 +13,7 @@ import signal
 import sys
 import time
 import traceback
+import weakref
 from contextlib import suppress
 
 from .._model.settings import UsageError
@@ -81,6 +82,7 @@ def _import_engine(channel: Channel, preload: list[str]) -> bool:
         except Exception as error:
             channel.send("refused", text=f"torch cannot be imported by {sys.executable}: {error}")
             return False
+        _keep_operators_to_the_end()
         for name in (f"{__package__}.service", *preload):
             importlib.import_module(name)
     except UsageError as error:  # the engine cannot work with this torch
@@ -95,6 +97,13 @@ def _import_engine(channel: Channel, preload: list[str]) -> bool:
         gc.freeze()
         gc.enable()
     return True
+
+
+def _keep_operators_to_the_end() -> None:
+    """torch would unregister its thousands of operators as each worker ends, which takes as long as a small case."""
+    for finaliser in list(getattr(weakref.finalize, "_registry", ())):
+        if (pending := finaliser.peek()) and getattr(pending[1], "__module__", None) == "torch.library":
+            finaliser.atexit = False
 
 
 def _adopt_orphans() -> None:

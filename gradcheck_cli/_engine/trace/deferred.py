@@ -23,6 +23,10 @@ class AsyncFiniteCheck:
         self._is_bad = is_bad
         self._waiting: list[tuple[Tensor, Tensor | None, Then]] = []
 
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
+
     def would_wait(self, tensor: Tensor) -> bool:
         """Whether reading this tensor now would make its device stop."""
         return self.enabled and not backend_of(tensor.device).is_host and is_dense(tensor) and is_inexact(tensor)

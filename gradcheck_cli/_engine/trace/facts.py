@@ -75,6 +75,7 @@ class Provenance(NamedTuple):
     squeezed: bool = False  # it has no dimensions only because `squeeze` met a single element
     inference: Site | None = None  # the line that made its memory under inference_mode
     attribute: "Attribute | None" = None  # where a module stored such a tensor
+    is_traced: bool = False  # a traced op made it, though perhaps on no line of the user's
 
 
 class Lineage(NamedTuple):

@@ -157,7 +157,7 @@ class Ledger:
             return self._overwritten(op, tensor, lineage, blank)
         alike = (f.provenance.root for f in op.operands if f.dtype == tensor.dtype and f.device == tensor.device)
         squeezed = not tensor.dim() and (op.name == "squeeze" or any(f.provenance.squeezed for f in op.operands))
-        provenance = Provenance(op.site, next(alike, op.site), None, blank, squeezed)
+        provenance = Provenance(op.site, next(alike, op.site), None, blank, squeezed, is_traced=True)
         if tensor.is_inference():
             base = next((f.provenance for f in op.operands if f.key == key), Provenance(inference=op.site))
             provenance = provenance._replace(inference=base.inference, attribute=base.attribute)

@@ -164,6 +164,13 @@ class LiveTracer(Tracer):
                     self.op_raised(self.failure)
             raise
 
+    def _differentiated(self, roots: list[Tensor], upstream: Any, result: Any) -> None:
+        """Skim it if no hook of its pass has met a NaN, which the tape could not explain."""
+        if self.pace.skims and not self.passes[-1].incoming and not self.ledger.taints.deferred.is_waiting:
+            self._skim_all("grad", (roots, upstream), None, result, None)
+        else:
+            super()._differentiated(roots, upstream, result)
+
     def op_raised(self, failure: Failure) -> None:
         """Hear that an op has raised an error, which the program may yet catch."""
 

@@ -305,13 +305,17 @@ class Tracer(TorchFunctionMode):
             if self.failure is None or self.failure.error is not error:
                 self.failure = Failure(self.new_op("backward", roots), func, args, kwargs, error)
             raise
-        if func is torch.autograd.grad:  # without create_graph, its results are cut from the graph
-            with OWN_CODE, torch_modes.untraced():
-                versions = list(map(torch_private.version, roots))
-                running = _Running(self.new_op("grad", roots), roots, [True] * len(roots), versions, None)
-                running.origin = functools.partial(self.passes[-1].origin_of_results, kwargs.get("grad_outputs"))
-                self._finish(running, result, (), {})
+        if func is torch.autograd.grad:
+            self._differentiated(roots, kwargs.get("grad_outputs"), result)
         return result
+
+    def _differentiated(self, roots: list[Tensor], upstream: Any, result: Any) -> None:
+        """Trace a call of `grad` as an op. Without create_graph, its results are cut from the graph."""
+        with OWN_CODE, torch_modes.untraced():
+            versions = list(map(torch_private.version, roots))
+            running = _Running(self.new_op("grad", roots), roots, [True] * len(roots), versions, None)
+            running.origin = functools.partial(self.passes[-1].origin_of_results, upstream)
+            self._finish(running, result, (), {})
 
 
 def roots_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
