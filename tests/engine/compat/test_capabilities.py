@@ -16,7 +16,7 @@ SOURCES = sorted([*(PACKAGE / "_engine").rglob("*.py"), *(PACKAGE / "_worker").r
 COVERED = {name for entries in TABLE.values() for entry in entries for name in entry.names}
 PYTHONS = {
     *("_asdict", "_fields", "_make", "_replace", "_getframe", "_exit", "_run_exitfuncs", "_target", "_DummyThread"),
-    *("_execute_mock_call", "_increment_mock_call", "_thread"),
+    *("_execute_mock_call", "_increment_mock_call", "_thread", "_registry"),
 }
 # These are only compared with names that turn up. Nothing is looked up by them.
 RECOGNISED = {
