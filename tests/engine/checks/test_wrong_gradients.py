@@ -317,3 +317,13 @@ def test_an_error_of_the_fourth_order_at_zeros(bug):
         return grad * (1 - (x if bug else x.tanh()) ** 2)  # <-
 
     return op(torch.tanh, backward), (torch.zeros(4, 5, requires_grad=True),)
+
+
+@pytest.mark.parametrize("bug", [True, False])
+def test_a_bare_module_whose_hook_is_right_only_at_zeros(bug):
+    module = torch.nn.Tanh()
+    module.register_full_backward_hook(lambda module, given, upstream: upstream if bug else given)
+    result = examine(lambda: (module, (torch.zeros(4, 5, requires_grad=True),)))
+    assert (result.verdict, [one.code for one in result.findings]) == (
+        ("fail", ["wrong-gradient"]) if bug else ("pass", [])
+    )

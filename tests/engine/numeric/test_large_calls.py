@@ -13,6 +13,7 @@ from gradcheck_cli._engine.call.repeatable import Meter, RepeatableCall
 from gradcheck_cli._engine.numeric import large
 from gradcheck_cli._engine.numeric.points import Points
 from gradcheck_cli._engine.sources import sampler
+from gradcheck_cli._engine.trace import live
 from tests.support.gallery import assert_clean, examine, leaf, op
 
 SHAPE = (260, 256)
@@ -149,3 +150,23 @@ def test_the_error_of_a_large_call_is_followed_to_where_it_cancels(is_normalised
     with gradcheck_cli.watch() as watched:
         energy(F.normalize(x) if is_normalised else x / 2).mean().backward()
     assert watched.result.verdict == ("pass" if is_normalised else "fail")
+
+
+@pytest.mark.parametrize("is_faulty", [True, False])
+def test_a_later_fault_in_a_backward_that_is_no_longer_traced(monkeypatch, is_faulty):
+    monkeypatch.setattr(sampler, "COSTLY", 0.0)
+    monkeypatch.setattr(live, "MAX_INNER_OPS", 4)
+
+    def backward(grad, x):
+        for _ in range(6):
+            grad = grad * 1
+        return grad if is_faulty else grad * (x < 1)
+
+    capped, weight = op(lambda x: x.clamp(max=1.0), backward), torch.nn.Parameter(torch.linspace(0.1, 0.4, 8))
+    optimiser = torch.optim.SGD([weight], lr=0.45)
+    with gradcheck_cli.watch() as watched:
+        for _ in range(3):
+            optimiser.zero_grad()
+            capped(weight).sum().neg().backward()
+            optimiser.step()
+    assert [finding.code for finding in watched.result.findings] == ["wrong-gradient"] * is_faulty
